@@ -1,0 +1,33 @@
+"""PyTorch's optimizers and gradient life cycle for JAX."""
+
+from functional_optim.engine.groups import Group
+from functional_optim.engine.optimizer import Optimizer
+from functional_optim.engine.rule import Rule
+from functional_optim.engine.state import State
+from functional_optim.gradients.clipping import clip_grad_norm, clip_grad_value
+from functional_optim.gradients.leaves import Maybe
+from functional_optim.gradients.lifecycle import absent_like, accumulate, densify, freeze, mask, zero_grad
+from functional_optim.kernels.cpu import kernel_status
+from functional_optim.rules.adam import adam, adamw, fused_adam
+from functional_optim.rules.sgd import sgd
+
+__all__ = [
+    "Group",
+    "Maybe",
+    "Optimizer",
+    "Rule",
+    "State",
+    "absent_like",
+    "accumulate",
+    "adam",
+    "adamw",
+    "clip_grad_norm",
+    "clip_grad_value",
+    "densify",
+    "freeze",
+    "fused_adam",
+    "kernel_status",
+    "mask",
+    "sgd",
+    "zero_grad",
+]

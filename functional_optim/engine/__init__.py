@@ -1,0 +1,1 @@
+"""What every optimizer shares: absence, groups, counts, schedules and dtypes."""

@@ -1,0 +1,73 @@
+"""Everything that defines an optimizer, as one immutable value."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from functional_optim.engine.groups import Member
+from functional_optim.engine.options import ByValue, Options, evaluate
+from functional_optim.engine.schedule import Scheduler
+
+
+class _Array:
+    """Marks the place of an array that `Config.split` took out."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Config(ByValue):
+    """An optimizer's checked arguments. `members` has one entry for each group, and last one for the rest."""
+
+    members: tuple[Member, ...]
+    scheduler: Scheduler | None = None
+    max_grad_norm: Any = None
+    skip_nonfinite: bool = False
+    fused: bool | None = None
+    master_weights: bool = False
+    moment_dtype: np.dtype | None = None
+    set_to_none: bool = True
+
+    def unscheduled(self, count: jax.Array) -> list[Options]:
+        """Each member's options at `count`, before the scheduler acts."""
+        return [
+            {name: evaluate(name, value, count) for name, value in member.options.items()}
+            for member in self.members
+        ]
+
+    def options_at(
+        self, indices: Sequence[int], count: jax.Array, scheduler_state: Any
+    ) -> dict[int, Options]:
+        """The options that the members at `indices` use for the step that follows `count` others."""
+        groups = self.unscheduled(count)
+        if self.scheduler is None:
+            return {index: groups[index] for index in indices}
+        return {
+            index: {**groups[index], **self.scheduler.overrides(groups, index, count, scheduler_state)}
+            for index in sorted(set(indices))
+        }
+
+    def split(self) -> tuple[list[jax.Array], "Config"]:
+        """Takes out the hyperparameters that are arrays, which `jit` can then treat as arguments."""
+        arrays: list[jax.Array] = []
+
+        def take(value: Any) -> Any:
+            if not isinstance(value, jax.Array):
+                return value
+            arrays.append(value)
+            return _Array
+
+        return arrays, self._map(take)
+
+    def join(self, arrays: Sequence[Any]) -> "Config":
+        """Undoes `split`."""
+        supply = iter(arrays)
+        return self._map(lambda value: next(supply) if value is _Array else value) if arrays else self
+
+    def _map(self, function: Any) -> "Config":
+        options, max_grad_norm = jax.tree.map(
+            function, ([m.options for m in self.members], self.max_grad_norm)
+        )
+        members = (Member(m.pattern, m.rule, new) for m, new in zip(self.members, options, strict=True))
+        return dataclasses.replace(self, members=tuple(members), max_grad_norm=max_grad_norm)

@@ -1,0 +1,90 @@
+"""Parameter groups: which rule and which options govern each leaf."""
+
+import dataclasses
+import types
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from functional_optim.engine.options import ByValue, Options, anything
+from functional_optim.engine.rule import Rule
+from functional_optim.gradients.paths import Flat, Pattern, check_pattern, listing, matches, suggestion
+
+if TYPE_CHECKING:
+    from functional_optim.engine.optimizer import Optimizer
+
+
+@dataclasses.dataclass(frozen=True, eq=False, init=False)
+class Group(ByValue):
+    """Options for the parameters that `pattern` selects. The first group that matches a leaf wins.
+
+    Args:
+        pattern: A glob on the dotted path (`*` also matches dots), a list of globs, or a function of
+            `(path, leaf)`.
+        optimizer: Another optimizer, whose rule and options these parameters get.
+        **options: The options that differ from the optimizer's.
+
+    Example:
+        >>> no_decay = Group("*.bias", weight_decay=0.0)
+    """
+
+    pattern: Pattern
+    optimizer: "Optimizer | None"
+    options: Options
+
+    def __init__(self, pattern: Pattern, optimizer: "Optimizer | None" = None, **options: Any) -> None:
+        vars(self).update(pattern=check_pattern(pattern), optimizer=optimizer, options=options)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Member(ByValue):
+    """A group with its rule and all its options filled in and checked.
+
+    The one whose pattern is `None` holds the optimizer's own options, and takes the remaining leaves.
+    """
+
+    pattern: Pattern | None
+    rule: Rule
+    options: Options
+
+    @classmethod
+    def checked(cls, pattern: Pattern | None, rule: Rule, defaults: Options, changes: Options) -> "Member":
+        """Applies `changes` to `defaults`, and raises for an unknown option or an invalid value."""
+        where = "" if pattern is None else f"In the group {pattern!r}: "
+        for name in changes.keys() - defaults.keys():
+            raise TypeError(
+                f"{where}{type(rule).__name__} has no option {name!r}.{suggestion(name, defaults)} "
+                f"A group can set {listing(defaults, most=20)}."
+            )
+        try:
+            options = {
+                name: rule.domains.get(name, anything)(name, value)
+                for name, value in {**defaults, **changes}.items()
+            }
+            rule.check(types.MappingProxyType(options))
+        except (TypeError, ValueError) as error:
+            if not where:
+                raise
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"{where}{error}") from None
+        return cls(pattern, rule, options)
+
+
+def assign(members: Sequence[Member], params: Flat) -> list[int]:
+    """Returns the index of the member that governs each leaf."""
+    rest = len(members) - 1
+    owners = [rest] * len(params.paths)
+    for index, member in enumerate(members[:rest]):
+        assert member.pattern is not None
+        hits = [i for i, path in enumerate(params.paths) if matches(member.pattern, path, params.leaves[i])]
+        if not hits:
+            raise ValueError(
+                f"The group {member.pattern!r} matches no parameter. The paths are {listing(params.paths)}."
+            )
+        free = [i for i in hits if owners[i] == rest]
+        if not free:
+            message = f"The group {member.pattern!r} has no effect: earlier groups take all that it matches."
+            warnings.warn(message, stacklevel=2)
+        for i in free:
+            owners[i] = index
+    return owners

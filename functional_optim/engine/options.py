@@ -1,0 +1,135 @@
+"""The values that an option may take, and their evaluation at a step."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from functional_optim.gradients.leaves import widest_float
+
+Hyperparameter: TypeAlias = float | jax.Array | Callable[[Any], Any]
+"""A number, a scalar array (which may be traced), or a function of the count."""
+
+Options: TypeAlias = Mapping[str, Any]
+
+Domain: TypeAlias = Callable[[str, Any], Any]
+"""Takes an option's name and value, and returns the value in its stored form or raises."""
+
+
+def hyperparameter(name: str, value: Any) -> Hyperparameter:
+    """The domain of any real scalar or schedule. Numbers become Python floats; JAX arrays stay arrays."""
+    if callable(value):
+        return value
+    if hasattr(value, "shape") and math.prod(value.shape) != 1:
+        raise ValueError(f"{name} has shape {tuple(value.shape)}; expected a scalar.")
+    if isinstance(value, jax.Array):
+        value = value.real if jnp.iscomplexobj(value) else value  # optax casts to the parameters' dtype
+        return value.reshape(()) if value.ndim else value
+    number = value.item() if hasattr(value, "shape") else value
+    if isinstance(number, bool) or not isinstance(number, numbers.Real):
+        raise TypeError(f"{name} is {value!r}; expected a number, a scalar array or a function of the count.")
+    return float(number)
+
+
+def known(value: Any) -> float | None:
+    """The value of a hyperparameter, unless it is traced or scheduled."""
+    return None if callable(value) or isinstance(value, jax.core.Tracer) else float(value)
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """The domain of a hyperparameter whose value, where it is known, must pass `test`."""
+
+    test: Callable[[float], bool]
+    expected: str
+
+    def __call__(self, name: str, value: Any) -> Hyperparameter:
+        value = hyperparameter(name, value)
+        number = known(value)
+        if number is not None and not self.test(number):
+            raise ValueError(f"{name} is {number}; expected {self.expected}.")
+        return value
+
+
+NUMBER = Range(lambda x: not math.isnan(x), "a number")
+NON_NEGATIVE = Range(lambda x: x >= 0, "a number of at least 0")
+BELOW_ONE = Range(lambda x: 0 <= x < 1, "a number in [0, 1)")
+
+
+def boolean(name: str, value: Any) -> bool:
+    """The domain of a switch, which shapes the program and so cannot be traced."""
+    if not (isinstance(value, int | np.bool_) and value in (0, 1)):
+        raise TypeError(f"{name} is {value!r}; expected True or False.")
+    return bool(value)
+
+
+def tuple_of(*domains: Domain) -> Domain:
+    """The domain of a tuple such as `betas`."""
+
+    def check(name: str, value: Any) -> tuple[Any, ...]:
+        if not (isinstance(value, tuple | list) or getattr(value, "ndim", 0) == 1) or len(value) != len(
+            domains
+        ):
+            raise ValueError(f"{name} is {value!r}; expected {len(domains)} values.")
+        return tuple(domain(f"{name}[{i}]", value[i]) for i, domain in enumerate(domains))
+
+    return check
+
+
+def one_of(*choices: Any) -> Domain:
+    """The domain of an option with a few fixed values."""
+
+    def check(name: str, value: Any) -> Any:
+        if value not in choices:
+            raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}.")
+        return value
+
+    return check
+
+
+def anything(name: str, value: Any) -> Any:
+    """The domain of an option for which a rule declares none."""
+    if isinstance(value, tuple | list):
+        return tuple(anything(f"{name}[{i}]", item) for i, item in enumerate(value))
+    return value if value is None or isinstance(value, int | str) else hyperparameter(name, value)
+
+
+def evaluate(name: str, value: Any, count: jax.Array) -> Any:
+    """An option's value at `count`. Python numbers stay as they are, and so keep double precision."""
+    if isinstance(value, tuple):
+        return tuple(evaluate(f"{name}[{i}]", item, count) for i, item in enumerate(value))
+    if callable(value):
+        # JAX divides an int32 in float32 even where float64 is enabled.
+        value = hyperparameter(f"The schedule's {name}", value(jnp.asarray(count, jnp.result_type(int))))
+        return jnp.asarray(value, widest_float())
+    return value.astype(widest_float()) if isinstance(value, jax.Array) else value
+
+
+def fingerprint(value: Any) -> Any:
+    """A stand-in for `value` that is equal and hashable by value; a traced array stands for itself."""
+    if isinstance(value, Mapping):
+        return tuple((key, fingerprint(value[key])) for key in sorted(value))
+    if isinstance(value, tuple | list):
+        return tuple(map(fingerprint, value))
+    if isinstance(value, jax.core.Tracer):
+        return ("traced", id(value))
+    if isinstance(value, jax.Array | np.ndarray):
+        return ("array", fingerprint(value.tolist()))
+    if isinstance(value, ByValue):
+        return (type(value), fingerprint(vars(value)))
+    return value if isinstance(value, Hashable) else ("object", id(value))
+
+
+class ByValue:
+    """A base for objects that are equal and hashable by their type and attributes."""
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (type(self) is type(other) and fingerprint(self) == fingerprint(other))
+
+    def __hash__(self) -> int:
+        return hash(fingerprint(self))

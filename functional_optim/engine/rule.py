@@ -1,0 +1,75 @@
+"""The interface between the engine and an optimizer's arithmetic."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, TypeAlias
+
+import jax
+
+from functional_optim.engine.options import ByValue, Domain, Options
+
+Slots: TypeAlias = dict[str, jax.Array]
+
+
+class Rule(ByValue):
+    """The arithmetic of an optimizer, for one leaf whose gradient is present.
+
+    The engine supplies the rest: absence, groups, step counts, schedules, clipping, dtypes, and the option
+    `maximize` if the rule has it. A rule sees real arrays in float32 or wider. Only `update` is required.
+
+    Attributes:
+        domains: For each option, a function of `(name, value)` that returns the value to store or raises.
+        elementwise: Whether each element is updated on its own. Only such a rule can take a complex
+            parameter, whose real and imaginary parts it gets in turn.
+
+    Example:
+        >>> import functional_optim as fo, jax.numpy as jnp
+        >>> class SignSGD(fo.Rule):
+        ...     def update(self, param, grad, slots, c):
+        ...         return param - c.lr * jnp.sign(grad), slots
+        >>> opt = fo.Optimizer(SignSGD(), {"lr": 0.1})
+    """
+
+    domains: ClassVar[Mapping[str, Domain]] = {}
+    elementwise: ClassVar[bool] = True
+
+    def check(self, options: Options) -> None:
+        """Raises ValueError for options that are valid one by one but not together."""
+
+    def init(self, param: jax.Array, options: Options) -> Slots:
+        """Returns a leaf's state before its first step. Raises ValueError for a leaf that it cannot train."""
+        return {}
+
+    def init_scalars(self, options: Options) -> dict[str, Any]:
+        """Returns the first values of any state that is one number for each leaf."""
+        return {}
+
+    def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Any]:
+        """Computes what depends on the step but not on the elements, for all leaves at once.
+
+        Args:
+            options: The group's options, with schedules evaluated.
+            step: The number of this step for each leaf, from 1, as a floating-point vector.
+            scalars: The state from `init_scalars`, as vectors like `step`.
+
+        Returns:
+            Numbers, or vectors like `step`. One that has the name of a scalar is that scalar's next value.
+        """
+        return {}
+
+    def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
+        """Returns the leaf's new value and state.
+
+        Args:
+            param: The leaf.
+            grad: Its gradient, already unscaled, clipped, and negated under `maximize`.
+            slots: Its state.
+            c: The options and this leaf's coefficients, as attributes.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define update(param, grad, slots, c).")
+
+    def counts_absent_steps(self, options: Options) -> bool:
+        """Whether a leaf's step count also advances while its gradient is absent."""
+        return False
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in vars(self).items())})"

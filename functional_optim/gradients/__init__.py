@@ -1,0 +1,1 @@
+"""The three kinds of gradient leaf, their life cycle, clipping and differentiation."""

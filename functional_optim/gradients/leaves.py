@@ -1,0 +1,115 @@
+"""The three kinds of gradient leaf: an array, `None` and `Maybe`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+PyTree: TypeAlias = Any
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Maybe:
+    """A gradient whose presence is decided at run time.
+
+    Attributes:
+        value: The gradient. While it is absent, it affects no result, even if it is NaN.
+        present: A scalar boolean.
+    """
+
+    value: Any
+    present: Any
+
+
+Gradient: TypeAlias = jax.Array | Maybe | None
+
+
+def is_gradient(node: Any) -> bool:
+    """The `is_leaf` that stops at the two kinds of leaf that JAX would look inside."""
+    return node is None or isinstance(node, Maybe)
+
+
+def value_of(grad: Any) -> Any:
+    """The array of a leaf that is not `None`, present or not."""
+    return grad.value if isinstance(grad, Maybe) else grad
+
+
+def flag_of(grad: Gradient) -> Any:
+    """Whether a leaf is present: a Python boolean, unless it is a `Maybe`."""
+    return grad.present if isinstance(grad, Maybe) else grad is not None
+
+
+def value_or_zeros(grad: Any) -> jax.Array:
+    """The array of a leaf that is not `None`, with zeros while it is absent."""
+    if isinstance(grad, Maybe):
+        return jnp.where(grad.present, grad.value, jnp.zeros_like(grad.value))
+    return jnp.asarray(grad)
+
+
+def map_values(function: Callable[[Any], Any], grads: PyTree) -> PyTree:
+    """Applies `function` to each gradient's array, and keeps each leaf's kind and flag."""
+
+    def apply(grad: Gradient) -> Gradient:
+        if isinstance(grad, Maybe):
+            return Maybe(function(grad.value), grad.present)
+        return None if grad is None else function(grad)
+
+    return jax.tree.map(apply, grads, is_leaf=is_gradient)
+
+
+def working_dtype(dtype: Any) -> np.dtype:
+    """The dtype in which values of `dtype` are summed and updated: float32 or wider."""
+    dtype = jnp.dtype(dtype)
+    return dtype if dtype.itemsize >= 4 else jnp.dtype(jnp.float32)
+
+
+def widest_float() -> np.dtype:
+    """float64 where JAX has it enabled, and float32 otherwise."""
+    return jnp.result_type(float)
+
+
+def is_numeric(leaf: Any) -> bool:
+    """Whether `leaf` is an array, the outline of one, or a Python number."""
+    return isinstance(leaf, int | float | complex) or (
+        hasattr(leaf, "shape") and isinstance(getattr(leaf, "dtype", None), np.dtype)
+    )
+
+
+def describe(leaf: Any) -> str:
+    """A leaf's dtype and shape, or its type, for an error message."""
+    if hasattr(leaf, "shape") and is_numeric(leaf):
+        return f"{leaf.dtype.name}{list(leaf.shape)}"
+    return f"a value of type {type(leaf).__name__}"
+
+
+def check_inexact(leaf: Any, what: str, advice: str = "") -> None:
+    """Raises TypeError unless `leaf` is a floating-point or complex array."""
+    if not (is_numeric(leaf) and jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)):
+        raise TypeError(f"{what} is {describe(leaf)}; expected a floating-point or complex array.{advice}")
+
+
+def check_flag(flag: Any, what: str) -> None:
+    """Raises unless `flag` is a scalar boolean."""
+    if not is_numeric(flag) or jnp.result_type(flag) != jnp.bool_:
+        raise TypeError(f"{what} is {describe(flag)}; expected a scalar boolean.")
+    if np.shape(flag) != ():
+        raise ValueError(f"{what} has shape {np.shape(flag)}; expected a scalar boolean, one for the leaf.")
+
+
+def check_gradient(grad: Any, like: Any, path: str, owner: str = "its parameter") -> None:
+    """Raises unless `grad`, which is not `None`, can be the gradient of the array `like`."""
+    if isinstance(grad, Maybe):
+        check_flag(grad.present, f"The flag of the gradient at {path!r}")
+    value = value_of(grad)
+    check_inexact(value, f"The gradient at {path!r}")
+    if np.shape(value) != np.shape(like):
+        raise ValueError(
+            f"The gradient at {path!r} has shape {np.shape(value)}; "
+            f"expected {np.shape(like)}, the shape of {owner}."
+        )
+    if jnp.iscomplexobj(value) and not jnp.iscomplexobj(like):
+        raise TypeError(f"The gradient at {path!r} is {describe(value)}; expected a real one, like {owner}.")

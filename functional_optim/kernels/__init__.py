@@ -1,0 +1,1 @@
+"""The one-pass CPU kernels, and the choice between them and XLA."""

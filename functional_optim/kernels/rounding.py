@@ -1,0 +1,43 @@
+"""Stochastic rounding to bfloat16.
+
+The random bits are a hash of the leaf's path, its step count and the element's index. So they need no key,
+a restored run repeats them, and the C++ kernel draws the same ones.
+"""
+
+import zlib
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_GOLDEN = 0x9E3779B9
+
+
+def _mix(bits: jax.Array) -> jax.Array:
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+    return bits ^ (bits >> 16)
+
+
+def leaf_seeds(paths: Sequence[str], steps: jax.Array) -> jax.Array:
+    """One seed for each leaf's next step."""
+    names = np.array([zlib.crc32(path.encode()) for path in paths], np.uint32)
+    return _mix(steps.astype(jnp.uint32) * np.uint32(_GOLDEN) + names)
+
+
+def round_stochastically(value: jax.Array, seed: jax.Array, slot: int) -> jax.Array:
+    """Rounds float32 up or down to bfloat16, so that the expected result is `value`.
+
+    Two slots share one hash, and each takes half of its bits.
+    """
+    index, stride = seed + np.uint32(slot // 2 * _GOLDEN % 2**32), 1
+    for axis in reversed(range(value.ndim)):
+        along = jnp.arange(value.shape[axis], dtype=jnp.uint32) * np.uint32(stride % 2**32)
+        index = index + along.reshape(-1, *[1] * (value.ndim - 1 - axis))
+        stride *= value.shape[axis]
+    noise = (_mix(index) >> (16 * (slot % 2))) & np.uint32(0xFFFF)
+    bits = (jax.lax.bitcast_convert_type(value, jnp.uint32) + noise) & np.uint32(0xFFFF0000)
+    # Adding the difference is exact, and lets derivatives through.
+    change = jax.lax.stop_gradient(jax.lax.bitcast_convert_type(bits, jnp.float32) - value)
+    return jnp.where(jnp.isfinite(value), value + change, value).astype(jnp.bfloat16)

@@ -1,0 +1,1 @@
+"""The arithmetic of each optimizer, one family to a file."""

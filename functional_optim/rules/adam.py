@@ -1,0 +1,215 @@
+"""Adam and AdamW, as PyTorch and as Apex define them."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Unpack
+
+import jax
+import jax.numpy as jnp
+
+from functional_optim.engine.constructor import Common, build, constructor
+from functional_optim.engine.optimizer import Optimizer, config_of, from_config
+from functional_optim.engine.options import (
+    BELOW_ONE,
+    NON_NEGATIVE,
+    Domain,
+    Hyperparameter,
+    Options,
+    boolean,
+    one_of,
+    tuple_of,
+)
+from functional_optim.engine.rule import Rule, Slots
+from functional_optim.rules.arithmetic import below_one, bias_correction, is_off, lerp, sqrt, with_l2
+
+
+class Adam(Rule):
+    """Kingma and Ba's Adam, with the decay of Loshchilov and Hutter's AdamW as an option."""
+
+    kernel = "adam"
+    domains: ClassVar[Mapping[str, Domain]] = {
+        "lr": NON_NEGATIVE,
+        "betas": tuple_of(BELOW_ONE, BELOW_ONE),
+        "eps": NON_NEGATIVE,
+        "weight_decay": NON_NEGATIVE,
+        "amsgrad": boolean,
+        "maximize": boolean,
+        "decoupled_weight_decay": boolean,
+    }
+
+    def init(self, param: jax.Array, options: Options) -> Slots:
+        names = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if options.get("amsgrad") else [])]
+        return {name: jnp.zeros_like(param) for name in names}
+
+    def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Any]:
+        return _coefficients(options, step, decoupled=options["decoupled_weight_decay"])
+
+    def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
+        grad = with_l2(grad, param, c.l2)
+        m = lerp(slots["exp_avg"], grad, c.weight1)
+        v = c.beta2 * slots["exp_avg_sq"] + c.weight2 * grad * grad
+        new = {"exp_avg": m, "exp_avg_sq": v}
+        if "max_exp_avg_sq" in slots:
+            v = new["max_exp_avg_sq"] = jnp.maximum(slots["max_exp_avg_sq"], v)
+        return param * c.shrink - c.step_size * m / (sqrt(v) * c.root_correction + c.eps), new
+
+
+class AdamW(Adam):
+    """Adam whose weight decay is always decoupled."""
+
+    kernel = "adam"
+
+    def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Any]:
+        return _coefficients(options, step, decoupled=True)
+
+
+class FusedAdam(Adam):
+    """Adam under the names of Apex's options."""
+
+    kernel = "adam"
+    domains: ClassVar[Mapping[str, Domain]] = {
+        **Adam.domains,
+        "bias_correction": boolean,
+        "adam_w_mode": boolean,
+        "step_count": one_of("per_parameter", "per_group"),
+    }
+
+    def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Any]:
+        return _coefficients(options, step, options["adam_w_mode"], corrected=options["bias_correction"])
+
+    def counts_absent_steps(self, options: Options) -> bool:
+        return options["step_count"] == "per_group"
+
+
+def _coefficients(
+    options: Options, step: jax.Array, decoupled: bool, corrected: bool = True
+) -> dict[str, Any]:
+    lr, decay = options["lr"], options["weight_decay"]
+    beta1, beta2 = map(below_one, options["betas"])
+    return {
+        "l2": 0.0 if decoupled else decay,
+        "shrink": 1 - lr * decay if decoupled and not is_off(decay) else 1.0,
+        "weight1": 1 - beta1,
+        "beta2": beta2,
+        "weight2": 1 - beta2,
+        "step_size": lr / bias_correction(beta1, step) if corrected else lr,
+        "root_correction": 1 / jnp.sqrt(bias_correction(beta2, step)) if corrected else 1.0,
+    }
+
+
+@constructor
+def adam(
+    lr: Hyperparameter = 1e-3,
+    betas: tuple[Hyperparameter, Hyperparameter] = (0.9, 0.999),
+    eps: Hyperparameter = 1e-8,
+    weight_decay: Hyperparameter = 0.0,
+    amsgrad: bool = False,
+    *,
+    maximize: bool = False,
+    decoupled_weight_decay: bool = False,
+    **common: Unpack[Common],
+) -> Optimizer:
+    """`torch.optim.Adam`. `Optimizer` describes the arguments that all constructors share.
+
+    Args:
+        lr: The learning rate.
+        betas: The decay rates of the first and second moments.
+        eps: Added to the root of the corrected second moment.
+        weight_decay: An L2 penalty, added to the gradient.
+        amsgrad: Divides by the largest second moment so far.
+        maximize: Ascends instead of descending.
+        decoupled_weight_decay: Shrinks the parameter instead of adding a penalty, as AdamW does.
+    """
+    return build(
+        Adam(),
+        common,
+        lr=lr,
+        betas=betas,
+        eps=eps,
+        weight_decay=weight_decay,
+        amsgrad=amsgrad,
+        maximize=maximize,
+        decoupled_weight_decay=decoupled_weight_decay,
+    )
+
+
+@constructor
+def adamw(
+    lr: Hyperparameter = 1e-3,
+    betas: tuple[Hyperparameter, Hyperparameter] = (0.9, 0.999),
+    eps: Hyperparameter = 1e-8,
+    weight_decay: Hyperparameter = 1e-2,
+    amsgrad: bool = False,
+    *,
+    maximize: bool = False,
+    **common: Unpack[Common],
+) -> Optimizer:
+    """`torch.optim.AdamW`: `adam`, but each step first multiplies the parameter by `1 - lr * weight_decay`.
+
+    Example:
+        >>> opt = adamw(lr=0.1, weight_decay=0.0)
+        >>> params = {"used": jnp.ones(()), "idle": jnp.ones(())}
+        >>> params, state = opt.step(params, {"used": 1.0, "idle": None}, opt.init(params))
+        >>> {name: round(float(value), 4) for name, value in params.items()}
+        {'idle': 1.0, 'used': 0.9}
+    """
+    return build(
+        AdamW(),
+        common,
+        lr=lr,
+        betas=betas,
+        eps=eps,
+        weight_decay=weight_decay,
+        amsgrad=amsgrad,
+        maximize=maximize,
+    )
+
+
+@constructor
+def fused_adam(  # type: ignore[misc]  # Apex takes two of the common arguments by position
+    lr: Hyperparameter = 1e-3,
+    bias_correction: bool = True,
+    betas: tuple[Hyperparameter, Hyperparameter] = (0.9, 0.999),
+    eps: Hyperparameter = 1e-8,
+    adam_w_mode: bool = True,
+    weight_decay: Hyperparameter = 0.0,
+    amsgrad: bool = False,
+    set_grad_none: bool = True,
+    capturable: bool = False,
+    master_weights: bool = False,
+    *,
+    step_count: Literal["per_parameter", "per_group"] = "per_parameter",
+    **common: Unpack[Common],
+) -> Optimizer:
+    """Apex's `FusedAdam`, on the same one-pass paths as `adamw`.
+
+    Args:
+        lr: The learning rate.
+        bias_correction: Corrects the moments for their start at zero.
+        betas: The decay rates of the first and second moments.
+        eps: Added to the root of the corrected second moment.
+        adam_w_mode: Decouples the weight decay; otherwise it is an L2 penalty.
+        weight_decay: The decay.
+        amsgrad: Must be false, as in Apex.
+        set_grad_none: What `opt.zero_grad(grads)` does when it is not given `set_to_none`.
+        capturable: Has no effect: every step can be compiled.
+        master_weights: Keeps and updates a float32 copy of each half-precision parameter.
+        step_count: `"per_parameter"` counts as PyTorch does. `"per_group"` counts as Apex does: also for
+            leaves whose gradient is absent.
+    """
+    if amsgrad:
+        raise RuntimeError("amsgrad is True, which FusedAdam does not offer; use fo.adamw(amsgrad=True).")
+    common["master_weights"] = master_weights
+    optimizer = build(
+        FusedAdam(),
+        common,
+        lr=lr,
+        bias_correction=bias_correction,
+        betas=betas,
+        eps=eps,
+        adam_w_mode=adam_w_mode,
+        weight_decay=weight_decay,
+        step_count=step_count,
+    )
+    set_to_none = boolean("set_grad_none", set_grad_none)
+    return from_config(dataclasses.replace(config_of(optimizer), set_to_none=set_to_none))

@@ -1,0 +1,50 @@
+"""Small pieces of arithmetic that several rules share."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+def is_off(value: Any) -> bool:
+    """Whether a hyperparameter is a plain zero, so that its term can be left out of the program."""
+    return isinstance(value, int | float) and value == 0
+
+
+def below_one(beta: Any) -> Any:
+    """Keeps an array beta under 1, which 0.999 reaches when someone stores it in bfloat16."""
+    return jnp.minimum(beta, 1 - jnp.finfo(beta.dtype).epsneg) if isinstance(beta, jax.Array) else beta
+
+
+def bias_correction(beta: Any, step: jax.Array) -> jax.Array:
+    """`1 - beta**step`. Written that way it would be 1e-5 off in float32."""
+    if is_off(beta):
+        return jnp.ones_like(step)
+    return -jnp.expm1(step * (jnp.log(beta) if isinstance(beta, jax.Array) else math.log(beta)))
+
+
+def lerp(start: jax.Array, end: jax.Array, weight: Any) -> jax.Array:
+    """Moves from `start` towards `end`, measuring from the nearer one as `torch.lerp` does."""
+    if isinstance(weight, jax.Array):
+        near = weight < 0.5
+        return jnp.where(near, start, end) + jnp.where(near, weight, weight - 1) * (end - start)
+    return start + weight * (end - start) if weight < 0.5 else end + (weight - 1) * (end - start)
+
+
+def with_l2(grad: jax.Array, param: jax.Array, weight_decay: Any) -> jax.Array:
+    """Adds the gradient of an L2 penalty."""
+    return grad if is_off(weight_decay) else grad + weight_decay * param
+
+
+@jax.custom_jvp
+def sqrt(x: jax.Array) -> jax.Array:
+    """The square root, with a derivative of 0 at 0: a zero gradient must not make a step's derivative NaN."""
+    return jnp.sqrt(x)
+
+
+@sqrt.defjvp
+def _sqrt_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    result = sqrt(*primals)
+    zero = result == 0
+    return result, tangents[0] * jnp.where(zero, 0, 0.5 / jnp.where(zero, 1, result))

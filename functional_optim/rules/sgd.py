@@ -1,0 +1,93 @@
+"""Stochastic gradient descent with momentum."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Unpack
+
+import jax
+import jax.numpy as jnp
+
+from functional_optim.engine.constructor import Common, build, constructor
+from functional_optim.engine.optimizer import Optimizer
+from functional_optim.engine.options import (
+    NON_NEGATIVE,
+    NUMBER,
+    Domain,
+    Hyperparameter,
+    Options,
+    boolean,
+    known,
+)
+from functional_optim.engine.rule import Rule, Slots
+from functional_optim.rules.arithmetic import is_off, with_l2
+
+
+class SGD(Rule):
+    """PyTorch's SGD, whose buffer starts as the leaf's first gradient, undampened."""
+
+    domains: ClassVar[Mapping[str, Domain]] = {
+        "lr": NON_NEGATIVE,
+        "momentum": NON_NEGATIVE,
+        "dampening": NUMBER,
+        "weight_decay": NON_NEGATIVE,
+        "nesterov": boolean,
+        "maximize": boolean,
+    }
+
+    def check(self, options: Options) -> None:
+        momentum, dampening = known(options["momentum"]), known(options["dampening"])
+        if options["nesterov"] and (momentum == 0 or dampening):
+            raise ValueError(
+                f"nesterov is True with momentum {momentum} and dampening {dampening}; "
+                "expected a positive momentum and no dampening."
+            )
+
+    def init(self, param: jax.Array, options: Options) -> Slots:
+        return {} if is_off(options["momentum"]) else {"momentum_buffer": jnp.zeros_like(param)}
+
+    def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Any]:
+        dampening = options["dampening"]
+        return {"intake": 1.0 if is_off(dampening) else jnp.where(step == 1, 1.0, 1 - dampening)}
+
+    def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
+        grad = with_l2(grad, param, c.weight_decay)
+        if not slots:
+            return param - c.lr * grad, slots
+        buffer = c.momentum * slots["momentum_buffer"] + c.intake * grad
+        direction = grad + c.momentum * buffer if c.nesterov else buffer
+        if isinstance(c.momentum, jax.Array):  # while a scheduled momentum is 0, torch leaves the buffer out
+            direction = jnp.where(c.momentum == 0, grad, direction)
+            buffer = jnp.where(c.momentum == 0, slots["momentum_buffer"], buffer)
+        return param - c.lr * direction, {"momentum_buffer": buffer}
+
+
+@constructor
+def sgd(
+    lr: Hyperparameter = 1e-3,
+    momentum: Hyperparameter = 0.0,
+    dampening: Hyperparameter = 0.0,
+    weight_decay: Hyperparameter = 0.0,
+    nesterov: bool = False,
+    *,
+    maximize: bool = False,
+    **common: Unpack[Common],
+) -> Optimizer:
+    """`torch.optim.SGD`. `Optimizer` describes the arguments that all constructors share.
+
+    Args:
+        lr: The learning rate.
+        momentum: The share of the buffer that each step keeps.
+        dampening: The share of each gradient, after a leaf's first, that stays out of the buffer.
+        weight_decay: An L2 penalty, added to the gradient.
+        nesterov: Steps along the gradient plus `momentum` times the new buffer.
+        maximize: Ascends instead of descending.
+    """
+    return build(
+        SGD(),
+        common,
+        lr=lr,
+        momentum=momentum,
+        dampening=dampening,
+        weight_decay=weight_decay,
+        nesterov=nesterov,
+        maximize=maximize,
+    )

@@ -1,0 +1,47 @@
+"""What tests in several folders share."""
+
+import importlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def missing(what):
+    """Skips the test or module, except in CI, where nothing but a GPU may be missing."""
+    if os.environ.get("CI"):
+        pytest.fail(f"{what} is missing, and CI must run this test")
+    pytest.skip(f"{what} is missing", allow_module_level=True)
+
+
+def require(module):
+    """Imports an oracle or an optional package."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        missing(error.name)
+
+
+def assert_same_bits(found, expected):
+    assert jax.tree.structure(found) == jax.tree.structure(expected)
+    for (path, a), b in zip(jax.tree.leaves_with_path(found), jax.tree.leaves(expected), strict=True):
+        a, b = np.asarray(a), np.asarray(b)
+        assert (a.dtype, a.shape) == (b.dtype, b.shape), path
+        assert a.tobytes() == b.tobytes(), f"{jax.tree_util.keystr(path)}: {a} != {b}"
+
+
+def run_python(*args, cwd=ROOT, env=None, timeout=300):
+    """Runs a fresh interpreter that can import the checkout, and returns what it printed."""
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+    command = [sys.executable, *map(str, args)]
+    result = subprocess.run(
+        command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=timeout
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
