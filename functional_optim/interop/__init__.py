@@ -1,0 +1,1 @@
+"""Moving a training run between PyTorch and JAX."""

@@ -1,0 +1,1 @@
+"""Checking a JAX port against the PyTorch run that it came from."""
