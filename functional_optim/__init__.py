@@ -8,7 +8,13 @@ from functional_optim.gradients.clipping import clip_grad_norm, clip_grad_value
 from functional_optim.gradients.leaves import Maybe
 from functional_optim.gradients.lifecycle import absent_like, accumulate, densify, freeze, mask, zero_grad
 from functional_optim.kernels.cpu import kernel_status
+from functional_optim.rules.adafactor import adafactor
+from functional_optim.rules.adagrad import adadelta, adagrad, rmsprop
 from functional_optim.rules.adam import adam, adamw, fused_adam
+from functional_optim.rules.adam_variants import adamax, nadam, radam
+from functional_optim.rules.asgd import asgd
+from functional_optim.rules.muon import muon
+from functional_optim.rules.rprop import rprop
 from functional_optim.rules.sgd import sgd
 
 __all__ = [
@@ -19,8 +25,13 @@ __all__ = [
     "State",
     "absent_like",
     "accumulate",
+    "adadelta",
+    "adafactor",
+    "adagrad",
     "adam",
+    "adamax",
     "adamw",
+    "asgd",
     "clip_grad_norm",
     "clip_grad_value",
     "densify",
@@ -28,6 +39,11 @@ __all__ = [
     "fused_adam",
     "kernel_status",
     "mask",
+    "muon",
+    "nadam",
+    "radam",
+    "rmsprop",
+    "rprop",
     "sgd",
     "zero_grad",
 ]

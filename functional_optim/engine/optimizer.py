@@ -238,8 +238,8 @@ def _member(group: Group, rest: Member) -> Member:
         rest = config.members[-1]
         if config != Config((rest,)):
             raise ValueError(
-                f"In the group {group.pattern!r}: the optimizer is {group.optimizer!r}; expected only a rule's "
-                "own options. Give groups, the scheduler, clipping and the like to the outer optimizer."
+                f"In the group {group.pattern!r}: the optimizer is {group.optimizer!r}; expected only a "
+                "rule's own options. Give groups, the scheduler, clipping and the like to the outer optimizer."
             )
     return Member.checked(group.pattern, rest.rule, rest.options, group.options)
 

@@ -20,7 +20,7 @@ from functional_optim.engine.options import (
     tuple_of,
 )
 from functional_optim.engine.rule import Rule, Slots
-from functional_optim.rules.arithmetic import below_one, bias_correction, is_off, lerp, sqrt, with_l2
+from functional_optim.rules.arithmetic import below_one, bias_correction, is_off, lerp, sqrt, with_l2, zeros
 
 
 class Adam(Rule):
@@ -38,16 +38,13 @@ class Adam(Rule):
     }
 
     def init(self, param: jax.Array, options: Options) -> Slots:
-        names = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if options.get("amsgrad") else [])]
-        return {name: jnp.zeros_like(param) for name in names}
+        return zeros(param, "exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if options.get("amsgrad") else []))
 
     def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Any]:
-        return _coefficients(options, step, decoupled=options["decoupled_weight_decay"])
+        return adam_coefficients(options, step, decoupled=options["decoupled_weight_decay"])
 
     def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
-        grad = with_l2(grad, param, c.l2)
-        m = lerp(slots["exp_avg"], grad, c.weight1)
-        v = c.beta2 * slots["exp_avg_sq"] + c.weight2 * grad * grad
+        _, m, v = moments(param, grad, slots, c)
         new = {"exp_avg": m, "exp_avg_sq": v}
         if "max_exp_avg_sq" in slots:
             v = new["max_exp_avg_sq"] = jnp.maximum(slots["max_exp_avg_sq"], v)
@@ -60,7 +57,7 @@ class AdamW(Adam):
     kernel = "adam"
 
     def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Any]:
-        return _coefficients(options, step, decoupled=True)
+        return adam_coefficients(options, step, decoupled=True)
 
 
 class FusedAdam(Adam):
@@ -75,15 +72,28 @@ class FusedAdam(Adam):
     }
 
     def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Any]:
-        return _coefficients(options, step, options["adam_w_mode"], corrected=options["bias_correction"])
+        return adam_coefficients(options, step, options["adam_w_mode"], corrected=options["bias_correction"])
 
     def counts_absent_steps(self, options: Options) -> bool:
         return options["step_count"] == "per_group"
 
 
-def _coefficients(
+def moments(
+    param: jax.Array, grad: jax.Array, slots: Slots, c: Any
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The gradient with its penalty, and the two new moments, from `adam_coefficients`."""
+    grad = with_l2(grad, param, c.l2)
+    return (
+        grad,
+        lerp(slots["exp_avg"], grad, c.weight1),
+        c.beta2 * slots["exp_avg_sq"] + c.weight2 * grad * grad,
+    )
+
+
+def adam_coefficients(
     options: Options, step: jax.Array, decoupled: bool, corrected: bool = True
 ) -> dict[str, Any]:
+    """The numbers in Adam's update. The CPU kernel reads them under these names."""
     lr, decay = options["lr"], options["weight_decay"]
     beta1, beta2 = map(below_one, options["betas"])
     return {
@@ -199,10 +209,10 @@ def fused_adam(  # type: ignore[misc]  # Apex takes two of the common arguments 
     """
     if amsgrad:
         raise RuntimeError("amsgrad is True, which FusedAdam does not offer; use fo.adamw(amsgrad=True).")
-    common["master_weights"] = master_weights
+    shared: Any = {**common, "master_weights": master_weights}
     optimizer = build(
         FusedAdam(),
-        common,
+        shared,
         lr=lr,
         bias_correction=bias_correction,
         betas=betas,

@@ -12,6 +12,21 @@ def is_off(value: Any) -> bool:
     return isinstance(value, int | float) and value == 0
 
 
+def unless_off(value: Any, on: jax.Array, off: jax.Array) -> jax.Array:
+    """Chooses `off` while a scheduled hyperparameter is zero, where torch leaves its term out."""
+    return jnp.where(value == 0, off, on) if isinstance(value, jax.Array) else on
+
+
+def zeros(param: jax.Array, *names: str) -> dict[str, jax.Array]:
+    """Slots that start at zero."""
+    return {name: jnp.zeros_like(param) for name in names}
+
+
+def log(value: Any) -> Any:
+    """The logarithm, in double precision for a Python number."""
+    return jnp.log(value) if isinstance(value, jax.Array) else math.log(value)
+
+
 def below_one(beta: Any) -> Any:
     """Keeps an array beta under 1, which 0.999 reaches when someone stores it in bfloat16."""
     return jnp.minimum(beta, 1 - jnp.finfo(beta.dtype).epsneg) if isinstance(beta, jax.Array) else beta
@@ -21,7 +36,7 @@ def bias_correction(beta: Any, step: jax.Array) -> jax.Array:
     """`1 - beta**step`. Written that way it would be 1e-5 off in float32."""
     if is_off(beta):
         return jnp.ones_like(step)
-    return -jnp.expm1(step * (jnp.log(beta) if isinstance(beta, jax.Array) else math.log(beta)))
+    return -jnp.expm1(step * log(beta))
 
 
 def lerp(start: jax.Array, end: jax.Array, weight: Any) -> jax.Array:

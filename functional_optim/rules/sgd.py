@@ -18,7 +18,7 @@ from functional_optim.engine.options import (
     known,
 )
 from functional_optim.engine.rule import Rule, Slots
-from functional_optim.rules.arithmetic import is_off, with_l2
+from functional_optim.rules.arithmetic import is_off, unless_off, with_l2, zeros
 
 
 class SGD(Rule):
@@ -42,7 +42,7 @@ class SGD(Rule):
             )
 
     def init(self, param: jax.Array, options: Options) -> Slots:
-        return {} if is_off(options["momentum"]) else {"momentum_buffer": jnp.zeros_like(param)}
+        return {} if is_off(options["momentum"]) else zeros(param, "momentum_buffer")
 
     def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Any]:
         dampening = options["dampening"]
@@ -54,10 +54,8 @@ class SGD(Rule):
             return param - c.lr * grad, slots
         buffer = c.momentum * slots["momentum_buffer"] + c.intake * grad
         direction = grad + c.momentum * buffer if c.nesterov else buffer
-        if isinstance(c.momentum, jax.Array):  # while a scheduled momentum is 0, torch leaves the buffer out
-            direction = jnp.where(c.momentum == 0, grad, direction)
-            buffer = jnp.where(c.momentum == 0, slots["momentum_buffer"], buffer)
-        return param - c.lr * direction, {"momentum_buffer": buffer}
+        buffer = unless_off(c.momentum, buffer, slots["momentum_buffer"])
+        return param - c.lr * unless_off(c.momentum, direction, grad), {"momentum_buffer": buffer}
 
 
 @constructor

@@ -1,0 +1,183 @@
+"""Adagrad, and its two descendants that forget: RMSprop and Adadelta."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Unpack
+
+import jax
+import jax.numpy as jnp
+
+from functional_optim.engine.constructor import Common, build, constructor
+from functional_optim.engine.optimizer import Optimizer
+from functional_optim.engine.options import NON_NEGATIVE, Domain, Hyperparameter, Options, Range, boolean
+from functional_optim.engine.rule import Rule, Slots
+from functional_optim.rules.arithmetic import is_off, lerp, sqrt, unless_off, with_l2, zeros
+
+_SHARED: Mapping[str, Domain] = {
+    "lr": NON_NEGATIVE,
+    "eps": NON_NEGATIVE,
+    "weight_decay": NON_NEGATIVE,
+    "maximize": boolean,
+}
+
+
+class Adagrad(Rule):
+    """Duchi et al.'s Adagrad."""
+
+    domains: ClassVar[Mapping[str, Domain]] = {
+        **_SHARED,
+        "lr_decay": NON_NEGATIVE,
+        "initial_accumulator_value": NON_NEGATIVE,
+    }
+
+    def init(self, param: jax.Array, options: Options) -> Slots:
+        return {"sum": jnp.full_like(param, options["initial_accumulator_value"])}
+
+    def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Any]:
+        return {"step_size": options["lr"] / (1 + (step - 1) * options["lr_decay"])}
+
+    def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
+        grad = with_l2(grad, param, c.weight_decay)
+        total = slots["sum"] + grad * grad
+        return param - c.step_size * grad / (sqrt(total) + c.eps), {"sum": total}
+
+
+class RMSprop(Rule):
+    """Hinton's RMSprop, with Graves' centring and momentum as options."""
+
+    domains: ClassVar[Mapping[str, Domain]] = {
+        **_SHARED,
+        "alpha": NON_NEGATIVE,
+        "momentum": NON_NEGATIVE,
+        "centered": boolean,
+    }
+
+    def init(self, param: jax.Array, options: Options) -> Slots:
+        wanted = {
+            "square_avg": True,
+            "momentum_buffer": not is_off(options["momentum"]),
+            "grad_avg": options["centered"],
+        }
+        return zeros(param, *(name for name in wanted if wanted[name]))
+
+    def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
+        grad = with_l2(grad, param, c.weight_decay)
+        new = {"square_avg": c.alpha * slots["square_avg"] + (1 - c.alpha) * grad * grad}
+        variance = new["square_avg"]
+        if c.centered:
+            new["grad_avg"] = lerp(slots["grad_avg"], grad, 1 - c.alpha)
+            variance = variance - new["grad_avg"] * new["grad_avg"]
+        direction = grad / (sqrt(variance) + c.eps)
+        if "momentum_buffer" in slots:
+            direction = c.momentum * slots["momentum_buffer"] + direction
+            new["momentum_buffer"] = unless_off(c.momentum, direction, slots["momentum_buffer"])
+        return param - c.lr * direction, new
+
+
+class Adadelta(Rule):
+    """Zeiler's Adadelta."""
+
+    domains: ClassVar[Mapping[str, Domain]] = {
+        **_SHARED,
+        "rho": Range(lambda x: 0 <= x <= 1, "a number in [0, 1]"),
+    }
+
+    def init(self, param: jax.Array, options: Options) -> Slots:
+        return zeros(param, "square_avg", "acc_delta")
+
+    def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
+        grad = with_l2(grad, param, c.weight_decay)
+        square_avg = c.rho * slots["square_avg"] + (1 - c.rho) * grad * grad
+        delta = sqrt(slots["acc_delta"] + c.eps) / sqrt(square_avg + c.eps) * grad
+        acc_delta = c.rho * slots["acc_delta"] + (1 - c.rho) * delta * delta
+        return param - c.lr * delta, {"square_avg": square_avg, "acc_delta": acc_delta}
+
+
+@constructor
+def adagrad(
+    lr: Hyperparameter = 1e-2,
+    lr_decay: Hyperparameter = 0.0,
+    weight_decay: Hyperparameter = 0.0,
+    initial_accumulator_value: Hyperparameter = 0.0,
+    eps: Hyperparameter = 1e-10,
+    *,
+    maximize: bool = False,
+    **common: Unpack[Common],
+) -> Optimizer:
+    """`torch.optim.Adagrad`. `Optimizer` describes the arguments that all constructors share.
+
+    Args:
+        lr: The learning rate.
+        lr_decay: Divides the learning rate by `1 + lr_decay * (the leaf's earlier steps)`.
+        weight_decay: An L2 penalty, added to the gradient.
+        initial_accumulator_value: Where the sum of squares starts.
+        eps: Added to the root of that sum.
+        maximize: Ascends instead of descending.
+    """
+    return build(
+        Adagrad(),
+        common,
+        lr=lr,
+        lr_decay=lr_decay,
+        weight_decay=weight_decay,
+        initial_accumulator_value=initial_accumulator_value,
+        eps=eps,
+        maximize=maximize,
+    )
+
+
+@constructor
+def rmsprop(
+    lr: Hyperparameter = 1e-2,
+    alpha: Hyperparameter = 0.99,
+    eps: Hyperparameter = 1e-8,
+    weight_decay: Hyperparameter = 0.0,
+    momentum: Hyperparameter = 0.0,
+    centered: bool = False,
+    *,
+    maximize: bool = False,
+    **common: Unpack[Common],
+) -> Optimizer:
+    """`torch.optim.RMSprop`. `Optimizer` describes the arguments that all constructors share.
+
+    Args:
+        lr: The learning rate.
+        alpha: The decay rate of the mean square.
+        eps: Added to its root.
+        weight_decay: An L2 penalty, added to the gradient.
+        momentum: The share of the buffer of normalised gradients that each step keeps.
+        centered: Divides by the standard deviation instead of the root mean square.
+        maximize: Ascends instead of descending.
+    """
+    return build(
+        RMSprop(),
+        common,
+        lr=lr,
+        alpha=alpha,
+        eps=eps,
+        weight_decay=weight_decay,
+        momentum=momentum,
+        centered=centered,
+        maximize=maximize,
+    )
+
+
+@constructor
+def adadelta(
+    lr: Hyperparameter = 1.0,
+    rho: Hyperparameter = 0.9,
+    eps: Hyperparameter = 1e-6,
+    weight_decay: Hyperparameter = 0.0,
+    *,
+    maximize: bool = False,
+    **common: Unpack[Common],
+) -> Optimizer:
+    """`torch.optim.Adadelta`. `Optimizer` describes the arguments that all constructors share.
+
+    Args:
+        lr: A factor on each change.
+        rho: The decay rate of the mean squares of gradients and of changes.
+        eps: Added inside both roots.
+        weight_decay: An L2 penalty, added to the gradient.
+        maximize: Ascends instead of descending.
+    """
+    return build(Adadelta(), common, lr=lr, rho=rho, eps=eps, weight_decay=weight_decay, maximize=maximize)

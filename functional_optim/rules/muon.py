@@ -1,0 +1,132 @@
+"""Muon."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Unpack
+
+import jax
+import jax.numpy as jnp
+
+from functional_optim.engine.constructor import Common, build, constructor
+from functional_optim.engine.optimizer import Optimizer
+from functional_optim.engine.options import (
+    NON_NEGATIVE,
+    NUMBER,
+    Domain,
+    Hyperparameter,
+    Options,
+    boolean,
+    one_of,
+    tuple_of,
+)
+from functional_optim.engine.rule import Rule, Slots
+from functional_optim.rules.arithmetic import (
+    lerp,
+    sqrt,
+    zeros,
+)
+
+
+def _rounds(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not 0 <= value < 100:
+        raise ValueError(f"{name} is {value!r}; expected a Python integer from 0 to 99.")
+    return value
+
+
+def _rounded(x: jax.Array) -> jax.Array:
+    """Rounds to bfloat16's precision, in a way that XLA may not optimise away, and returns float32."""
+    return jax.lax.reduce_precision(x.astype(jnp.float32), exponent_bits=8, mantissa_bits=7)
+
+
+def _product(a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.matmul(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), preferred_element_type=jnp.float32)
+
+
+def _orthogonalised(matrix: jax.Array, c: Any) -> jax.Array:
+    """Newton-Schulz iteration in bfloat16, rounded at the points where torch rounds."""
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = _rounded(matrix.T if tall else matrix)
+    x = _rounded(x / _rounded(jnp.maximum(sqrt(jnp.sum(x * x)), c.eps)))
+    linear, cubic, quintic = c.ns_coefficients
+    for _ in range(c.ns_steps):
+        gram = _rounded(_product(x, x.T))
+        x = _rounded(linear * x + _product(_rounded(cubic * gram + quintic * _product(gram, gram)), x))
+    return (x.T if tall else x).astype(matrix.dtype)
+
+
+class Muon(Rule):
+    """Jordan et al.'s Muon: momentum, with the singular values of each update pushed towards 1."""
+
+    elementwise = False
+    domains: ClassVar[Mapping[str, Domain]] = {
+        "lr": NON_NEGATIVE,
+        "weight_decay": NON_NEGATIVE,
+        "momentum": NON_NEGATIVE,
+        "nesterov": boolean,
+        "ns_coefficients": tuple_of(NUMBER, NUMBER, NUMBER),
+        "eps": NON_NEGATIVE,
+        "ns_steps": _rounds,
+        "adjust_lr_fn": one_of(None, "original", "match_rms_adamw"),
+        "transposed": boolean,
+    }
+
+    def init(self, param: jax.Array, options: Options) -> Slots:
+        if param.ndim != 2:
+            raise ValueError(
+                f"its shape is {param.shape}; expected a 2-D matrix. Give other parameters another rule with "
+                "fo.Group(pattern, fo.adamw())."
+            )
+        return zeros(param, "momentum_buffer")
+
+    def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
+        buffer = lerp(slots["momentum_buffer"], grad, 1 - c.momentum)
+        direction = lerp(grad, buffer, c.momentum) if c.nesterov else buffer
+        direction = _orthogonalised(direction.T, c).T if c.transposed else _orthogonalised(direction, c)
+        outputs, inputs = param.shape[::-1] if c.transposed else param.shape
+        if c.adjust_lr_fn == "match_rms_adamw":
+            gain = 0.2 * math.sqrt(max(outputs, inputs))
+        else:
+            gain = math.sqrt(max(1, outputs / max(inputs, 1)))
+        return param * (1 - c.lr * c.weight_decay) - c.lr * gain * direction, {"momentum_buffer": buffer}
+
+
+@constructor
+def muon(
+    lr: Hyperparameter = 1e-3,
+    weight_decay: Hyperparameter = 0.1,
+    momentum: Hyperparameter = 0.95,
+    nesterov: bool = True,
+    ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+    eps: Hyperparameter = 1e-7,
+    ns_steps: int = 5,
+    adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None,
+    *,
+    transposed: bool = False,
+    **common: Unpack[Common],
+) -> Optimizer:
+    """`torch.optim.Muon`. `Optimizer` describes the arguments that all constructors share.
+
+    Args:
+        lr: The learning rate.
+        weight_decay: Decoupled decay.
+        momentum: The decay rate of the mean gradient.
+        nesterov: Looks one step of momentum ahead.
+        ns_coefficients: The coefficients of the Newton-Schulz polynomial.
+        eps: The floor on the update's norm.
+        ns_steps: The number of Newton-Schulz rounds.
+        adjust_lr_fn: How the matrix's shape scales the learning rate; `None` means `"original"`.
+        transposed: Set it for kernels stored as `(inputs, outputs)`, as Flax stores them.
+    """
+    return build(
+        Muon(),
+        common,
+        lr=lr,
+        weight_decay=weight_decay,
+        momentum=momentum,
+        nesterov=nesterov,
+        ns_coefficients=ns_coefficients,
+        eps=eps,
+        ns_steps=ns_steps,
+        adjust_lr_fn=adjust_lr_fn,
+        transposed=transposed,
+    )

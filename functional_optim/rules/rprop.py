@@ -1,0 +1,69 @@
+"""Resilient backpropagation."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Unpack
+
+import jax
+import jax.numpy as jnp
+
+from functional_optim.engine.constructor import Common, build, constructor
+from functional_optim.engine.optimizer import Optimizer
+from functional_optim.engine.options import (
+    NON_NEGATIVE,
+    NUMBER,
+    Domain,
+    Hyperparameter,
+    Options,
+    Range,
+    boolean,
+    tuple_of,
+)
+from functional_optim.engine.rule import Rule, Slots
+
+
+class Rprop(Rule):
+    """Riedmiller and Braun's Rprop: each element has a step size, which grows while its sign holds."""
+
+    domains: ClassVar[Mapping[str, Domain]] = {
+        "lr": NON_NEGATIVE,
+        "etas": tuple_of(
+            Range(lambda x: 0 < x < 1, "a number in (0, 1)"), Range(lambda x: x > 1, "a number above 1")
+        ),
+        "step_sizes": tuple_of(NUMBER, NUMBER),
+        "maximize": boolean,
+    }
+
+    def init(self, param: jax.Array, options: Options) -> Slots:
+        return {"prev": jnp.zeros_like(param), "step_size": jnp.full_like(param, options["lr"])}
+
+    def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Any]:
+        return {"first": step == 1}
+
+    def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
+        agreement = grad * slots["prev"]
+        size = jnp.where(c.first, c.lr, slots["step_size"])
+        size = jnp.where(agreement > 0, size * c.etas[1], jnp.where(agreement < 0, size * c.etas[0], size))
+        size = jnp.clip(size, *c.step_sizes)
+        grad = jnp.where(agreement < 0, 0, grad)
+        change = jnp.where(grad > 0, size, jnp.where(grad < 0, -size, 0))
+        return param - change, {"prev": grad, "step_size": size}
+
+
+@constructor
+def rprop(
+    lr: Hyperparameter = 1e-2,
+    etas: tuple[Hyperparameter, Hyperparameter] = (0.5, 1.2),
+    step_sizes: tuple[Hyperparameter, Hyperparameter] = (1e-6, 50.0),
+    *,
+    maximize: bool = False,
+    **common: Unpack[Common],
+) -> Optimizer:
+    """`torch.optim.Rprop`. `Optimizer` describes the arguments that all constructors share.
+
+    Args:
+        lr: The step size at a leaf's first step. Later values have no effect on it.
+        etas: The factors on the step size when the sign flips and when it holds.
+        step_sizes: The smallest and the largest step size.
+        maximize: Ascends instead of descending.
+    """
+    return build(Rprop(), common, lr=lr, etas=etas, step_sizes=step_sizes, maximize=maximize)
