@@ -1,0 +1,174 @@
+"""Times AdamW against optax, PyTorch and the memory's bandwidth, on whatever device JAX finds."""
+
+import argparse
+import gc
+import math
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the GPU
+
+import jax
+import jax.numpy as jnp
+import optax
+import torch
+
+import functional_optim as fo
+from benchmarks import training
+from benchmarks.contenders import (
+    DECAY,
+    LR,
+    optax_adamw,
+    optax_step,
+    ours,
+    ours_scaled,
+    pytorch,
+    streaming,
+    through_optax,
+)
+from benchmarks.models import Shapes, gpt2_small, resnet50, small_leaves
+from benchmarks.timing import report
+
+
+def _size(shapes: Shapes) -> int:
+    return sum(map(math.prod, shapes))
+
+
+def _adamw(title: str, shapes: Shapes, rounds: int, steps: int = 1) -> None:
+    contenders = {
+        "fo.adamw": ours(shapes, steps=steps),
+        "optax": through_optax(shapes, optax_adamw(), steps),
+        "torch fused": pytorch(shapes, fused=True),
+        "torch foreach": pytorch(shapes, foreach=True),
+        "streaming pass": streaming(shapes, steps=steps),
+    }
+    report(f"AdamW, {title}", contenders, rounds, 28 * _size(shapes))
+
+
+def _clipped(rounds: int) -> None:
+    shapes = gpt2_small()
+    contenders = {
+        "fo.adamw": ours(shapes, max_grad_norm=1.0, skip_nonfinite=True),
+        "torch clip, fused": pytorch(shapes, clip=True, fused=True),
+        "optax clip, no check": through_optax(
+            shapes, optax.chain(optax.clip_by_global_norm(1.0), optax_adamw())
+        ),
+    }
+    report("Clip, finite check and AdamW, GPT-2 small", contenders, rounds, 32 * _size(shapes))
+
+
+def _scaled(rounds: int) -> None:
+    shapes = gpt2_small()
+    contenders = {
+        "fo.GradScaler": ours_scaled(shapes),
+        "torch unscale, clip, fused": pytorch(shapes, clip=True, unscale=True, fused=True),
+    }
+    report("Unscale, clip, finite check and AdamW, GPT-2 small", contenders, rounds, 32 * _size(shapes))
+
+
+def _moments(rounds: int) -> None:
+    shapes = gpt2_small()
+    contenders = {
+        "fo.adamw": ours(shapes, moment_dtype=jnp.bfloat16),
+        "torch fused, float32": pytorch(shapes, fused=True),
+    }
+    report("bfloat16 moments, GPT-2 small", contenders, rounds)
+
+
+def _master(rounds: int) -> None:
+    shapes = gpt2_small()
+    contenders = {
+        "fo.adamw": ours(shapes, dtype=jnp.bfloat16, master_weights=True),
+        "streaming pass": streaming(shapes, master=True),
+    }
+    report("bfloat16 parameters with master weights, GPT-2 small", contenders, rounds, 28 * _size(shapes))
+
+
+def _absent(rounds: int) -> None:
+    shapes: Shapes = [(1024, 1024)] * 64
+    contenders = {
+        "1 in 8 present": ours(shapes, flags=[i % 8 == 0 for i in range(64)]),
+        "all present": ours(shapes),
+    }
+    report("Run-time flags, 64 leaves of 1024 x 1024", contenders, rounds)
+
+
+def _update(rounds: int) -> None:
+    shapes = gpt2_small()
+    contenders = {
+        "fo.adamw update": through_optax(shapes, fo.adamw(LR, weight_decay=DECAY)),
+        "optax": through_optax(shapes, optax_adamw()),
+    }
+    report("update and apply_updates, GPT-2 small", contenders, rounds, 28 * _size(shapes))
+
+
+def _compile_seconds(opt: Any, step: Callable[..., Any], leaves: int) -> float:
+    params = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in small_leaves(leaves)]
+    state = jax.eval_shape(opt.init, params)
+    jax.clear_caches()
+    start = time.perf_counter()
+    jax.jit(step, donate_argnums=0).lower((params, state), params).compile()
+    return time.perf_counter() - start
+
+
+def _compiling(_: int) -> None:
+    opt, peer = fo.adamw(), optax_adamw()
+    print("\n### Trace and compile, small leaves\n\n| | leaves | s | ms a leaf |\n| --- | --- | --- | --- |")
+    runs = [("optax", peer, optax_step(peer), 1000)]
+    runs += [("fo.adamw", opt, lambda c, g: opt.step(c[0], g, c[1]), n) for n in (1000, 3000, 10_000)]
+    for name, transformation, step, leaves in runs:
+        seconds = _compile_seconds(transformation, step, leaves)
+        print(f"| {name} | {leaves} | {seconds:.1f} | {seconds / leaves * 1e3:.2f} |", flush=True)
+
+
+def _whole_step(title: str, model: training.Model, rounds: int) -> None:
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(model[1]()))
+    report(
+        f"A whole training step, {title} ({size / 1e6:.1f} MB of parameters)",
+        training.contenders(model),
+        rounds,
+    )
+
+
+CASES: dict[str, Callable[[int], None]] = {
+    "gpt2": lambda rounds: _adamw("GPT-2 small", gpt2_small(), rounds),
+    "resnet": lambda rounds: _adamw("ResNet-50", resnet50(), 2 * rounds),
+    "small": lambda rounds: _adamw("1000 small leaves, inside scan", small_leaves(), rounds, steps=100),
+    "clipped": _clipped,
+    "scaled": _scaled,
+    "moments": _moments,
+    "master": _master,
+    "absent": _absent,
+    "update": _update,
+    "transformer": lambda rounds: _whole_step("small transformer", training.transformer(), 2 * rounds),
+    "mlp": lambda rounds: _whole_step("deep MLP", training.deep_mlp(), rounds),
+    "compile": _compiling,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "cases", nargs="*", default=list(CASES), help=f"any of {', '.join(CASES)}; all by default"
+    )
+    parser.add_argument("--rounds", type=int, default=11, help="timed steps for each contender")
+    parser.add_argument("--without", nargs="+", default=[], metavar="CASE", help="cases to leave out")
+    args = parser.parse_args()
+    if unknown := {*args.cases, *args.without} - CASES.keys():
+        parser.error(f"there is no case {unknown.pop()!r}; choose among {', '.join(CASES)}")
+    if jax.default_backend() == "gpu" and not torch.cuda.is_available():
+        parser.error("JAX has a GPU but torch has none; install torch's CUDA build, or set JAX_PLATFORMS=cpu")
+    print(
+        f"{jax.devices()[0].device_kind}, {os.cpu_count()} CPU cores; jax {jax.__version__}, optax {optax.__version__}, "
+        f"torch {torch.__version__}; path: {fo.adamw().active_path()} (CPU kernel: {fo.kernel_status().detail})"
+    )
+    for name in args.cases:
+        if name not in args.without:
+            CASES[name](args.rounds)
+            gc.collect()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+"""AdamW steps on given shapes: ours, optax's, PyTorch's, and a plain pass over the same bytes."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import torch
+
+import functional_optim as fo
+from benchmarks.models import Shapes
+from benchmarks.timing import Contender, jitted
+
+LR, DECAY = 1e-3, 1e-2
+
+
+@functools.cache
+def _noise() -> np.ndarray:
+    return np.random.default_rng(0).standard_normal(1 << 20, np.float32) * 0.02
+
+
+def _values(shape: tuple[int, ...]) -> np.ndarray:
+    return np.resize(_noise()[: math.prod(shape)], shape)
+
+
+def arrays(shapes: Shapes, dtype: Any = jnp.float32) -> list[jax.Array]:
+    """Fresh arrays, in buffers that XLA allocated and can be given back."""
+    return [jnp.array(_values(shape), dtype) + 0 for shape in shapes]
+
+
+def ours(
+    shapes: Shapes, *, dtype: Any = jnp.float32, flags: Any = None, steps: int = 1, **options: Any
+) -> Contender:
+    """`fo.adamw(**options).step`, with a run-time flag on each leaf if `flags` are given."""
+    opt, params, grads = (
+        fo.adamw(LR, weight_decay=DECAY, **options),
+        arrays(shapes, dtype),
+        arrays(shapes, dtype),
+    )
+    if flags is not None:
+        grads = fo.mask(grads, [jnp.array(flag) for flag in flags])
+    return jitted(
+        lambda carry, g: opt.step(carry[0], g, carry[1]), (params, opt.init(params)), grads, steps=steps
+    )
+
+
+def ours_scaled(shapes: Shapes) -> Contender:
+    """Unscaling, the finite check, clipping and the step."""
+    opt, scaler, params = fo.adamw(LR, weight_decay=DECAY, max_grad_norm=1.0), fo.GradScaler(), arrays(shapes)
+    carry = params, opt.init(params), scaler.init()
+    return jitted(lambda carry, g: scaler.step(opt, carry[0], g, *carry[1:]), carry, arrays(shapes))
+
+
+def optax_step(opt: optax.GradientTransformation) -> Callable[[Any, Any], Any]:
+    """`update` and `apply_updates`, as a function of `((params, state), grads)`."""
+
+    def step(carry: Any, grads: Any) -> Any:
+        updates, state = opt.update(grads, carry[1], carry[0])
+        return optax.apply_updates(carry[0], updates), state
+
+    return step
+
+
+def optax_adamw(**options: Any) -> optax.GradientTransformation:
+    """optax's AdamW with the same hyperparameters."""
+    return optax.adamw(LR, weight_decay=DECAY, **options)
+
+
+def through_optax(shapes: Shapes, opt: optax.GradientTransformation, steps: int = 1) -> Contender:
+    """Any optax transformation, jitted and donated."""
+    params = arrays(shapes)
+    return jitted(optax_step(opt), (params, opt.init(params)), arrays(shapes), steps=steps)
+
+
+def streaming(shapes: Shapes, *, master: bool = False, steps: int = 1) -> Contender:
+    """Moves AdamW's 28 bytes a parameter through a few flat arrays, with next to no arithmetic."""
+    flat: Shapes = [(sum(map(math.prod, shapes)),)]
+    (param,), (grad,) = (arrays(flat, jnp.bfloat16 if master else jnp.float32) for _ in range(2))
+
+    def step(carry: Any, grad: jax.Array) -> Any:
+        param, *state = carry
+        return -grad if master else param + grad, *(-array for array in state)
+
+    return jitted(step, (param, *arrays(flat * (3 if master else 2))), grad, steps=steps)
+
+
+def pytorch(shapes: Shapes, *, clip: bool = False, unscale: bool = False, **options: Any) -> Contender:
+    """`torch.optim.AdamW(**options)`, after `GradScaler.unscale_` and `clip_grad_norm_` if asked."""
+    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
+    params = [torch.tensor(_values(shape), device=device, requires_grad=True) for shape in shapes]
+    for param in params:
+        param.grad = param.detach().clone()
+    opt = torch.optim.AdamW(params, LR, weight_decay=DECAY, **options)
+    # torch unscales in place, so any other scale would shrink the gradients from one round to the next.
+    scaler = torch.amp.GradScaler(device, init_scale=1.0, growth_interval=10**9, enabled=unscale)
+    scaler.scale(torch.ones((), device=device))
+
+    def run() -> None:
+        scaler.unscale_(opt)
+        if clip:
+            torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
+        scaler.step(opt)
+        scaler.update()
+        if device == "cuda":
+            torch.cuda.synchronize()
+
+    run()  # allocates the state
+    return Contender(run, temporary_bytes=_peak_bytes(run, device))
+
+
+def _peak_bytes(run: Callable[[], None], device: str) -> int:
+    """The most that torch holds during `run`, beyond what it held before."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        run()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as profile:
+        run()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate((event.nbytes() for event in events), initial=0))

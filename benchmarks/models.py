@@ -1,0 +1,40 @@
+"""The parameter shapes of the models that the benchmarks use."""
+
+Shapes = list[tuple[int, ...]]
+
+
+def gpt2_small() -> Shapes:
+    """148 leaves, 124,439,808 parameters."""
+    width = 768
+    norm: Shapes = [(width,), (width,)]
+
+    def dense(inputs: int, outputs: int) -> Shapes:
+        return [(inputs * width, outputs * width), (outputs * width,)]
+
+    block = norm + dense(1, 3) + dense(1, 1) + norm + dense(1, 4) + dense(4, 1)
+    return [(50257, width), (1024, width), *block * 12, *norm]
+
+
+def resnet50() -> Shapes:
+    """161 leaves, 25,557,032 parameters."""
+
+    def convolution(inputs: int, outputs: int, size: int) -> Shapes:
+        return [(outputs, inputs, size, size), (outputs,), (outputs,)]
+
+    shapes, channels = convolution(3, 64, 7), 64
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        for block in range(blocks):
+            shapes += (
+                convolution(channels, width, 1)
+                + convolution(width, width, 3)
+                + convolution(width, 4 * width, 1)
+            )
+            if block == 0:
+                shapes += convolution(channels, 4 * width, 1)
+            channels = 4 * width
+    return [*shapes, (1000, channels), (1000,)]
+
+
+def small_leaves(count: int = 1000) -> Shapes:
+    """Leaves of 256 parameters each, on which the cost of a leaf outweighs that of its elements."""
+    return [(16, 16)] * count

@@ -1,0 +1,54 @@
+// Cuts leaves into blocks, and shares the blocks among XLA's threads.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "xla/ffi/api/ffi.h"
+
+namespace functional_optim {
+
+struct Block {
+  size_t leaf;
+  int64_t begin, end;
+};
+
+class Blocks {
+ public:
+  // The cuts do not depend on the number of threads, so neither does a sum over the blocks.
+  void Add(size_t leaf, int64_t size) {
+    for (int64_t at = 0; at < size; at += kSize) blocks_.push_back({leaf, at, std::min(at + kSize, size)});
+    elements_ += size;
+  }
+
+  size_t size() const { return blocks_.size(); }
+  const Block& operator[](size_t index) const { return blocks_[index]; }
+
+  // Calls work(index) once for each block. The caller works too, and waits only for blocks that another
+  // thread has begun, so a busy pool cannot stall it. A helper that starts late touches only `progress`.
+  template <typename Work>
+  void Run(xla::ffi::ThreadPool& pool, const Work& work) const {
+    struct Progress {
+      std::atomic<size_t> next{0}, done{0};
+    };
+    auto progress = std::make_shared<Progress>();
+    auto drain = [progress, count = size(), work = &work] {
+      for (size_t index; (index = progress->next.fetch_add(1)) < count; progress->done.fetch_add(1)) (*work)(index);
+    };
+    const int64_t threads = std::min(pool.num_threads(), elements_ / kSize);
+    for (int64_t helper = 1; helper < threads; ++helper) pool.Schedule(decltype(drain)(drain));
+    drain();
+    while (progress->done.load() < size()) std::this_thread::yield();
+  }
+
+ private:
+  static constexpr int64_t kSize = 1 << 16;
+  std::vector<Block> blocks_;
+  int64_t elements_ = 0;
+};
+
+}  // namespace functional_optim

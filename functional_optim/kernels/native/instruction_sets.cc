@@ -1,0 +1,86 @@
+// Compiles the loops for each instruction set, and picks one at run time.
+#include <cstdlib>
+#include <cstring>
+
+#include "leaf.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define FO_INLINE inline __attribute__((always_inline))
+#define FO_PRAGMA(text) _Pragma(#text)
+#if defined(__clang__)
+#define FO_BEGIN_TARGET(name) FO_PRAGMA(clang attribute push(__attribute__((target(name))), apply_to = function))
+#define FO_END_TARGET FO_PRAGMA(clang attribute pop)
+#else
+#define FO_BEGIN_TARGET(name) FO_PRAGMA(GCC push_options) FO_PRAGMA(GCC target(name))
+#define FO_END_TARGET FO_PRAGMA(GCC pop_options)
+#endif
+
+namespace functional_optim {
+namespace {
+
+// SSE2 and NEON, which every x86-64 and every 64-bit Arm processor has.
+namespace baseline {
+constexpr int kBytes = 16;
+#include "vectors.inc"
+#if defined(__x86_64__)
+FO_INLINE F32 Sqrt(F32 x) { return _mm_sqrt_ps(x); }
+FO_INLINE F64 Sqrt(F64 x) { return _mm_sqrt_pd(x); }
+#elif defined(__aarch64__)
+FO_INLINE F32 Sqrt(F32 x) { return (F32)vsqrtq_f32((float32x4_t)x); }
+FO_INLINE F64 Sqrt(F64 x) { return (F64)vsqrtq_f64((float64x2_t)x); }
+#else
+#error "The kernel is for x86-64 and 64-bit Arm; other processors use XLA."
+#endif
+#include "loops.inc"
+}  // namespace baseline
+
+#if defined(__x86_64__)
+FO_BEGIN_TARGET("avx2")
+namespace avx2 {
+constexpr int kBytes = 32;
+#include "vectors.inc"
+FO_INLINE F32 Sqrt(F32 x) { return _mm256_sqrt_ps(x); }
+FO_INLINE F64 Sqrt(F64 x) { return _mm256_sqrt_pd(x); }
+#include "loops.inc"
+}  // namespace avx2
+FO_END_TARGET
+
+FO_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl")
+namespace avx512 {
+constexpr int kBytes = 64;
+#include "vectors.inc"
+FO_INLINE F32 Sqrt(F32 x) { return _mm512_sqrt_ps(x); }
+FO_INLINE F64 Sqrt(F64 x) { return _mm512_sqrt_pd(x); }
+#include "loops.inc"
+}  // namespace avx512
+FO_END_TARGET
+#endif
+
+Loops Choose() {
+#if defined(__x86_64__)
+  const char* ceiling = std::getenv("FUNCTIONAL_OPTIM_ISA");
+  const bool up_to_baseline = ceiling && !std::strcmp(ceiling, "baseline");
+  const bool up_to_avx2 = ceiling && !std::strcmp(ceiling, "avx2");
+  if (!up_to_baseline && !up_to_avx2 && __builtin_cpu_supports("avx512f") &&
+      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    return {"avx512", avx512::AdamLoop, avx512::NormLoop};
+  }
+  if (!up_to_baseline && __builtin_cpu_supports("avx2")) return {"avx2", avx2::AdamLoop, avx2::NormLoop};
+#endif
+  return {"baseline", baseline::AdamLoop, baseline::NormLoop};
+}
+
+}  // namespace
+
+const Loops& BestLoops() {
+  static const Loops loops = Choose();
+  return loops;
+}
+
+}  // namespace functional_optim
