@@ -1,0 +1,8 @@
+"""Differentially private training (DP-SGD), with Opacus' gradient life cycle."""
+
+from functional_optim.privacy.accounting import get_noise_multiplier
+from functional_optim.privacy.batches import Batch
+from functional_optim.privacy.optimizer import PrivateOptimizer, make_private
+from functional_optim.privacy.state import PrivateState
+
+__all__ = ["Batch", "PrivateOptimizer", "PrivateState", "get_noise_multiplier", "make_private"]

@@ -1,0 +1,87 @@
+"""Physical batches, and the Poisson sampler that makes them."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from functional_optim.gradients.leaves import PyTree, check_flag, describe, is_numeric
+from functional_optim.gradients.paths import flatten
+
+
+class Batch(NamedTuple):
+    """A physical batch: all or part of the logical batch of one private step.
+
+    `PrivateOptimizer.batches` yields these. Build your own to pad or split batches that you sample yourself.
+
+    Attributes:
+        data: A tree of arrays, with the examples along the first axis.
+        mask: A boolean for each row, false for padding. `None` means that there is no padding.
+        last: Whether this completes the logical batch. Until then, `step` only clips and adds.
+        position: The step that the sampler drew this for, and its place among that step's physical batches.
+            With it, `step` refuses a batch that is repeated or out of order.
+    """
+
+    data: PyTree
+    mask: Any = None
+    last: Any = True
+    position: Any = None
+
+
+def count_examples(data: PyTree, what: str) -> int:
+    """The length that all leaves of `data` must share."""
+    lengths = {}
+    for path, leaf in flatten(data).by_path().items():
+        name = f"{what}'s leaf {path!r}" if path else what
+        if not getattr(leaf, "shape", ()):
+            raise ValueError(f"{name} is {describe(leaf)}; expected an array with a row for each example.")
+        lengths[path] = leaf.shape[0]
+    if not lengths:
+        raise ValueError(f"{what} is {data!r}; expected at least one array, even if it has no rows.")
+    first, length = next(iter(lengths.items()))
+    for path, other in lengths.items():
+        if other != length:
+            raise ValueError(
+                f"{what}'s leaves differ in length: {path!r} has {other} rows; expected {length}, like {first!r}."
+            )
+    return length
+
+
+def checked_batch(batch: Batch | PyTree) -> Batch:
+    """Returns `batch` as a `Batch`, or raises if its parts do not fit together."""
+    batch = batch if isinstance(batch, Batch) else Batch(batch)
+    length = count_examples(batch.data, "The batch")
+    if (mask := batch.mask) is not None:
+        if not is_numeric(mask) or jnp.result_type(mask) != jnp.bool_:
+            raise TypeError(f"The batch's mask is {describe(mask)}; expected a boolean array.")
+        if np.shape(mask) != (length,):
+            raise ValueError(f"The batch's mask has shape {np.shape(mask)}; expected {(length,)}, one a row.")
+    check_flag(batch.last, "The batch's last")
+    return batch
+
+
+def poisson_batches(data: PyTree, rate: float, size: int, seed: list[int], steps: range) -> Iterator[Batch]:
+    """Returns the physical batches of `steps`. A step's sample depends only on `seed` and its number."""
+    length = count_examples(data, "The data")
+    if not length:
+        raise ValueError("The data has no rows; expected at least one example.")
+
+    def generate() -> Iterator[Batch]:
+        for step in steps:
+            # A binomial size and then a uniform subset is one coin per example, at the cost of the batch.
+            generator = np.random.default_rng([*seed, step])
+            chosen = generator.choice(length, generator.binomial(length, rate), replace=False)
+            pieces = max(1, -(-len(chosen) // size))
+            for piece in range(pieces):
+                real = chosen[piece * size : (piece + 1) * size]
+                rows = np.pad(real, (0, size - len(real)))
+                yield Batch(
+                    jax.tree.map(lambda leaf, rows=rows: leaf[rows], data),
+                    mask=np.arange(size) < len(real),
+                    last=np.array(piece == pieces - 1),
+                    position=np.array([step, piece], np.int32),
+                )
+
+    return generate()

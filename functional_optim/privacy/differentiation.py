@@ -1,0 +1,148 @@
+"""Per-example gradients, in the cheapest form that each parameter allows.
+
+One example's gradient is traced, and the trace is replayed under `vmap`. On the way, an outer product is kept
+as its two factors for as long as it is only rearranged. Any other use multiplies it out, so no model is a
+special case: a weight that is tied, penalised or applied to a sequence just gets its gradients in full.
+"""
+
+import dataclasses
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Literal
+
+from functional_optim.gradients.clipping import widened
+from functional_optim.gradients.leaves import PyTree, describe, is_numeric
+from functional_optim.gradients.paths import Flat
+
+_RESHAPES = ("reshape", "squeeze", "broadcast_in_dim", "reduce_sum", "convert_element_type", "copy")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Outer:
+    """The array of type `aval` whose elements, in order, are those of the outer product of two vectors."""
+
+    left: jax.Array
+    right: jax.Array
+    aval: Any
+
+
+def _dense(value: Any) -> Any:
+    if not isinstance(value, _Outer):
+        return value
+    return jnp.outer(value.left, value.right).reshape(value.aval.shape).astype(value.aval.dtype)
+
+
+def _is_plain(aval: Any) -> bool:
+    """Whether an array is real, not empty, and not split over explicit mesh axes."""
+    return jnp.issubdtype(aval.dtype, jnp.floating) and aval.size > 0 and not any(aval.sharding.spec)
+
+
+def _transposed(outer: _Outer, permutation: Sequence[int], aval: Any) -> _Outer | None:
+    shape = outer.aval.shape
+    sizes = list(itertools.accumulate(shape, operator.mul, initial=1))
+    for cut in (cut for cut, size in enumerate(sizes) if size == outer.left.size):
+        first = [axis for axis in permutation if axis < cut]
+        second = [axis for axis in permutation if axis >= cut]
+        if list(permutation) in (first + second, second + first):
+            left = outer.left.reshape(shape[:cut]).transpose(first).ravel()
+            right = outer.right.reshape(shape[cut:]).transpose([axis - cut for axis in second]).ravel()
+            return (
+                _Outer(left, right, aval)
+                if list(permutation) == first + second
+                else _Outer(right, left, aval)
+            )
+    return None
+
+
+def _as_outer(eqn: JaxprEqn, args: list[Any]) -> _Outer | None:
+    """The equation's result as an outer product, if it is one."""
+    name = eqn.primitive.name
+    if name not in ("dot_general", "transpose", *_RESHAPES):
+        return None
+    aval: Any = eqn.outvars[0].aval
+    if not all(_is_plain(var.aval) for var in (*eqn.invars, *eqn.outvars)):
+        return None
+    if name == "dot_general":
+        (contracted, _), (batched, _) = eqn.params["dimension_numbers"]
+        shape = eqn.invars[0].aval.shape  # type: ignore[attr-defined]
+        if math.prod(shape[axis] for axis in (*contracted, *batched)) > 1:
+            return None
+        left, right = (widened(_dense(arg)).ravel() for arg in args)
+        dtype = jnp.result_type(left, right)
+        return _Outer(left.astype(dtype), right.astype(dtype), aval)
+    if not isinstance(outer := args[0], _Outer) or aval.size != outer.aval.size:
+        return None
+    if name == "transpose":
+        return _transposed(outer, eqn.params["permutation"], aval)
+    return (
+        None if eqn.params.get("dimensions") and name == "reshape" else dataclasses.replace(outer, aval=aval)
+    )
+
+
+def _replay(closed: Any, args: Sequence[Any]) -> list[Any]:
+    jaxpr = closed.jaxpr
+    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*closed.consts, *args), strict=True))
+
+    def read(var: Any) -> Any:
+        return var.val if isinstance(var, Literal) else values[var]
+
+    for eqn in jaxpr.eqns:
+        inputs = [read(var) for var in eqn.invars]
+        with eqn.ctx.manager:
+            if eqn.primitive.name == "jit":
+                outputs = _replay(eqn.params["jaxpr"], inputs)
+            elif (outer := _as_outer(eqn, inputs)) is not None:
+                outputs = [outer]
+            else:
+                result = eqn.primitive.bind(*map(_dense, inputs), **eqn.primitive.get_bind_params(eqn.params))
+                outputs = result if eqn.primitive.multiple_results else [result]
+        values.update(zip(eqn.outvars, outputs, strict=True))
+    return [read(var) for var in jaxpr.outvars]
+
+
+def _loss_and_aux(output: Any, has_aux: bool) -> tuple[Any, Any]:
+    if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
+        raise TypeError(f"example_loss returned {describe(output)}; with has_aux, expected (loss, aux).")
+    loss, aux = output if has_aux else (output, None)
+    if not is_numeric(loss) or jnp.shape(loss) != ():
+        advice = " To return more, pass has_aux=True." if isinstance(loss, tuple) else ""
+        raise ValueError(
+            f"example_loss returned {describe(loss)} for one example; expected one scalar per example. It gets "
+            f"each example alone, without the batch axis.{advice}"
+        )
+    if not jnp.issubdtype(jnp.result_type(loss), jnp.floating):
+        raise TypeError(f"example_loss returned {describe(loss)}; expected a real floating-point scalar.")
+    return loss, aux
+
+
+def per_example_gradients(
+    example_loss: Callable[[PyTree, PyTree], Any],
+    params: Flat,
+    trained: Sequence[str],
+    data: PyTree,
+    has_aux: bool,
+) -> tuple[jax.Array, PyTree, dict[str, tuple[jax.Array, jax.Array | None]]]:
+    """Returns each example's loss and aux, and for each path in `trained` the `left` and `right` of `Rows`."""
+    leaves = params.by_path()
+    moving = [jnp.asarray(leaves[path]) for path in trained]
+
+    def loss_of(moving: list[jax.Array], example: PyTree) -> tuple[Any, Any]:
+        tree = params.rebuild({**leaves, **dict(zip(trained, moving, strict=True))}.values())
+        return _loss_and_aux(example_loss(tree, example), has_aux)
+
+    def one(example: PyTree) -> Any:
+        trace = jax.make_jaxpr(jax.value_and_grad(loss_of, has_aux=True), return_shape=True)
+        closed, outline = trace(moving, example)
+        outputs = _replay(closed, jax.tree.leaves((moving, example)))
+        results, grads = jax.tree.unflatten(jax.tree.structure(outline), outputs)
+        factors = [(grad.left, grad.right) if isinstance(grad, _Outer) else (grad, None) for grad in grads]
+        return jax.tree.map(_dense, results), factors
+
+    (losses, aux), factors = jax.vmap(one)(data)
+    return losses, aux, dict(zip(trained, factors, strict=True))

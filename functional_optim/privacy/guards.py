@@ -1,0 +1,133 @@
+"""The checks that keep each batch in exactly one step.
+
+Uncleared gradients show in a tree's structure, so `backward` always raises for them. Reuse does not, since a
+pure step cannot mark what it has used. So gradients carry a stamp of the state that they were computed at,
+and each step moves the state on. No check looks at the data: whether a step is refused must not leak it.
+"""
+
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from functional_optim.gradients.leaves import Maybe, PyTree, describe, is_gradient
+from functional_optim.gradients.paths import Flat, flatten, listing, suggestion
+from functional_optim.privacy.per_example import PerExample
+from functional_optim.privacy.state import PrivateState
+
+_REUSED = (
+    "These gradients were computed at another state than the one given to step: an earlier step has used "
+    "them, or came between their forward and this step. Each batch may be used once. Call forward with the "
+    "newest state, and clear the gradients with backward(dp.zero_grad(grads))."
+)
+_OUT_OF_ORDER = (
+    "The sampler drew this batch for another step. Under Poisson sampling every batch must be used once and "
+    "in order, empty ones too. Call dp.batches with the newest state, and neither skip nor replay batches."
+)
+
+
+class Stamp(NamedTuple):
+    """The entries of the vector that gradients carry from `forward` to `step`."""
+
+    steps: Any
+    pieces: Any
+    in_order: Any
+    first: Any
+    last: Any
+
+
+@functools.partial(jax.jit, inline=True)
+def make_stamp(steps: jax.Array, pieces: jax.Array, position: jax.Array | None, last: Any) -> jax.Array:
+    """Records where the run stands, and what a `Batch` with `position` and `last` is to its logical batch."""
+    step, piece = (steps, pieces) if position is None else position
+    # A logical batch may start again at any time: that drops its unfinished sum, and adds nothing to it.
+    in_order = (step == steps) & ((piece == 0) | (piece == pieces))
+    stamp = Stamp(steps, pieces, in_order, piece == 0, last)
+    return jnp.stack([jnp.asarray(entry, jnp.int32) for entry in stamp])
+
+
+def verdict(stamps: Sequence[Any], state: PrivateState, xp: Any = jnp) -> tuple[Any, Any]:
+    """Whether all gradients are from this very state, and whether their batches came in order."""
+    found = Stamp(*xp.stack(stamps).T)
+    return xp.all((found.steps == state.steps) & (found.pieces == state.pieces)), xp.all(found.in_order == 1)
+
+
+# A traced count has no value, but within one trace it is known which came from which. This maps the id of a
+# living count or stamp to a token for its oldest known ancestor and the calls of `step` since then.
+_descent: dict[int, tuple[object, int]] = {}
+
+
+def record_descent(arrays: Sequence[Any], state: PrivateState, calls: int) -> None:
+    """Notes that the traced ones of `arrays` stand `calls` calls of `step` after `state`."""
+
+    def note(array: Any, entry: tuple[object, int]) -> None:
+        if id(array) not in _descent:
+            _descent[id(array)] = entry
+            weakref.finalize(array, _descent.pop, id(array), None)
+
+    traced = [array for array in arrays if isinstance(array, jax.core.Tracer)]
+    if traced and isinstance(state.steps, jax.Array):
+        note(state.steps, (object(), 0))
+        origin, earlier = _descent[id(state.steps)]
+        for array in traced:
+            note(array, (origin, earlier + calls))
+
+
+def check_unused(stamps: Sequence[Any], state: PrivateState) -> None:
+    """Raises for what the step would refuse, as far as that is known before the program runs."""
+    clock = (state.steps, state.pieces)
+    if any(isinstance(array, jax.core.Tracer) for array in (*stamps, *clock)):
+        origin, calls = _descent.get(id(state.steps), (None, 0))
+        known = [_descent[id(stamp)] for stamp in stamps if id(stamp) in _descent]
+        if any(other is origin and other_calls != calls for other, other_calls in known):
+            raise ValueError(_REUSED)
+        return
+    stamps, (steps, pieces) = jax.device_get((stamps, clock))
+    fresh, in_order = verdict(stamps, state._replace(steps=steps, pieces=pieces), np)
+    if not (fresh and in_order):
+        raise ValueError(_OUT_OF_ORDER if fresh else _REUSED)
+
+
+def check_cleared(grads: PyTree) -> None:
+    """Raises unless `grads` holds no gradient."""
+    if jax.tree.leaves(grads):
+        raise ValueError(
+            "backward got gradients that have not been cleared. Poisson sampling is not compatible with "
+            "gradient accumulation: two batches in one step void the privacy accounting. Call dp.step after "
+            "every backward, and clear the gradients with backward(dp.zero_grad(grads)). To save memory, use "
+            "the physical batches of dp.batches; to accumulate, pass poisson_sampling=False to make_private."
+        )
+
+
+def private_leaves(grads: PyTree, params: Flat) -> dict[str, PerExample]:
+    """Returns the gradients that are not `None`, after checking that `backward` made them for `params`."""
+    known = params.by_path()
+    found = {path: grad for path, grad in flatten(grads, is_gradient).by_path().items() if grad is not None}
+    for path, grad in found.items():
+        if not isinstance(grad, PerExample):
+            advice = (
+                " Presence that is decided at run time could leak the data: freeze with a Python boolean."
+                if isinstance(grad, Maybe)
+                else ""
+            )
+            raise TypeError(
+                f"The gradient at {path!r} is {describe(grad)}; expected per-example gradients, as the "
+                f"backward of dp.forward returned them.{advice}"
+            )
+        if path not in known:
+            raise ValueError(
+                f"There is a gradient at {path!r}, but no such parameter.{suggestion(path, known)} "
+                f"The parameters are {listing(known)}."
+            )
+        if grad.shape != np.shape(known[path]):
+            raise ValueError(
+                f"Each example's gradient at {path!r} has shape {grad.shape}; "
+                f"expected {np.shape(known[path])}, the shape of its parameter."
+            )
+    if len({tuple(len(part.left) for part in grad.parts) for grad in found.values()}) > 1:
+        raise ValueError("The gradients hold different numbers of examples; expected one backward's result.")
+    return found

@@ -1,0 +1,241 @@
+"""The private optimizer that users hold."""
+
+import dataclasses
+import functools
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from functional_optim.engine.optimizer import Optimizer, config_of
+from functional_optim.engine.options import ByValue, Range, boolean
+from functional_optim.gradients.clipping import widened
+from functional_optim.gradients.leaves import PyTree
+from functional_optim.gradients.paths import (
+    Flat,
+    Pattern,
+    check_pattern,
+    flatten,
+    flatten_params,
+    listing,
+    matches,
+)
+from functional_optim.privacy import guards
+from functional_optim.privacy.accounting import POSITIVE, RATE, Accountant, constant, epsilon_of, whole
+from functional_optim.privacy.batches import Batch, checked_batch, poisson_batches
+from functional_optim.privacy.differentiation import per_example_gradients
+from functional_optim.privacy.mechanism import Mechanism, layers_of, private_step
+from functional_optim.privacy.per_example import PerExample, Rows, only_rows
+from functional_optim.privacy.state import PrivateState, check_state, init_state, on_host
+
+_NOISE = Range(lambda x: 0 <= x < math.inf, "a finite number of at least 0")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PrivateOptimizer(ByValue):
+    """An optimizer wrapped in DP-SGD: immutable, and equal and hashable by value. See `make_private`."""
+
+    optimizer: Optimizer
+    _mechanism: Mechanism
+    _poisson_sampling: bool
+    _frozen: Pattern | None
+
+    def init(self, params: PyTree, key: jax.Array) -> PrivateState:
+        """Returns the state for `params`. All noise and sampling follow from `key`, so keep it secret."""
+        flat = flatten_params(params)
+        layers_of(self._mechanism.bounds, self._trained(flat), flat.paths)
+        return init_state(self.optimizer.init(params), params, key)
+
+    def batches(
+        self, data: PyTree, state: PrivateState, *, physical_batch_size: int, steps: int | None = None
+    ) -> Iterator[Batch]:
+        """Draws the Poisson samples of the steps that follow `state`, as batches of one fixed size.
+
+        A sample that is larger is split, and a smaller one, even an empty one, is padded and masked. Pass
+        each batch through `forward`, `backward` and `step`, in order.
+
+        Args:
+            data: A tree of arrays, with the examples along the first axis.
+            state: The newest state. A restored one gets the samples that the run would have got.
+            physical_batch_size: The rows of each batch. It sets the memory, and not the result.
+            steps: The number of logical steps. By default an epoch: `1 / sample_rate`, rounded.
+        """
+        check_state(state)
+        if not self._poisson_sampling:
+            raise ValueError("poisson_sampling is False; expected True, since batches draws Poisson samples.")
+        size = whole("physical_batch_size", physical_batch_size, 1)
+        rate = float(self._mechanism.sample_rate)
+        steps = round(1 / rate) if steps is None else whole("steps", steps, 0)
+        seed, start = on_host((state.sampling_key, state.steps), state, "batches")
+        return poisson_batches(data, rate, size, seed.tolist(), range(int(start), int(start) + steps))
+
+    def forward(
+        self,
+        example_loss: Callable[[PyTree, PyTree], Any],
+        params: PyTree,
+        batch: Batch | PyTree,
+        state: PrivateState,
+        *,
+        has_aux: bool = False,
+    ) -> tuple[Any, Callable[..., PyTree]]:
+        """Returns the batch's mean loss, which is not private, and `backward`.
+
+        `backward(grads)` takes the gradients so far, or `None`, and returns a tree like `params` whose leaves
+        hold per-example gradients. With Poisson sampling it raises ValueError unless they were cleared.
+
+        Args:
+            example_loss: A function of the parameters and one example that returns a scalar.
+            params: The parameters.
+            batch: A `Batch`, or a tree of arrays with the examples along the first axis.
+            state: The state that the gradients' `step` will get.
+            has_aux: `example_loss` returns `(loss, aux)`, and the first result is `(loss, aux)` too, with a
+                row of `aux` for each row of the batch.
+        """
+        check_state(state)
+        if axes := jax.sharding.get_abstract_mesh().manual_axes:
+            raise ValueError(
+                f"forward was called inside shard_map or pmap, over {listing(map(str, axes))}, where JAX adds "
+                "up the gradients of different examples before they are clipped. Shard the batch under jit."
+            )
+        flat, batch = flatten_params(params), checked_batch(batch)
+        losses, aux, factors = per_example_gradients(
+            example_loss, flat, self._trained(flat), batch.data, has_aux
+        )
+        stamp = guards.make_stamp(state.steps, state.pieces, batch.position, batch.last)
+        loss, rows = _without_padding(losses, factors, batch.mask, stamp)
+        guards.record_descent([part.stamp for part in rows.values()], state, calls=0)
+
+        def backward(grads: PyTree = None) -> PyTree:
+            if self._poisson_sampling:
+                guards.check_cleared(grads)
+            earlier = guards.private_leaves(grads, flat)
+            return flat.rebuild(
+                PerExample((*(earlier[path].parts if earlier else ()), rows[path]), np.shape(param))
+                if path in rows
+                and (path in earlier or not earlier)  # what was frozen stays so until the step
+                else None
+                for path, param in flat.by_path().items()
+            )
+
+        return ((loss, aux) if has_aux else loss), backward
+
+    def zero_grad(self, grads: PyTree = None, set_to_none: bool = True) -> None:
+        """Returns `None`: no gradients. As in Opacus, per-example ones go whatever `set_to_none` says."""
+        return None
+
+    def step(self, params: PyTree, grads: PyTree, state: PrivateState) -> tuple[PyTree, PrivateState]:
+        """Clips and adds the examples' gradients. If the logical batch is complete, adds noise and steps.
+
+        Gradients that an earlier step has used raise ValueError. Where that shows only while a compiled
+        program runs, nothing changes but `state.refused`.
+        """
+        check_state(state)
+        leaves = guards.private_leaves(grads, flatten_params(params))
+        if not leaves:
+            raise ValueError(
+                "step got no gradients; expected those that backward returned. An empty batch needs its "
+                "forward and backward too."
+            )
+        guards.check_unused([part.stamp for leaf in leaves.values() for part in leaf.parts], state)
+        params, new_state = private_step(self.optimizer, self._mechanism, params, leaves, state)
+        guards.record_descent([new_state.steps], state, calls=1)
+        return params, new_state
+
+    def epsilon(self, state: PrivateState, delta: float, accountant: Accountant = "rdp") -> float:
+        """Returns the epsilon that the steps in `state` have spent, at the settings that each was taken with.
+
+        Args:
+            state: The state. It warns if `state.refused` is not 0.
+            delta: The guarantee's delta, usually well below one over the number of examples.
+            accountant: `"rdp"`, or the tighter and slower `"pld"`.
+        """
+        check_state(state)
+        ledger, refused = on_host((state.ledger, state.refused), state, "epsilon")
+        if refused:
+            warnings.warn(
+                f"{refused} calls of step were refused, and neither applied nor accounted: their gradients had "
+                "been used before, or their batches were out of order. Run the loop without jit to see which.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return epsilon_of(zip(*ledger, strict=True), delta, accountant)
+
+    def _trained(self, params: Flat) -> list[str]:
+        if self._frozen is None:
+            return params.paths
+        trained = [path for path, leaf in params.by_path().items() if not matches(self._frozen, path, leaf)]
+        if len(trained) in (0, len(params.paths)):
+            raise ValueError(
+                f"frozen={self._frozen!r} matches {'no' if trained else 'every'} parameter; expected some of "
+                f"{listing(params.paths)}."
+            )
+        return trained
+
+
+@functools.partial(jax.jit, inline=True)
+def _without_padding(
+    losses: jax.Array, factors: dict[str, Any], mask: jax.Array | None, stamp: jax.Array
+) -> tuple[jax.Array, dict[str, Rows]]:
+    """The mean loss of the real examples, which is 0 if there are none, and their stamped gradients."""
+    count = len(losses) if mask is None else jnp.sum(mask)
+    if mask is not None:
+        losses, factors = jax.tree.map(functools.partial(only_rows, mask), (losses, factors))
+    loss = (jnp.sum(widened(losses)) / jnp.maximum(count, 1)).astype(losses.dtype)
+    return loss, {path: Rows(left, right, stamp) for path, (left, right) in factors.items()}
+
+
+def make_private(
+    optimizer: Optimizer,
+    *,
+    noise_multiplier: float | jax.Array,
+    max_grad_norm: float | jax.Array | PyTree,
+    sample_rate: float,
+    expected_batch_size: float,
+    poisson_sampling: bool = True,
+    frozen: Pattern | None = None,
+) -> PrivateOptimizer:
+    """Wraps an optimizer in DP-SGD.
+
+    Args:
+        optimizer: Any `fo` optimizer. It only ever sees noised gradients.
+        noise_multiplier: The noise's standard deviation, in units of `max_grad_norm`.
+        max_grad_norm: The bound on the 2-norm of each example's gradient. For per-layer clipping, a prefix
+            tree of the parameters with a bound for each leaf or subtree; the noise then follows their 2-norm.
+        sample_rate: The probability that an example is in a batch.
+        expected_batch_size: What the noised sum is divided by: `sample_rate` times the number of examples.
+        poisson_sampling: If false, `backward` accumulates, and a step on k batches is divided by k times the
+            size and accounted at k times the rate.
+        frozen: A glob, a list of globs or a function of `(path, leaf)` for the parameters that get neither a
+            gradient nor noise. All others are noised in every step.
+
+    Example:
+        >>> import functional_optim as fo
+        >>> dp = make_private(
+        ...     fo.sgd(lr=0.1), noise_multiplier=1.0, max_grad_norm=1.0, sample_rate=0.01, expected_batch_size=4
+        ... )
+        >>> params = {"w": jnp.ones(3)}
+        >>> state = dp.init(params, jax.random.key(0))
+        >>> loss, backward = dp.forward(lambda p, x: p["w"] @ x, params, jnp.ones((5, 3)), state)
+        >>> params, state = dp.step(params, backward(None), state)
+        >>> int(state.steps)
+        1
+    """
+    config_of(optimizer)
+    bounds = {
+        path: constant(POSITIVE, f"max_grad_norm at {path!r}" if path else "max_grad_norm", bound)
+        for path, bound in flatten(max_grad_norm).by_path().items()
+    }
+    if not bounds:
+        raise TypeError(f"max_grad_norm is {max_grad_norm!r}; expected a number, or a tree of them.")
+    mechanism = Mechanism(
+        constant(_NOISE, "noise_multiplier", noise_multiplier),
+        bounds,
+        constant(RATE, "sample_rate", sample_rate),
+        constant(POSITIVE, "expected_batch_size", expected_batch_size),
+    )
+    pattern = None if frozen is None else check_pattern(frozen)
+    return PrivateOptimizer(optimizer, mechanism, boolean("poisson_sampling", poisson_sampling), pattern)

@@ -1,0 +1,116 @@
+"""The state of private training, with its keys and its record of the budget spent."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from functional_optim.engine.placement import keep_shardings, replicated_beside
+from functional_optim.engine.state import State
+from functional_optim.gradients.leaves import PyTree, describe, working_dtype
+from functional_optim.gradients.paths import flatten_params
+
+FORMAT_VERSION = 1
+LEDGER_ROWS = 64
+_GENERATOR = "threefry2x32"
+_STREAM = 0x44505347  # sets our keys apart from those that the caller splits off the same key
+
+
+class Ledger(NamedTuple):
+    """How many steps were taken at each setting. A row with no steps is free."""
+
+    noise_multiplier: jax.Array
+    sample_rate: jax.Array
+    steps: jax.Array
+
+    def charged(self, noise_multiplier: Any, sample_rate: Any) -> "Ledger":
+        """Adds one step. When no row is left, the last one takes it at the less private of their settings."""
+        noise, rate = jnp.asarray(noise_multiplier, jnp.float32), jnp.asarray(sample_rate, jnp.float32)
+        free = self.steps == 0
+        fits = free | ((self.noise_multiplier == noise) & (self.sample_rate == rate))
+        rows = jnp.arange(LEDGER_ROWS)
+        hit = rows == jnp.min(rows, where=fits, initial=LEDGER_ROWS - 1)
+        least_noise = jnp.where(free, noise, jnp.minimum(self.noise_multiplier, noise))
+        return Ledger(
+            jnp.where(hit, least_noise, self.noise_multiplier),
+            jnp.where(hit, jnp.maximum(self.sample_rate, rate), self.sample_rate),
+            self.steps + hit,
+        )
+
+
+class PrivateState(NamedTuple):
+    """The state of private training. It holds the keys, so keep it as secret as the data.
+
+    Attributes:
+        inner: The wrapped optimizer's state.
+        steps: The logical steps so far, each of them noised and accounted once.
+        refused: The calls of `step` that a run-time guard turned down. Anything but 0 is a bug in the loop.
+        ledger: The budget spent.
+        noise_key: The data of the key that each step's number is folded into.
+        sampling_key: The seed of the sampler.
+        pieces: The physical batches in `pending`. It is 0 between logical steps, since a running count would
+            tell how large the batches were.
+        pending: The sum of their clipped gradients, with no noise yet.
+        version: The format's version.
+    """
+
+    inner: State
+    steps: jax.Array
+    refused: jax.Array
+    ledger: Ledger
+    noise_key: jax.Array
+    sampling_key: jax.Array
+    pieces: jax.Array
+    pending: PyTree
+    version: jax.Array
+
+
+def _typed(key: Any) -> jax.Array:
+    dtype = getattr(key, "dtype", None)
+    if dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        if key.shape != ():
+            raise ValueError(f"key has shape {key.shape}; expected a single key.")
+        return key
+    if dtype != jnp.uint32 or np.ndim(key) != 1:
+        raise TypeError(f"key is {describe(key)}; expected a random key, such as jax.random.key(seed).")
+    return jax.random.wrap_key_data(key)
+
+
+def init_state(inner: State, params: PyTree, key: Any) -> PrivateState:
+    """Returns the state before the first step."""
+    flat = flatten_params(params)
+    noise_key, sampling_key = jax.random.bits(jax.random.fold_in(_typed(key), _STREAM), (2, 2), jnp.uint32)
+    small = {
+        "steps": jnp.zeros((), jnp.int32),
+        "refused": jnp.zeros((), jnp.int32),
+        "ledger": Ledger(*(jnp.zeros(LEDGER_ROWS, dtype) for dtype in (jnp.float32, jnp.float32, jnp.int32))),
+        "noise_key": noise_key,
+        "sampling_key": sampling_key,
+        "pieces": jnp.zeros((), jnp.int32),
+        "version": jnp.full((), FORMAT_VERSION, jnp.int32),
+    }
+    zeros = [jnp.zeros_like(leaf, working_dtype(jnp.result_type(leaf))) for leaf in flat.leaves]
+    pending = flat.rebuild(keep_shardings(zeros, flat.leaves))
+    return PrivateState(inner=inner, pending=pending, **replicated_beside(small, flat.leaves))
+
+
+def check_state(state: Any) -> None:
+    """Raises unless `state` is a `PrivateState`."""
+    if not isinstance(state, PrivateState):
+        raise TypeError(f"The state is {describe(state)}; expected the PrivateState that dp.init returned.")
+
+
+def noise_keys(state: PrivateState, leaves: int) -> jax.Array:
+    """A key for each leaf, which no other step of this run gets."""
+    key = jax.random.wrap_key_data(state.noise_key, impl=_GENERATOR)
+    return jax.random.split(jax.random.fold_in(key, state.steps), leaves)
+
+
+def on_host(tree: PyTree, state: PrivateState, caller: str) -> PyTree:
+    """Fetches parts of `state` for a method that runs in Python."""
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree)):
+        raise TypeError(f"{caller} got a traced state; expected a concrete one. Call it outside jit.")
+    if np.shape(state.steps) != ():
+        raise ValueError(f"{caller} got a batch of states, of shape {np.shape(state.steps)}; expected one.")
+    return jax.device_get(tree)
