@@ -1,5 +1,6 @@
 """PyTorch's optimizers and gradient life cycle for JAX."""
 
+from functional_optim import schedulers
 from functional_optim.engine.groups import Group
 from functional_optim.engine.optimizer import Optimizer
 from functional_optim.engine.rule import Rule
@@ -44,6 +45,7 @@ __all__ = [
     "radam",
     "rmsprop",
     "rprop",
+    "schedulers",
     "sgd",
     "zero_grad",
 ]

@@ -43,10 +43,9 @@ class Config(ByValue):
         groups = self.unscheduled(count)
         if self.scheduler is None:
             return {index: groups[index] for index in indices}
-        return {
-            index: {**groups[index], **self.scheduler.overrides(groups, index, count, scheduler_state)}
-            for index in sorted(set(indices))
-        }
+        indices = sorted(set(indices))
+        overrides = self.scheduler.overrides(groups, indices, count, scheduler_state)
+        return {index: {**groups[index], **new} for index, new in zip(indices, overrides, strict=True)}
 
     def split(self) -> tuple[list[jax.Array], "Config"]:
         """Takes out the hyperparameters that are arrays, which `jit` can then treat as arguments."""
@@ -70,4 +69,7 @@ class Config(ByValue):
             function, ([m.options for m in self.members], self.max_grad_norm)
         )
         members = (Member(m.pattern, m.rule, new) for m, new in zip(self.members, options, strict=True))
-        return dataclasses.replace(self, members=tuple(members), max_grad_norm=max_grad_norm)
+        scheduler = self.scheduler and self.scheduler.map_arguments(function)
+        return dataclasses.replace(
+            self, members=tuple(members), scheduler=scheduler, max_grad_norm=max_grad_norm
+        )

@@ -1,7 +1,8 @@
 """The interface between the engine and a scheduler."""
 
-from collections.abc import Sequence
-from typing import Any
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import jax
 
@@ -9,7 +10,7 @@ from functional_optim.engine.options import ByValue, Options
 
 
 class Scheduler(ByValue):
-    """Changes each group's options as training goes on.
+    """Changes each group's options as training goes on. The methods are for the engine.
 
     `groups` holds the options of each `Group` in order, and last the optimizer's own, which govern the
     remaining leaves. `count` is the number of steps taken. `state` is `State.scheduler`.
@@ -19,11 +20,13 @@ class Scheduler(ByValue):
         """Raises if the scheduler does not fit the groups. Their options are not evaluated yet."""
 
     def init(self, groups: Sequence[Options]) -> dict[str, Any]:
-        """Returns the state that cannot be derived from the count."""
+        """Returns the state at count 0."""
         return {}
 
-    def overrides(self, groups: Sequence[Options], index: int, count: jax.Array, state: Any) -> Options:
-        """Returns the options of group `index` that differ at the next step."""
+    def overrides(
+        self, groups: Sequence[Options], indices: Sequence[int], count: jax.Array, state: Any
+    ) -> list[Options]:
+        """Returns, for each of the groups at `indices`, the options that differ at the next step."""
         raise NotImplementedError
 
     def advance(self, groups: Sequence[Options], count: jax.Array, state: Any) -> Any:
@@ -33,9 +36,26 @@ class Scheduler(ByValue):
     def step(self, groups: Sequence[Options], count: jax.Array, state: Any, metric: Any) -> Any:
         """Returns the state after a call of `Optimizer.step_scheduler`."""
         raise ValueError(
-            f"{type(self).__name__} follows the optimizer's count and cannot be stepped by hand."
+            f"This {type(self).__name__} advances with the optimizer's steps. To advance a scheduler with "
+            "step_scheduler, wrap it as fo.schedulers.PerEpoch(scheduler), with no steps_per_epoch."
         )
 
     def extend(self, groups: Sequence[Options], count: jax.Array, state: Any) -> Any:
         """Returns the state for `groups`, given that of an optimizer which lacked the last few `Group`s."""
         return state
+
+    def evolve(self, **attributes: Any) -> Self:
+        """Returns a copy with other attributes, unchecked."""
+        other = copy.copy(self)
+        vars(other).update(attributes)
+        return other
+
+    def map_arguments(self, function: Callable[[Any], Any]) -> Self:
+        """Returns a copy with `function` applied to each argument, and to those of schedulers inside."""
+
+        def apply(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(map(apply, value))
+            return value.map_arguments(function) if isinstance(value, Scheduler) else function(value)
+
+        return self.evolve(**{name: apply(value) for name, value in vars(self).items()})

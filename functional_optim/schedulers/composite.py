@@ -1,0 +1,163 @@
+"""Schedulers made of others: one after another, or all at once."""
+
+import bisect
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+
+from functional_optim.engine.options import Domain, Options
+from functional_optim.schedulers.arguments import LONGEST, several, steps
+from functional_optim.schedulers.curve import Curve, Values, select
+from functional_optim.schedulers.epochs import part
+
+
+class _Composite(Curve):
+    schedulers: Sequence[Curve]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.schedulers:
+            raise ValueError(f"{type(self).__name__}'s schedulers is empty; expected at least one.")
+
+    @property
+    def separable(self) -> bool:
+        return False
+
+    def check(self, groups: Sequence[Options]) -> None:
+        for scheduler in self.schedulers:
+            scheduler.check(groups)
+
+    def check_covers(self, index: int) -> None:
+        for scheduler in self.schedulers:
+            scheduler.check_covers(index)
+
+    def bind(self, index: int, notes: dict[str, Any]) -> Self:
+        parts = tuple(scheduler.bind(index, notes) for scheduler in self.schedulers)
+        return self.evolve(schedulers=parts, base=notes["initial_lr"])
+
+    def construct(self, values: Values) -> Values:
+        return functools.reduce(lambda values, each: each.construct(values), self.schedulers, values)
+
+    def restart(self, values: Values) -> Values:
+        return self.construct({**values, "lr": self.base})
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ChainedScheduler(_Composite):
+    """Steps all of `schedulers` at every step, each on the rate that the one before it left."""
+
+    schedulers: Sequence[Curve]
+
+    domains: ClassVar[Mapping[str, Domain]] = {"schedulers": several(part)}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(set(found := [each.last_epoch for each in self.schedulers])) > 1:
+            raise ValueError(
+                f"The chained schedulers have the last_epoch {found}; expected the same for all."
+            )
+
+    @property
+    def last_epoch(self) -> int:  # type: ignore[override]
+        """That of the parts."""
+        return self.schedulers[0].last_epoch
+
+    @property
+    def scales(self) -> bool:
+        return all(each.scales for each in self.schedulers)
+
+    @property
+    def closed(self) -> bool:
+        return self.scales
+
+    def multiplier(self, epoch: Any) -> Any:
+        return math.prod(each.multiplier(epoch) for each in self.schedulers)
+
+    def follow(self, values: Values, epoch: Any) -> Values:
+        return functools.reduce(lambda values, each: each.follow(values, epoch), self.schedulers, values)
+
+    def ahead(self) -> Self:
+        return self.evolve(schedulers=tuple(each.ahead() for each in self.schedulers))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SequentialLR(_Composite):
+    """Runs `schedulers` one after another. At each of `milestones`, the next one starts from its index 0."""
+
+    schedulers: Sequence[Curve]
+    milestones: Sequence[int]
+    last_epoch: int = -1
+
+    domains: ClassVar[Mapping[str, Domain]] = {"schedulers": several(part), "milestones": several(steps(0))}
+    lead: ClassVar[int] = 0  # see `ahead`
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        milestones = list(self.milestones)
+        if len(milestones) != len(self.schedulers) - 1 or milestones != sorted(milestones):
+            raise ValueError(
+                f"SequentialLR's milestones is {milestones}; expected {len(self.schedulers) - 1} in rising "
+                f"order, for its {len(self.schedulers)} schedulers."
+            )
+        if self.last_epoch == -1 and (found := self.schedulers[self._first].last_epoch) != -1:
+            raise ValueError(
+                f"SequentialLR's first scheduler has last_epoch {found}; expected it on the SequentialLR."
+            )
+
+    @property
+    def closed(self) -> bool:
+        return all(each.separable for each in self.schedulers)
+
+    @property
+    def _first(self) -> int:
+        return bisect.bisect_right(self.milestones, self.lead)
+
+    def _turns(self) -> list[tuple[Curve, int, int, bool]]:
+        """Each part that gets a turn, with its first index, its length, and whether it is handed over to."""
+        bounds = [0, *(max(milestone - self.lead, 0) for milestone in self.milestones), LONGEST]
+        return [
+            (
+                each,
+                bounds[i],
+                bounds[i + 1] - bounds[i],
+                i > 0 and self.milestones[i - 1] >= max(self.lead, 1),
+            )
+            for i, each in enumerate(self.schedulers)
+            if bounds[i + 1] > bounds[i]
+        ]
+
+    def _with_first_ahead(self) -> Self:
+        if self._turns()[0][3]:
+            return self
+        parts = (each.ahead() if i == self._first else each for i, each in enumerate(self.schedulers))
+        return self.evolve(schedulers=tuple(parts))
+
+    def bind(self, index: int, notes: dict[str, Any]) -> Self:
+        return super().bind(index, notes)._with_first_ahead()
+
+    def ahead(self) -> Self:
+        # Torch winds back the clocks of the parts but not this one, so the milestones come a step early.
+        return self.evolve(lead=self.lead + 1)._with_first_ahead()
+
+    def at(self, epoch: Any) -> Values:
+        values: Values = {}
+        for each, first, length, _ in self._turns():
+            own = each.at(jnp.clip(epoch - first, 0, length - 1))
+            values = select(epoch >= first, own, values) if values else own
+        return values
+
+    def construct(self, values: Values) -> Values:
+        return self.schedulers[self._first].begin({**super().construct(values), "lr": self.base})
+
+    def follow(self, values: Values, epoch: Any) -> Values:
+        result = values
+        for each, first, length, handed_over in self._turns():
+            own = each.follow(values, jnp.clip(epoch - first, min(int(handed_over), length - 1), length - 1))
+            if handed_over:
+                own = select(epoch == first, each.restart(values), own)
+            result = select(epoch >= first, own, result)
+        return result

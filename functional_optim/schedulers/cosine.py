@@ -1,0 +1,74 @@
+"""Cosine annealing, without and with restarts."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+
+from functional_optim.engine.options import NUMBER, Domain
+from functional_optim.schedulers.arguments import LONGEST, Scalar, scalar, steps
+from functional_optim.schedulers.arithmetic import cosine_rise, real
+from functional_optim.schedulers.curve import Curve, Values
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CosineAnnealingLR(Curve):
+    """Lowers the rate to `eta_min` along half a cosine of `T_max` steps. As in torch, it then rises again."""
+
+    T_max: float
+    eta_min: Scalar = 0.0
+    last_epoch: int = -1
+
+    domains: ClassVar[Mapping[str, Domain]] = {"T_max": steps(1, whole=False), "eta_min": scalar(NUMBER)}
+
+    def _past_trough(self, epoch: Any) -> Any:
+        period = 2 * self.T_max
+        return (epoch % period if period <= LONGEST else epoch) - self.T_max
+
+    def _height(self, epoch: Any) -> Any:
+        return cosine_rise(real(self._past_trough(epoch)) / self.T_max)
+
+    def at(self, epoch: Any) -> Values:
+        return {"lr": self.eta_min + (self.base - self.eta_min) * self._height(epoch)}
+
+    def follow(self, values: Values, epoch: Any) -> Values:
+        lr, height = values["lr"], self._height(epoch)
+        rising = self._past_trough(epoch - 1) == 0
+        scaled = self.eta_min + (lr - self.eta_min) / jnp.where(rising, 1.0, self._height(epoch - 1)) * height
+        return {**values, "lr": jnp.where(rising, lr + (self.base - self.eta_min) * height, scaled)}
+
+    def begin(self, values: Values) -> Values:
+        return values
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CosineAnnealingWarmRestarts(Curve):
+    """Lowers the rate towards `eta_min` along half cosines of `T_0` steps, `T_0 * T_mult`, and so on."""
+
+    T_0: int
+    T_mult: int = 1
+    eta_min: Scalar = 0.0
+    last_epoch: int = -1
+
+    domains: ClassVar[Mapping[str, Domain]] = {"T_0": steps(1), "T_mult": steps(1), "eta_min": scalar(NUMBER)}
+
+    @property
+    def start(self) -> int:
+        index = self.last_epoch + 1  # torch resumes no further than in the second period
+        return index if index < self.T_0 else self.T_0 + index % self.T_0
+
+    def at(self, epoch: Any) -> Values:
+        if self.T_mult == 1:
+            left = real(self.T_0 - epoch % self.T_0) / self.T_0
+        else:
+            starts, lengths = [0], [self.T_0]
+            while starts[-1] + lengths[-1] <= LONGEST:
+                starts.append(starts[-1] + lengths[-1])
+                lengths.append(lengths[-1] * self.T_mult)
+            table = np.array(starts, np.int32)
+            period = jnp.sum(epoch >= table) - 1
+            length = real(np.array(lengths, float))[period]
+            left = (length - real(epoch - jnp.asarray(table)[period])) / length
+        return {"lr": self.eta_min + (self.base - self.eta_min) * cosine_rise(left)}

@@ -1,0 +1,224 @@
+"""The two schedulers that set the rate outright, and move the momentum against it."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Literal, Self
+
+import jax.numpy as jnp
+
+from functional_optim.engine.options import BELOW_ONE, NON_NEGATIVE, Domain, Options, boolean, one_of
+from functional_optim.schedulers.arguments import (
+    FRACTION,
+    LONGEST,
+    POSITIVE,
+    ForEachGroup,
+    PerGroup,
+    Scalar,
+    function,
+    optional,
+    scalar,
+    steps,
+)
+from functional_optim.schedulers.arithmetic import call, cosine_rise, power, real
+from functional_optim.schedulers.curve import Curve, Values, select
+
+_EACH = ForEachGroup(scalar(NON_NEGATIVE))
+_SHARED = {"max_lr": _EACH, "cycle_momentum": boolean, "base_momentum": _EACH, "max_momentum": _EACH}
+
+
+class _Cycle(Curve):
+    cycle_momentum: bool
+    base_momentum: PerGroup
+    max_momentum: PerGroup
+    notes: dict[str, Any]
+
+    @property
+    def separable(self) -> bool:
+        return False
+
+    def lists(self) -> dict[str, tuple[Any, ...]]:
+        lists = super().lists()
+        return {name: each for name, each in lists.items() if self.cycle_momentum or "momentum" not in name}
+
+    def check(self, groups: Sequence[Options]) -> None:
+        super().check(groups)
+        kind = type(self).__name__
+        for index, options in enumerate(groups if self.cycle_momentum else ()):
+            if "betas" in options:
+                for name in ("base_momentum", "max_momentum"):
+                    BELOW_ONE(f"{kind}'s {name}, which sets betas[0],", getattr(self.for_group(index), name))
+            elif "momentum" not in options:
+                where = "this optimizer" if index == len(groups) - 1 else f"the group at position {index}"
+                raise ValueError(
+                    f"{kind} cycles the option 'momentum' or 'betas', and {where} has neither; "
+                    "expected cycle_momentum=False."
+                )
+
+    def rate_notes(self, notes: dict[str, Any]) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def bind(self, index: int, notes: dict[str, Any]) -> Self:
+        own = self.for_group(index)
+        notes.update(own.rate_notes(notes))
+        if self.cycle_momentum:
+            notes.update(base_momentum=own.base_momentum, max_momentum=own.max_momentum)
+        return own.evolve(base=notes["initial_lr"], notes=notes)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CyclicLR(_Cycle):
+    """Moves the rate between `base_lr` and `max_lr` in triangles. The optimizer's own `lr` is not used.
+
+    Args:
+        base_lr: The lowest rate.
+        max_lr: The highest rate.
+        step_size_up: The steps of a rise.
+        step_size_down: The steps of a fall; by default as many.
+        mode: `"triangular2"` halves the height with each cycle, and `"exp_range"` multiplies it by `gamma`
+            with each step.
+        gamma: See `mode`.
+        scale_fn: Gives the height, in place of `mode`. It is treated like the function of `LambdaLR`.
+        scale_mode: Whether `scale_fn` gets the cycle, from 1, or the step.
+        cycle_momentum: Also moves `momentum`, or the first of `betas`, the opposite way.
+        base_momentum: The momentum at the highest rate.
+        max_momentum: The momentum at the lowest rate.
+        last_epoch: The index before the first step.
+    """
+
+    base_lr: PerGroup
+    max_lr: PerGroup
+    step_size_up: float = 2000
+    step_size_down: float | None = None
+    mode: Literal["triangular", "triangular2", "exp_range"] = "triangular"
+    gamma: Scalar = 1.0
+    scale_fn: Callable[[Any], Any] | None = None
+    scale_mode: Literal["cycle", "iterations"] = "cycle"
+    cycle_momentum: bool = True
+    base_momentum: PerGroup = 0.8
+    max_momentum: PerGroup = 0.9
+    last_epoch: int = -1
+
+    domains: ClassVar[Mapping[str, Domain]] = {
+        **_SHARED,
+        "base_lr": _EACH,
+        "step_size_up": steps(0, whole=False),
+        "step_size_down": optional(steps(0, whole=False)),
+        "gamma": scalar(NON_NEGATIVE),
+        "scale_fn": optional(function),
+        "scale_mode": one_of("cycle", "iterations"),
+    }
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        POSITIVE("CyclicLR's step_size_up", self.step_size_up)
+        if self.scale_fn is None:
+            one_of("triangular", "triangular2", "exp_range")("CyclicLR's mode", self.mode)
+
+    def rate_notes(self, notes: dict[str, Any]) -> dict[str, Any]:
+        return {"initial_lr": notes.get("initial_lr", self.base_lr)}
+
+    def at(self, epoch: Any) -> Values:
+        up = self.step_size_up
+        down = up if self.step_size_down is None else self.step_size_down
+        period = up + down
+        cycles, within = divmod(epoch, period) if period <= LONGEST else (0, epoch)
+        height = jnp.where(within <= up, real(within) / up, (real(up - within) + down) / (down or 1))
+        if self.scale_fn is not None:
+            index = jnp.asarray(cycles + 1, jnp.int32) if self.scale_mode == "cycle" else epoch
+            height *= call(self.scale_fn, index, "scale_fn")
+        elif self.mode != "triangular":
+            height *= power(0.5, cycles) if self.mode == "triangular2" else power(self.gamma, epoch)
+        values = {"lr": _between(self.base_lr, self.max_lr, height)}
+        if self.cycle_momentum:
+            values["momentum"] = _between(self.max_momentum, self.base_momentum, height)
+        return values
+
+
+def _between(start: Any, end: Any, fraction: Any) -> Any:
+    return start + (end - start) * fraction
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class OneCycleLR(_Cycle):
+    """Raises the rate to `max_lr` and lowers it to nearly 0. The optimizer's own `lr` is not used.
+
+    Past `total_steps`, where torch raises an error, the final rate and momentum stay.
+
+    Args:
+        max_lr: The highest rate.
+        total_steps: The length of the cycle. By default, `epochs * steps_per_epoch`.
+        epochs: See `total_steps`.
+        steps_per_epoch: See `total_steps`.
+        pct_start: The share of the steps in which the rate rises.
+        anneal_strategy: The shape of each phase.
+        cycle_momentum: Also moves `momentum`, or the first of `betas`, the opposite way.
+        base_momentum: The momentum at the highest rate.
+        max_momentum: The momentum at the start and the end.
+        div_factor: `max_lr` over the first rate.
+        final_div_factor: The first rate over the last.
+        three_phase: Falls back to the first rate as fast as it rose, and only then to the last.
+        last_epoch: The index before the first step.
+    """
+
+    max_lr: PerGroup
+    total_steps: int | None = None
+    epochs: int | None = None
+    steps_per_epoch: int | None = None
+    pct_start: Scalar = 0.3
+    anneal_strategy: Literal["cos", "linear"] = "cos"
+    cycle_momentum: bool = True
+    base_momentum: PerGroup = 0.85
+    max_momentum: PerGroup = 0.95
+    div_factor: Scalar = 25.0
+    final_div_factor: Scalar = 1e4
+    three_phase: bool = False
+    last_epoch: int = -1
+
+    domains: ClassVar[Mapping[str, Domain]] = {
+        **_SHARED,
+        **dict.fromkeys(["total_steps", "epochs", "steps_per_epoch"], optional(steps(1))),
+        "pct_start": scalar(FRACTION),
+        "anneal_strategy": one_of("cos", "linear"),
+        "div_factor": scalar(POSITIVE),
+        "final_div_factor": scalar(POSITIVE),
+        "three_phase": boolean,
+    }
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.total_steps is None:
+            if self.epochs is None or self.steps_per_epoch is None:
+                raise ValueError(
+                    "OneCycleLR has no length; expected total_steps, or epochs and steps_per_epoch."
+                )
+            vars(self)["total_steps"] = steps(1)("OneCycleLR's length", self.epochs * self.steps_per_epoch)
+
+    def rate_notes(self, notes: dict[str, Any]) -> dict[str, Any]:
+        first = self.max_lr / self.div_factor  # type: ignore[operator]
+        return {"initial_lr": first, "max_lr": self.max_lr, "min_lr": first / self.final_div_factor}
+
+    def at(self, epoch: Any) -> Values:
+        assert self.total_steps is not None
+        # Torch reads the levels from the group, so the last of several cycles sets them for all.
+        low, high = ("initial_lr", "max_momentum"), ("max_lr", "base_momentum")
+        peak = self.pct_start * self.total_steps - 1
+        knots = [(0.0, low), (peak, high), *([(2 * peak, low)] if self.three_phase else [])]
+        knots.append((self.total_steps - 1.0, ("min_lr", "max_momentum")))
+        step = real(jnp.where(epoch > self.total_steps, self.total_steps - 1, epoch))
+        names = ["lr", "momentum"] if self.cycle_momentum else ["lr"]
+        values: Values = {}
+        for (first, start), (last, end) in reversed(list(itertools.pairwise(knots))):
+            empty = last == first
+            length = jnp.where(empty, 1.0, last - first)
+            done, left = (
+                jnp.where(empty, 1.0, (step - first) / length),
+                jnp.where(empty, 0.0, (last - step) / length),
+            )
+            if self.anneal_strategy == "cos":
+                done, left = cosine_rise(done), cosine_rise(left)
+            phase = {
+                name: self.notes[start[i]] * left + self.notes[end[i]] * done for i, name in enumerate(names)
+            }
+            values = select(step <= last, phase, values) if values else phase
+        return values

@@ -1,0 +1,108 @@
+"""The scheduler that watches a metric."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal
+
+import jax
+import jax.numpy as jnp
+
+from functional_optim.engine.options import BELOW_ONE, NON_NEGATIVE, NUMBER, Domain, Options, one_of
+from functional_optim.engine.step import saturating_add
+from functional_optim.gradients.leaves import describe, is_numeric, widest_float
+from functional_optim.schedulers.arguments import Checked, ForEachGroup, PerGroup, Scalar, scalar, steps
+from functional_optim.schedulers.arithmetic import real
+
+_COUNTERS = ("cooldown_counter", "last_epoch", "num_bad_epochs")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ReduceLROnPlateau(Checked):
+    """Lowers the rate when a metric stops improving. Feed it with `opt.step_scheduler(state, metric)`.
+
+    `state.scheduler` holds torch's `best`, `num_bad_epochs`, `cooldown_counter` and `last_epoch`, and
+    `scale`: each group's rate as a multiple of its own `lr`.
+
+    Args:
+        mode: Whether a lower or a higher metric is better.
+        factor: What a reduction multiplies the rate by.
+        patience: The number of metrics in a row that may fail to improve without a reduction.
+        threshold: The least change that counts as an improvement.
+        threshold_mode: Whether `threshold` is relative to the best metric, or absolute.
+        cooldown: The number of metrics after a reduction that do not count as bad.
+        min_lr: The lowest rate.
+        eps: A reduction by no more than this is not made.
+    """
+
+    mode: Literal["min", "max"] = "min"
+    factor: Scalar = 0.1
+    patience: int = 10
+    threshold: Scalar = 1e-4
+    threshold_mode: Literal["rel", "abs"] = "rel"
+    cooldown: int = 0
+    min_lr: PerGroup = 0.0
+    eps: Scalar = 1e-8
+
+    domains: ClassVar[Mapping[str, Domain]] = {
+        "mode": one_of("min", "max"),
+        "factor": scalar(BELOW_ONE),
+        "patience": steps(0),
+        "threshold": scalar(NUMBER),
+        "threshold_mode": one_of("rel", "abs"),
+        "cooldown": steps(0),
+        "min_lr": ForEachGroup(scalar(NON_NEGATIVE)),
+        "eps": scalar(NON_NEGATIVE),
+    }
+
+    def init(self, groups: Sequence[Options]) -> dict[str, Any]:
+        return {
+            "best": jnp.full((), math.inf if self.mode == "min" else -math.inf, widest_float()),
+            "scale": jnp.ones(len(groups), widest_float()),
+            **{name: jnp.zeros((), jnp.int32) for name in _COUNTERS},
+        }
+
+    def _check_fits(self, groups: Sequence[Options], state: Any) -> None:
+        self.check_state(state, {"best": (), "scale": (len(groups),), **dict.fromkeys(_COUNTERS, ())})
+
+    def overrides(
+        self, groups: Sequence[Options], indices: Sequence[int], count: jax.Array, state: Any
+    ) -> list[Options]:
+        self.check_covers(max(indices, default=0))
+        self._check_fits(groups, state)
+        return [{"lr": groups[i]["lr"] * real(state["scale"][i])} for i in indices]
+
+    def step(self, groups: Sequence[Options], count: jax.Array, state: Any, metric: Any) -> Any:
+        if not is_numeric(metric) or jnp.iscomplexobj(metric) or jnp.size(metric) != 1:
+            raise TypeError(
+                f"The metric is {describe(metric)}; ReduceLROnPlateau expects one real number, as in "
+                "opt.step_scheduler(state, validation_loss)."
+            )
+        self._check_fits(groups, state)
+        best, scale = state["best"], state["scale"]
+        metric = jnp.asarray(metric).astype(best.dtype).reshape(())
+        margin = -self.threshold if self.mode == "min" else self.threshold
+        bar = best * (1 + margin) if self.threshold_mode == "rel" else best + margin
+        better = metric < bar if self.mode == "min" else metric > bar
+        cooling = state["cooldown_counter"] > 0
+        bad = jnp.where(better | cooling, 0, saturating_add(state["num_bad_epochs"], True))
+        reduce = bad > self.patience
+
+        own = jnp.stack([real(options["lr"]) for options in groups])
+        floor = jnp.stack([real(self.for_group(i).min_lr) for i in range(len(groups))])
+        lowered = jnp.maximum(scale * self.factor, floor / jnp.where(own == 0, 1, own))
+        worthwhile = own * (scale - lowered) > self.eps
+        return {
+            "best": jnp.where(better, metric, best),
+            "scale": jnp.where(reduce & worthwhile, lowered, scale).astype(scale.dtype),
+            "cooldown_counter": jnp.where(reduce, self.cooldown, state["cooldown_counter"] - cooling),
+            "last_epoch": saturating_add(state["last_epoch"], True),
+            "num_bad_epochs": jnp.where(reduce, 0, bad),
+        }
+
+    def extend(self, groups: Sequence[Options], count: jax.Array, state: Any) -> Any:
+        if "scale" not in state:
+            return self.init(groups)
+        scale = state["scale"]
+        added = jnp.ones(max(len(groups) - len(scale), 0), scale.dtype)  # as in torch, they start at their lr
+        return {**state, "scale": jnp.concatenate([scale[:-1], added, scale[-1:]])}
