@@ -6,6 +6,7 @@ from functional_optim.engine.optimizer import Optimizer
 from functional_optim.engine.rule import Rule
 from functional_optim.engine.state import State
 from functional_optim.gradients.clipping import clip_grad_norm, clip_grad_value
+from functional_optim.gradients.differentiation import forward, grad, value_and_grad
 from functional_optim.gradients.leaves import Maybe
 from functional_optim.gradients.lifecycle import absent_like, accumulate, densify, freeze, mask, zero_grad
 from functional_optim.kernels.cpu import kernel_status
@@ -36,8 +37,10 @@ __all__ = [
     "clip_grad_norm",
     "clip_grad_value",
     "densify",
+    "forward",
     "freeze",
     "fused_adam",
+    "grad",
     "kernel_status",
     "mask",
     "muon",
@@ -47,5 +50,6 @@ __all__ = [
     "rprop",
     "schedulers",
     "sgd",
+    "value_and_grad",
     "zero_grad",
 ]
