@@ -37,6 +37,7 @@ def take_step(
     *,
     unscale: jax.Array | None = None,
     skip_nonfinite: bool = False,
+    were_finite: jax.Array | None = None,
     as_updates: bool = False,
 ) -> tuple[PyTree, State, jax.Array]:
     """Traces one step. Every leaf of the arguments must be a JAX array.
@@ -48,6 +49,7 @@ def take_step(
         state: The optimizer's state.
         unscale: A factor for the gradients, applied before clipping.
         skip_nonfinite: Skips a non-finite step even if the optimizer does not ask for that.
+        were_finite: The result of an earlier check of the gradients. The step is skipped if it is false.
         as_updates: Returns optax's updates in place of the new parameters.
 
     Returns:
@@ -71,6 +73,8 @@ def take_step(
         check_finite=skip_nonfinite or config.skip_nonfinite,
         kernel=use_kernels and all(cpu.supports(value_of(aligned[row])) for row in active),
     )
+    if were_finite is not None:
+        finite = were_finite if finite is None else finite & were_finite
     taken = jnp.ones((), bool) if finite is None else finite
     seeds = None if config.moment_dtype is None else leaf_seeds(flat.paths, state.steps)
     shared = Shared(present & taken, scale, seeds)
