@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -186,21 +186,32 @@ def _trace(f: Callable[..., Any], values: Sequence[Any]) -> tuple[Any, Callable[
         fixed, treedef, supply = found["fixed"], found["treedef"], iter(outputs)
         return treedef.unflatten(fixed[i] if i in fixed else next(supply) for i in range(treedef.num_leaves))
 
-    def both_passes(*values: Any) -> None:
+    def both_passes(*values: Any) -> Any:
         done = _run_traced(jaxpr, aux_from, values)
-        done.pull(done.loss)
+        return done.loss, done.pull(done.loss)
 
     try:
         jaxpr = jax.make_jaxpr(flat_f)(*values)
     except Exception:  # f needs concrete values, or it is at fault and will raise again
         return None
-    if plan_of(jaxpr).custom and found["trace"]() is not None:
+    if plan_of(jaxpr).custom and (trace := found["trace"]()) is not None:
         # Something still holds a value of the finished trace. A custom rule that does so cannot run.
         try:
-            jax.eval_shape(both_passes, *values)
-        except jax.errors.UnexpectedTracerError:
+            constants = list(_constants(jax.make_jaxpr(both_passes)(*values)))
+        except Exception:
+            return None
+        if any(getattr(constant, "_trace", None) is trace for constant in constants):
             return None
     return jaxpr, aux_from
+
+
+def _constants(jaxpr: Any) -> Iterator[Any]:
+    yield from getattr(jaxpr, "consts", ())
+    for eqn in jaxpr.eqns:
+        for param in eqn.params.values():
+            for value in param if isinstance(param, tuple) else (param,):
+                if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+                    yield from _constants(value)
 
 
 def _run_traced(jaxpr: Any, aux_from: Callable[[Any], Any], values: Sequence[Any]) -> _Pass:

@@ -45,7 +45,7 @@ def _taken(index: Any, count: int) -> jax.Array:
 
 
 def _varying(flags: jax.Array) -> jax.Array:
-    """Gives all decisions inside a `shard_map` one type, since branches must agree on their results' types."""
+    """Gives all decisions inside a `shard_map` one type, since branches must agree on their types."""
     manual = jax.sharding.get_abstract_mesh().manual_axes
     missing = tuple(axis for axis in manual if axis not in jax.typeof(flags).manual_axis_type.varying)
     return jax.lax.pcast(flags, missing, to="varying") if missing else flags

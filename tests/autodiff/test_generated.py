@@ -1,0 +1,20 @@
+"""Generated programs: no gradient that `jax.grad` finds is dropped or changed."""
+
+import jax
+import numpy as np
+import pytest
+
+import functional_optim as fo
+from tests.autodiff.kinds import assert_dense_equal
+from tests.autodiff.programs import jax_loss, program
+
+
+@pytest.mark.parametrize("seed", range(100, 108))
+def test_values_are_those_of_jax(seed):
+    tree, params, routes = program(seed)
+    loss = jax.jit(jax_loss(tree))
+    both = jax.jit(lambda *args: (fo.value_and_grad(loss)(*args), jax.value_and_grad(loss)(*args)))
+    for route in routes:
+        (value, grads), (expected_value, expected) = both(params, route)
+        np.testing.assert_allclose(value, expected_value, rtol=1e-12)
+        assert_dense_equal(grads, expected)

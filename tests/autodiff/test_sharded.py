@@ -1,0 +1,106 @@
+"""Branches on several devices."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import functional_optim as fo
+from tests.autodiff.kinds import assert_dense_equal, checked_kinds, kinds, letters
+
+
+def mesh_of(kind=jax.sharding.AxisType.Auto, shape=(4,), names=("data",)):
+    return jax.make_mesh(shape, names, axis_types=(kind,) * len(shape), devices=jax.devices("cpu"))
+
+
+def varying(tree):
+    return jax.tree.map(lambda x: lax.pcast(x, "data", to="varying"), tree)
+
+
+def routed(p, tasks):
+    """One device's loss: a scan over nested branches, the last of which detaches the carry."""
+
+    def step(h, task):
+        second = lambda h: lax.cond(task == 1, lambda: h * p["c"], lambda: lax.stop_gradient(h) * p["d"])  # noqa: E731
+        return lax.cond(task == 0, lambda h: h * p["b"], second, h), None
+
+    return lax.scan(step, p["a"], tasks)[0].sum()
+
+
+TASKS = jnp.array([0, 0, 1, 0])
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_shard_map_inside_the_loss_reaches_what_any_device_reaches(check_vma):
+    def loss(p, tasks):
+        def shard(tasks):
+            return lax.pmean(routed(varying(p), tasks), "data")
+
+        specs = {"in_specs": jax.P("data"), "out_specs": jax.P()}
+        return jax.shard_map(shard, mesh=mesh_of(), check_vma=check_vma, **specs)(tasks)
+
+    assert checked_kinds(loss, letters("abcde"), TASKS) == "a+ b+ c+ d-"
+
+
+def test_shard_map_over_one_of_two_explicit_axes():
+    @jax.shard_map(in_specs=(jax.P(), jax.P("data")), out_specs=jax.P(), axis_names={"data"})
+    def loss(p, tasks):
+        return lax.psum(routed(varying(p), tasks), "data")
+
+    with jax.set_mesh(mesh_of(jax.sharding.AxisType.Explicit, (2, 2), ("data", "model"))):
+        tasks = jax.device_put(np.array(TASKS), jax.P("data"))
+        assert checked_kinds(loss, letters("abcde"), tasks) == "a+ b+ c+ d-"
+
+
+def test_inside_shard_map_a_replicated_leaf_that_one_device_uses_is_present_on_all():
+    def loss(p, tasks):
+        return lax.pmean(routed(varying(p), tasks), "data")
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh_of(), in_specs=(jax.P(), jax.P("data")), out_specs=jax.P())
+    def both(p, tasks):
+        return fo.grad(loss)(p, tasks), jax.grad(loss)(p, tasks)
+
+    grads, expected = both(letters("abcde"), TASKS)
+    assert kinds(grads) == "a+ b+ c+ d-"
+    assert_dense_equal(grads, expected)
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_inside_shard_map_a_local_loss_has_local_flags(check_vma):
+    @jax.jit
+    @jax.shard_map(
+        mesh=mesh_of(), in_specs=(jax.P(), jax.P("data")), out_specs=jax.P("data"), check_vma=check_vma
+    )
+    def flags(p, tasks):
+        return fo.grad(routed)(varying(p), tasks)["c"].present[None]
+
+    assert flags(letters("abcd"), TASKS).tolist() == [False, False, True, False]
+
+
+@pytest.mark.parametrize("hidden", [False, True], ids=["collective", "collective in a backward rule"])
+def test_a_gradient_that_arrives_from_another_lane_is_present(hidden):
+    gathered = jax.custom_vjp(lambda x: x)
+    gathered.defvjp(lambda x: (x, None), lambda _, g: (lax.psum(g, "lane"),))
+
+    def loss(w, flag):
+        shared = gathered(w) if hidden else lax.psum(w, "lane")
+        return lax.cond(flag, lambda: shared * 2, lambda: 0.0)
+
+    grads = jax.vmap(fo.grad(loss), axis_name="lane")(jnp.ones(2), jnp.array([True, False]))
+    assert grads.value.tolist() == [2.0, 2.0]
+    assert grads.present.all()
+
+
+def test_a_jit_that_holds_a_branch_keeps_its_output_sharding():
+    sharding = jax.NamedSharding(mesh_of(), jax.P("data"))
+    inner = jax.jit(lambda p, i: lax.switch(i, [lambda: p["a"], lambda: p["b"]]), out_shardings=sharding)
+
+    def loss(p, task):
+        h = inner(p, task)
+        return h.sum(), h
+
+    grads, h = jax.jit(fo.grad(loss, has_aux=True))({"a": np.ones(4), "b": np.ones(4)}, 1)
+    assert kinds(grads) == "a- b+"
+    assert h.sharding.is_equivalent_to(sharding, 1)
