@@ -34,10 +34,9 @@ def cosine_rise(fraction: jax.Array) -> jax.Array:
 
 def call(function: Any, index: Any, name: str) -> Any:
     """Calls a user's function of an integer, traced if it allows that, and otherwise on the host."""
-    if isinstance(index, int):
-        return _scalar(function(index), name)
     if not isinstance(index, jax.core.Tracer):
-        return _scalar(function(int(index)), name)
+        with jax.ensure_compile_time_eval():
+            return _scalar(function(int(index)), name)
     # A float comes first because it behaves like Python's int in `2 ** -index` and `index * index`.
     for argument in (real(index), index):
         try:
@@ -45,7 +44,7 @@ def call(function: Any, index: Any, name: str) -> Any:
         except (TypeError, IndexError, AttributeError):
             continue
         return _scalar(value, name)
-    _scalar(function(1), name)  # a fault that has nothing to do with tracing is raised here
+    call(function, 1, name)  # a fault that has nothing to do with tracing is raised here
     dtype = widest_float()
 
     def on_host(index: Any) -> np.ndarray:

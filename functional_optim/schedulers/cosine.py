@@ -1,6 +1,7 @@
 """Cosine annealing, without and with restarts."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -34,10 +35,14 @@ class CosineAnnealingLR(Curve):
         return {"lr": self.eta_min + (self.base - self.eta_min) * self._height(epoch)}
 
     def follow(self, values: Values, epoch: Any) -> Values:
-        lr, height = values["lr"], self._height(epoch)
-        rising = self._past_trough(epoch - 1) == 0
-        scaled = self.eta_min + (lr - self.eta_min) / jnp.where(rising, 1.0, self._height(epoch - 1)) * height
-        return {**values, "lr": jnp.where(rising, lr + (self.base - self.eta_min) * height, scaled)}
+        # The change of height comes from an identity, since a ratio this near to 1 drifts in float32.
+        lr, before = values["lr"], self._past_trough(epoch - 1)
+        angle = math.pi / (2 * self.T_max)
+        change = math.sin(angle) * jnp.sin((2 * real(before) + 1) * angle)
+        rising = before == 0
+        span = (lr - self.eta_min) / jnp.where(rising, 1.0, self._height(epoch - 1))
+        lr = lr + jnp.where(rising, self.base - self.eta_min, span) * change
+        return {**values, "lr": jnp.where(self._past_trough(epoch) == 0, self.eta_min, lr)}
 
     def begin(self, values: Values) -> Values:
         return values

@@ -10,7 +10,6 @@ from typing import Any, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from functional_optim.engine.options import Options
 from functional_optim.schedulers.arguments import LONGEST, Checked
@@ -18,10 +17,6 @@ from functional_optim.schedulers.arithmetic import real
 
 Values: TypeAlias = dict[str, Any]
 """One group's `lr`, and its `momentum` if that is cycled."""
-
-# Every recursion is affine in the group's own lr. Following it for these two leaves lr free to be traced,
-# scheduled or changed, as it is under a closed form.
-_PROBES = np.array([0.0, 1.0])
 
 
 def select(condition: Any, chosen: Values, otherwise: Values) -> Values:
@@ -119,8 +114,11 @@ class Curve(Checked):
 
     def _recur(self, size: int, count: jax.Array, state: Any) -> dict[str, jax.Array]:
         """Brings the state of `size` groups to `count`: from where it is, or else from the beginning."""
-        curves = [self.bind(i, {"lr": _PROBES}) for i in range(size)]
-        first = _packed(jnp.zeros((), jnp.int32), [curve.construct({"lr": _PROBES}) for curve in curves])
+        # Every recursion is affine in the group's own lr. Following it for these two values leaves lr free
+        # to be traced, scheduled or changed, as it is under a closed form.
+        probes = real([0.0, 1.0])
+        curves = [self.bind(i, {"lr": probes}) for i in range(size)]
+        first = _packed(jnp.zeros((), jnp.int32), [curve.construct({"lr": probes}) for curve in curves])
         state = first if state is None else state
         self.check_state(state, {name: value.shape for name, value in first.items()})
         target = self._index(count)

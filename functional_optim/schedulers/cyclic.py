@@ -118,6 +118,9 @@ class CyclicLR(_Cycle):
     def rate_notes(self, notes: dict[str, Any]) -> dict[str, Any]:
         return {"initial_lr": notes.get("initial_lr", self.base_lr)}
 
+    def construct(self, values: Values) -> Values:
+        return {**self.begin(values), "lr": self.base}  # which an earlier scheduler may have set
+
     def at(self, epoch: Any) -> Values:
         up = self.step_size_up
         down = up if self.step_size_down is None else self.step_size_down
