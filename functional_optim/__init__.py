@@ -1,6 +1,6 @@
 """PyTorch's optimizers and gradient life cycle for JAX."""
 
-from functional_optim import schedulers
+from functional_optim import distributed, schedulers
 from functional_optim.engine.groups import Group
 from functional_optim.engine.optimizer import Optimizer
 from functional_optim.engine.rule import Rule
@@ -18,12 +18,15 @@ from functional_optim.rules.asgd import asgd
 from functional_optim.rules.muon import muon
 from functional_optim.rules.rprop import rprop
 from functional_optim.rules.sgd import sgd
+from functional_optim.scaler import GradScaler, ScalerState
 
 __all__ = [
+    "GradScaler",
     "Group",
     "Maybe",
     "Optimizer",
     "Rule",
+    "ScalerState",
     "State",
     "absent_like",
     "accumulate",
@@ -37,6 +40,7 @@ __all__ = [
     "clip_grad_norm",
     "clip_grad_value",
     "densify",
+    "distributed",
     "forward",
     "freeze",
     "fused_adam",

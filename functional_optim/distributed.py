@@ -1,0 +1,170 @@
+"""What JAX's sharding lacks for an optimizer: state spread over replicas, and averaging absent gradients.
+
+State that is sharded like its parameters needs nothing from here: `opt.init` makes it so.
+"""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding
+
+from functional_optim.engine.optimizer import Optimizer, config_of
+from functional_optim.engine.state import State
+from functional_optim.gradients.leaves import (
+    Gradient,
+    Maybe,
+    PyTree,
+    check_gradient,
+    describe,
+    is_gradient,
+    value_of,
+    value_or_zeros,
+)
+from functional_optim.gradients.paths import Flat, flatten, flatten_params, listing
+
+__all__ = ["all_reduce", "init_sharded"]
+
+
+def init_sharded(
+    opt: Optimizer, params: PyTree, axis_name: Hashable | Sequence[Hashable], *, mesh: Mesh | None = None
+) -> State:
+    """`opt.init`, with the state split over a mesh axis on which the parameters are replicated.
+
+    This is what `ZeroRedundancyOptimizer` does. `opt.step` then updates a part of each parameter on each
+    device, and gathers the parts. No slot is ever whole on one device, unless none of its dimensions is
+    divisible by the axis' size: such a slot stays replicated. Any other sharding of a parameter is kept.
+
+    Args:
+        opt: The optimizer.
+        params: The parameters, outside `jit`. For `jax.ShapeDtypeStruct`s, the result holds such outlines too,
+            with their shardings.
+        axis_name: The mesh axis, or several.
+        mesh: By default, the mesh of the parameters, or else that of `jax.set_mesh`.
+    """
+    config_of(opt)
+    flat, axes = flatten_params(params), _names(axis_name)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in flat.leaves):
+        raise TypeError(
+            "init_sharded got traced parameters, whose shardings are not known yet; expected a call outside "
+            "jit and eval_shape. It compiles its own program, and also takes jax.ShapeDtypeStructs."
+        )
+    mesh = mesh or _mesh_of(flat)
+    for axis in set(axes) - set(mesh.axis_names):
+        raise ValueError(f"axis_name is {axis!r}; expected an axis of the mesh: {listing(mesh.axis_names)}.")
+    placements = {path: _placement(path, leaf, mesh) for path, leaf in flat.by_path().items()}
+    shapes = {path: jnp.shape(leaf) for path, leaf in flat.by_path().items()}
+
+    def for_slots(tree: PyTree) -> PyTree:
+        slots = flatten(tree)
+        return slots.rebuild(
+            _split(placements[path] if slot.shape == shapes[path] else replicated, slot.shape, axes)
+            for path, slot in slots.by_path().items()
+        )
+
+    def init(leaves: list[Any]) -> State:
+        pieces = [_split(placements[path], shapes[path], axes) for path in flat.paths]
+        return opt.init(flat.rebuild(map(_constrained, leaves, pieces)))
+
+    replicated = NamedSharding(mesh, jax.P())
+    inputs = [
+        jax.ShapeDtypeStruct(shapes[path], jnp.result_type(leaf), sharding=placements[path])
+        for path, leaf in flat.by_path().items()
+    ]
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        outline = jax.eval_shape(init, inputs)
+        shardings = jax.tree.map(lambda _: replicated, outline)._replace(
+            slots={name: for_slots(tree) for name, tree in outline.slots.items()}
+        )
+        if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in flat.leaves):
+            return jax.tree.map(
+                lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), outline, shardings
+            )
+        return jax.jit(init, out_shardings=shardings)(flat.leaves)
+
+
+def _names(axis_name: Any) -> tuple[Hashable, ...]:
+    return tuple(axis_name) if isinstance(axis_name, list | tuple) else (axis_name,)
+
+
+def _mesh_of(params: Flat) -> Any:
+    for leaf in params.leaves:
+        if isinstance(sharding := getattr(leaf, "sharding", None), NamedSharding):
+            return sharding.mesh
+    if (mesh := jax.sharding.get_mesh()).empty:
+        raise ValueError("The parameters are on no mesh; expected a NamedSharding on them, or mesh=.")
+    return mesh
+
+
+def _placement(path: str, leaf: Any, mesh: Any) -> NamedSharding:
+    sharding = getattr(leaf, "sharding", None)
+    if isinstance(sharding, NamedSharding) and sharding.mesh.abstract_mesh == mesh.abstract_mesh:
+        return NamedSharding(mesh, sharding.spec)
+    if getattr(leaf, "committed", False):
+        raise ValueError(f"The parameter {path!r} is on {sharding}; expected a NamedSharding on {mesh}.")
+    return NamedSharding(mesh, jax.P())
+
+
+def _split(sharding: NamedSharding, shape: tuple[int, ...], axes: Sequence[Hashable]) -> NamedSharding:
+    """Adds each of `axes` that `sharding` does not use to the first dimension that has room for it."""
+    sizes = sharding.mesh.shape
+    spec = [() if entry is None else _names(entry) for entry in sharding.spec]
+    spec += [()] * (len(shape) - len(spec))
+    for axis in axes:
+        room = [i for i, n in enumerate(shape) if n % math.prod(sizes[a] for a in (*spec[i], axis)) == 0]
+        if room and not any(axis in entry for entry in spec):
+            spec[room[0]] += (axis,)
+    while spec and not spec[-1]:
+        spec.pop()
+    return NamedSharding(sharding.mesh, jax.P(*(entry or None for entry in spec)))
+
+
+def _constrained(array: jax.Array, sharding: NamedSharding) -> jax.Array:
+    explicit = sharding.mesh.explicit_axes
+    if not explicit:
+        return jax.lax.with_sharding_constraint(array, sharding)
+    spec = (tuple(axis for axis in _names(entry) if axis in explicit) or None for entry in sharding.spec)
+    return jax.sharding.reshard(array, jax.P(*spec))
+
+
+def all_reduce(grads: PyTree, axis_name: Hashable | Sequence[Hashable], *, mean: bool = True) -> PyTree:
+    """Averages gradients over replicas, as DDP does with `find_unused_parameters=True`.
+
+    A leaf that is present on any replica is present on all, and one that is present on none stays absent.
+    A replica on which it is absent contributes zeros. Call this inside `jax.shard_map`, on the gradients
+    with respect to `jax.lax.pcast(params, axis_name, to="varying")`.
+
+    Args:
+        grads: This replica's gradients.
+        axis_name: The mapped axis, or several.
+        mean: Divides by the number of all replicas, whether they used the leaf or not. If false, sums.
+    """
+    axes, flat = _names(axis_name), flatten(grads, is_gradient)
+    found = {path: grad for path, grad in flat.by_path().items() if grad is not None}
+    tracked = _varying(jax.lax.axis_index(axes))  # empty where shard_map has check_vma=False
+    for path, grad in found.items():
+        check_gradient(grad, value_of(grad), path)
+        if same := tracked - _varying(value_of(grad)):
+            raise ValueError(
+                f"The gradient at {path!r} ({describe(value_of(grad))}) does not vary over {listing(same)}; "
+                "expected this replica's own. JAX has already summed a gradient with respect to replicated "
+                f"parameters. Differentiate jax.lax.pcast(params, {axis_name!r}, to='varying') instead."
+            )
+    size = jax.lax.axis_size(axes) if mean else 1
+    # Dividing first, as DDP does, keeps a half-precision sum from overflowing.
+    values = jax.lax.psum({path: value_or_zeros(grad) / size for path, grad in found.items()}, axes)
+    flags = {path: grad.present for path, grad in found.items() if isinstance(grad, Maybe)}
+    if flags:
+        users = jax.lax.psum(jnp.stack(list(flags.values())).astype(jnp.int32), axes)
+        flags = dict(zip(flags, users > 0, strict=True))
+
+    def reduced(path: str) -> Gradient:
+        return Maybe(values[path], flags[path]) if path in flags else values.get(path)
+
+    return flat.rebuild(map(reduced, flat.paths))
+
+
+def _varying(value: Any) -> frozenset[Any]:
+    return jax.typeof(value).manual_axis_type.varying

@@ -1,0 +1,202 @@
+"""Dynamic loss scaling, for gradients that are computed in float16."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from functional_optim.engine.optimizer import Optimizer, config_of
+from functional_optim.engine.options import Range, boolean
+from functional_optim.engine.state import State
+from functional_optim.engine.step import take_step
+from functional_optim.gradients.clipping import widened
+from functional_optim.gradients.leaves import (
+    PyTree,
+    check_gradient,
+    describe,
+    is_gradient,
+    map_values,
+    value_of,
+    value_or_zeros,
+    widest_float,
+)
+from functional_optim.gradients.paths import flatten
+
+# XLA flushes subnormal numbers to zero. These bounds keep the scale, its inverse, and the inverse times a
+# clipping factor clear of them.
+_SMALLEST, _LARGEST = 2.0**-100, 2.0**100
+
+_DOMAINS = {
+    "init_scale": Range(lambda x: _SMALLEST <= x <= _LARGEST, "a number from 2**-100 to 2**100"),
+    "growth_factor": Range(lambda x: x > 1, "a number above 1"),
+    "backoff_factor": Range(lambda x: 0 < x < 1, "a number in (0, 1)"),
+    "growth_interval": Range(lambda x: 1 <= x < 2**31 and x % 1 == 0, "a positive whole number"),
+}
+
+
+class ScalerState(NamedTuple):
+    """A `GradScaler`'s state.
+
+    Attributes:
+        scale: The float32 factor of the next loss.
+        growth_tracker: The steps without an overflow since the scale last changed.
+    """
+
+    scale: jax.Array
+    growth_tracker: jax.Array
+
+
+class _Midway(NamedTuple):
+    """The state within an iteration. Its type tells, while tracing, which calls have been made."""
+
+    scale: jax.Array
+    growth_tracker: jax.Array
+    clean: Any  # whether the optimizers that have stepped saw only finite gradients
+    unscaled: Any  # whether the gradients that `unscale` got were finite, or None if it was not called
+
+
+def _midway(scaler_state: Any) -> _Midway:
+    if isinstance(scaler_state, _Midway):
+        return scaler_state
+    if not isinstance(scaler_state, ScalerState):
+        raise TypeError(f"scaler_state is {describe(scaler_state)}; expected what GradScaler.init returned.")
+    return _Midway(*scaler_state, clean=True, unscaled=None)
+
+
+@dataclasses.dataclass(frozen=True)
+class GradScaler:
+    """`torch.amp.GradScaler`, with its state held by the caller.
+
+    Args:
+        init_scale: The first scale.
+        growth_factor: Multiplies the scale after `growth_interval` steps in a row without an overflow.
+        backoff_factor: Multiplies the scale after an overflow.
+        growth_interval: See `growth_factor`.
+        enabled: If false, the scale is 1, and `step` is the optimizer's own.
+
+    Example:
+        >>> import functional_optim as fo
+        >>> params, opt, scaler = jnp.ones(2), fo.adamw(max_grad_norm=1.0), GradScaler()
+        >>> state, scaler_state = opt.init(params), scaler.init()
+        >>> grads = fo.grad(lambda p: scaler.scale(jnp.sum(p**2), scaler_state))(params)
+        >>> params, state, scaler_state = scaler.step(opt, params, grads, state, scaler_state)
+    """
+
+    init_scale: float = 2.0**16
+    growth_factor: float = 2.0
+    backoff_factor: float = 0.5
+    growth_interval: int = 2000
+    enabled: bool = True
+
+    def __post_init__(self) -> None:
+        if isinstance(self.init_scale, str):
+            raise TypeError(
+                f"init_scale is {self.init_scale!r}; expected a number. There is no device argument."
+            )
+        for name, domain in _DOMAINS.items():
+            if callable(value := vars(self)[name]) or isinstance(value, jax.core.Tracer):
+                raise TypeError(f"{name} is {value!r}; expected {domain.expected}.")
+            vars(self)[name] = float(domain(name, value))  # type: ignore[arg-type]
+        vars(self).update(growth_interval=int(self.growth_interval), enabled=boolean("enabled", self.enabled))
+
+    def init(self) -> ScalerState:
+        """Returns the state before the first step."""
+        scale = self.init_scale if self.enabled else 1
+        return ScalerState(jnp.full((), scale, jnp.float32), jnp.zeros((), jnp.int32))
+
+    def scale(self, outputs: PyTree, scaler_state: ScalerState) -> PyTree:
+        """Multiplies a loss, or a tree of them, by the scale. The result is float32 or wider."""
+        scale = _midway(scaler_state).scale
+        return jax.tree.map(lambda loss: widened(loss) * scale, outputs) if self.enabled else outputs
+
+    def unscale(self, grads: PyTree, scaler_state: ScalerState) -> tuple[PyTree, Any]:
+        """Divides gradients by the scale ahead of `step`, so that you can inspect or change them.
+
+        This writes the gradients once more. To clip by norm, the optimizer's `max_grad_norm=` is cheaper.
+
+        Returns:
+            The gradients, in float32 or wider, and the state that `step` must then be given. It records
+            that they are unscaled, and whether they had overflowed.
+        """
+        midway = _midway(scaler_state)
+        if not self.enabled:
+            return grads, scaler_state
+        if midway.unscaled is not None:
+            raise RuntimeError("unscale was already called on this scaler_state; expected step next.")
+        grads, finite = _unscale(grads, midway.scale)
+        return grads, midway._replace(unscaled=finite)
+
+    def step(
+        self,
+        opt: Optimizer,
+        params: PyTree,
+        grads: PyTree,
+        state: State,
+        scaler_state: ScalerState,
+        *,
+        update: bool = True,
+    ) -> tuple[PyTree, State, Any]:
+        """Torch's `step` and `update`: unscales, clips and steps, and then adjusts the scale.
+
+        After an overflow, parameters, slots and step counts stay, and `state.count` and `state.skipped`
+        advance.
+
+        Args:
+            opt: The optimizer.
+            params: The parameters.
+            grads: The gradients of the scaled loss, or those that `unscale` returned.
+            state: The optimizer's state.
+            scaler_state: The scaler's state.
+            update: Pass `False` for all but the last of several optimizers that share the scale.
+
+        Returns:
+            The new parameters, the optimizer's state and the scaler's state.
+        """
+        midway = _midway(scaler_state)
+        config_of(opt)
+        if not self.enabled:
+            return *opt.step(params, grads, state), scaler_state
+        return _step(self, boolean("update", update), opt, params, grads, state, midway)
+
+
+@functools.partial(jax.jit, inline=True)
+def _unscale(grads: PyTree, scale: jax.Array) -> tuple[PyTree, jax.Array]:
+    finite = []
+    for path, grad in flatten(grads, is_gradient).by_path().items():
+        if grad is not None:
+            check_gradient(grad, value_of(grad), path)
+            finite.append(jnp.all(jnp.isfinite(value_or_zeros(grad))))
+    return map_values(lambda value: widened(value) * (1 / scale), grads), jnp.all(jnp.array(finite, bool))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _step(
+    scaler: GradScaler,
+    update: bool,
+    opt: Optimizer,
+    params: PyTree,
+    grads: PyTree,
+    state: State,
+    midway: _Midway,
+) -> tuple[PyTree, State, ScalerState | _Midway]:
+    if (finite := midway.unscaled) is None:
+        params, state, finite = take_step(
+            config_of(opt), params, grads, state, unscale=1 / midway.scale, skip_nonfinite=True
+        )
+    else:
+        params, state, _ = take_step(config_of(opt), params, grads, state, were_finite=finite)
+    midway = midway._replace(clean=midway.clean & finite, unscaled=None)
+    return params, state, _updated(scaler, midway) if update else midway
+
+
+def _updated(scaler: GradScaler, midway: _Midway) -> ScalerState:
+    streak = midway.growth_tracker + 1
+    grow = streak >= scaler.growth_interval
+    factor = jnp.where(midway.clean, jnp.where(grow, scaler.growth_factor, 1.0), scaler.backoff_factor)
+    scale = (midway.scale.astype(widest_float()) * factor).astype(jnp.float32)
+    return ScalerState(
+        jnp.where((scale >= _SMALLEST) & (scale <= _LARGEST), scale, midway.scale),
+        jnp.where(midway.clean & ~grow, streak, 0),
+    )
