@@ -15,7 +15,7 @@ from functional_optim.engine.groups import Group, Member
 from functional_optim.engine.options import NON_NEGATIVE, Hyperparameter, Options, boolean
 from functional_optim.engine.rule import Rule
 from functional_optim.engine.schedule import Scheduler
-from functional_optim.engine.state import State, check_layout, init_state
+from functional_optim.engine.state import State, check_layout, init_state, trained_part
 from functional_optim.engine.step import take_step
 from functional_optim.gradients import lifecycle
 from functional_optim.gradients.leaves import PyTree, describe
@@ -112,6 +112,7 @@ class Optimizer(optax.GradientTransformationExtraArgs):
         """
         if params is None:
             raise ValueError("params is None; expected the parameters: call update(grads, state, params).")
+        params = trained_part(params, state)
         return _step(self, params, grads if present is None else lifecycle.mask(grads, present), state, True)
 
     def zero_grad(self, grads: PyTree, set_to_none: bool | None = None) -> PyTree:

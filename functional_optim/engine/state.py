@@ -107,6 +107,18 @@ def init_state(config: Config, params: PyTree) -> State:
     return replicated_beside(state, flat.leaves)._replace(slots=trees)
 
 
+def trained_part(model: PyTree, state: State) -> PyTree:
+    """Filters a whole Equinox model, which optax's callers may pass, down to what `state` was made for."""
+
+    def keep(leaf: Any) -> Any:
+        return leaf if hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact) else None
+
+    if not isinstance(state, State) or np.shape(state.steps) == (len(jax.tree.leaves(model)),):
+        return model
+    filtered = jax.tree.map(keep, model)
+    return filtered if _layout_key(flatten(filtered).paths) in state.layout else model
+
+
 def check_layout(state: State, params: Flat) -> None:
     """Raises unless `state` was made for parameters with these paths."""
     if not isinstance(state, State):
