@@ -19,6 +19,7 @@ from jax.extend.core import JaxprEqn, Literal
 from functional_optim.gradients.clipping import widened
 from functional_optim.gradients.leaves import PyTree, describe, is_numeric
 from functional_optim.gradients.paths import Flat
+from functional_optim.privacy import windows
 
 _RESHAPES = ("reshape", "squeeze", "broadcast_in_dim", "reduce_sum", "convert_element_type", "copy")
 
@@ -40,7 +41,8 @@ def _dense(value: Any) -> Any:
 
 def _is_plain(aval: Any) -> bool:
     """Whether an array is real, not empty, and not split over explicit mesh axes."""
-    return jnp.issubdtype(aval.dtype, jnp.floating) and aval.size > 0 and not any(aval.sharding.spec)
+    real = isinstance(aval, jax.core.ShapedArray) and jnp.issubdtype(aval.dtype, jnp.floating)
+    return real and aval.size > 0 and not any(aval.sharding.spec)
 
 
 def _transposed(outer: _Outer, permutation: Sequence[int], aval: Any) -> _Outer | None:
@@ -66,8 +68,6 @@ def _as_outer(eqn: JaxprEqn, args: list[Any]) -> _Outer | None:
     if name not in ("dot_general", "transpose", *_RESHAPES):
         return None
     aval: Any = eqn.outvars[0].aval
-    if not all(_is_plain(var.aval) for var in (*eqn.invars, *eqn.outvars)):
-        return None
     if name == "dot_general":
         (contracted, _), (batched, _) = eqn.params["dimension_numbers"]
         shape = eqn.invars[0].aval.shape  # type: ignore[attr-defined]
@@ -85,25 +85,33 @@ def _as_outer(eqn: JaxprEqn, args: list[Any]) -> _Outer | None:
     )
 
 
-def _replay(closed: Any, args: Sequence[Any]) -> list[Any]:
+def _apply(eqn: JaxprEqn, inputs: list[Any], per_example: list[bool]) -> list[Any]:
+    if eqn.primitive.name == "jit":
+        return _replay(eqn.params["jaxpr"], inputs, per_example)
+    if all(_is_plain(var.aval) for var in (*eqn.invars, *eqn.outvars)):
+        if (outer := _as_outer(eqn, inputs)) is not None:
+            return [outer]
+        if (faster := windows.equivalent(eqn, per_example)) is not None:
+            return [faster(*map(_dense, inputs))]
+    result = eqn.primitive.bind(*map(_dense, inputs), **eqn.primitive.get_bind_params(eqn.params))
+    return result if eqn.primitive.multiple_results else [result]
+
+
+def _replay(closed: Any, args: Sequence[Any], per_example: Sequence[bool]) -> list[Any]:
     jaxpr = closed.jaxpr
     values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*closed.consts, *args), strict=True))
+    varying = set(itertools.compress(jaxpr.invars, per_example))
 
     def read(var: Any) -> Any:
         return var.val if isinstance(var, Literal) else values[var]
 
     for eqn in jaxpr.eqns:
-        inputs = [read(var) for var in eqn.invars]
+        flags = [not isinstance(var, Literal) and var in varying for var in eqn.invars]
         with eqn.ctx.manager:
-            if eqn.primitive.name == "jit":
-                outputs = _replay(eqn.params["jaxpr"], inputs)
-            elif (outer := _as_outer(eqn, inputs)) is not None:
-                outputs = [outer]
-            else:
-                result = eqn.primitive.bind(*map(_dense, inputs), **eqn.primitive.get_bind_params(eqn.params))
-                outputs = result if eqn.primitive.multiple_results else [result]
-        values.update(zip(eqn.outvars, outputs, strict=True))
-    return [read(var) for var in jaxpr.outvars]
+            values.update(zip(eqn.outvars, _apply(eqn, list(map(read, eqn.invars)), flags), strict=True))
+        if any(flags):
+            varying.update(eqn.outvars)
+    return list(map(read, jaxpr.outvars))
 
 
 def _loss_and_aux(output: Any, has_aux: bool) -> tuple[Any, Any]:
@@ -139,7 +147,8 @@ def per_example_gradients(
     def one(example: PyTree) -> Any:
         trace = jax.make_jaxpr(jax.value_and_grad(loss_of, has_aux=True), return_shape=True)
         closed, outline = trace(moving, example)
-        outputs = _replay(closed, jax.tree.leaves((moving, example)))
+        args = jax.tree.leaves((moving, example))
+        outputs = _replay(closed, args, [index >= len(moving) for index in range(len(args))])
         results, grads = jax.tree.unflatten(jax.tree.structure(outline), outputs)
         factors = [(grad.left, grad.right) if isinstance(grad, _Outer) else (grad, None) for grad in grads]
         return jax.tree.map(_dense, results), factors

@@ -56,7 +56,8 @@ def _clipped_sums(
         layer: jnp.sqrt(sum(grads[path].parts[index].squared_norms() for path in paths))
         for layer, paths in layers.items()
     }
-    keep = functools.reduce(jnp.logical_and, map(jnp.isfinite, norms.values()))
+    real = next(iter(grads.values())).parts[index].real
+    keep = functools.reduce(jnp.logical_and, map(jnp.isfinite, norms.values()), real)
     sums = {}
     for layer, paths in layers.items():
         weights = clip_factor(norms[layer], bounds[layer])

@@ -106,7 +106,7 @@ class PrivateOptimizer(ByValue):
             example_loss, flat, self._trained(flat), batch.data, has_aux
         )
         stamp = guards.make_stamp(state.steps, state.pieces, batch.position, batch.last)
-        loss, rows = _without_padding(losses, factors, batch.mask, stamp)
+        loss, rows = _assemble(losses, factors, batch.mask, stamp)
         guards.record_descent([part.stamp for part in rows.values()], state, calls=0)
 
         def backward(grads: PyTree = None) -> PyTree:
@@ -177,15 +177,14 @@ class PrivateOptimizer(ByValue):
 
 
 @functools.partial(jax.jit, inline=True)
-def _without_padding(
+def _assemble(
     losses: jax.Array, factors: dict[str, Any], mask: jax.Array | None, stamp: jax.Array
 ) -> tuple[jax.Array, dict[str, Rows]]:
     """The mean loss of the real examples, which is 0 if there are none, and their stamped gradients."""
-    count = len(losses) if mask is None else jnp.sum(mask)
-    if mask is not None:
-        losses, factors = jax.tree.map(functools.partial(only_rows, mask), (losses, factors))
-    loss = (jnp.sum(widened(losses)) / jnp.maximum(count, 1)).astype(losses.dtype)
-    return loss, {path: Rows(left, right, stamp) for path, (left, right) in factors.items()}
+    real = jnp.ones_like(losses, bool) if mask is None else mask
+    loss = jnp.sum(only_rows(real, widened(losses))) / jnp.maximum(jnp.sum(real), 1)
+    rows = {path: Rows(left, right, real, stamp) for path, (left, right) in factors.items()}
+    return loss.astype(losses.dtype), rows
 
 
 def make_private(

@@ -18,18 +18,19 @@ class Rows(NamedTuple):
         left: The gradients themselves, if `right` is `None`.
         right: For a dense layer's weights, each gradient is the outer product of `left` and `right`. Its
             norm and the clipped sum follow from the two, so the product is never formed.
+        real: False for padding, whose rows may hold anything.
         stamp: Which step the gradients are for.
     """
 
     left: jax.Array
     right: jax.Array | None
+    real: jax.Array
     stamp: jax.Array
 
     def dense(self, shape: tuple[int, ...]) -> jax.Array:
-        """The gradients in full."""
-        if self.right is None:
-            return self.left
-        return (self.left[:, :, None] * self.right[:, None, :]).reshape(len(self.left), *shape)
+        """The gradients in full, with zeros for padding."""
+        rows = self.left if self.right is None else self.left[:, :, None] * self.right[:, None, :]
+        return only_rows(self.real, rows.reshape(len(rows), *shape))
 
     def squared_norms(self) -> jax.Array:
         """Each example's squared 2-norm, in float32 or wider."""
