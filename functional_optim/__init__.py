@@ -10,6 +10,7 @@ from functional_optim.gradients.differentiation import forward, grad, value_and_
 from functional_optim.gradients.leaves import Maybe
 from functional_optim.gradients.lifecycle import absent_like, accumulate, densify, freeze, mask, zero_grad
 from functional_optim.kernels.cpu import kernel_status
+from functional_optim.memory.report import MemoryReport, memory_report
 from functional_optim.rules.adafactor import adafactor
 from functional_optim.rules.adagrad import adadelta, adagrad, rmsprop
 from functional_optim.rules.adam import adam, adamw, fused_adam
@@ -24,6 +25,7 @@ __all__ = [
     "GradScaler",
     "Group",
     "Maybe",
+    "MemoryReport",
     "Optimizer",
     "Rule",
     "ScalerState",
@@ -47,6 +49,7 @@ __all__ = [
     "grad",
     "kernel_status",
     "mask",
+    "memory_report",
     "muon",
     "nadam",
     "radam",

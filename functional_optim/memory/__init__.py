@@ -1,0 +1,1 @@
+"""Where the memory of a compiled training step goes."""

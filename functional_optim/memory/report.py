@@ -1,0 +1,171 @@
+"""Compiling a step and reporting its bytes."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+
+from functional_optim.gradients.leaves import describe
+from functional_optim.memory.roles import Buffer, Part, Roles, roles_of
+
+
+@dataclasses.dataclass(frozen=True)
+class MemoryReport:
+    """The bytes that one call of a step holds on each device.
+
+    Attributes:
+        parameters: The parameters.
+        gradients: Gradients that enter or leave the step. Those that stay inside it are temporaries.
+        optimizer_state: The optimizer's state.
+        other_inputs: The remaining arguments, such as the batch.
+        new_outputs: Results that do not reuse the memory of a donated argument.
+        temporaries: The compiler's scratch space, for activations and short-lived gradients.
+        devices: The number of devices that the step runs on.
+        warnings: Memory that could be saved, and how.
+    """
+
+    parameters: int
+    gradients: int
+    optimizer_state: int
+    other_inputs: int
+    new_outputs: int
+    temporaries: int
+    devices: int
+    warnings: tuple[str, ...]
+
+    def _rows(self) -> dict[str, int]:
+        return {name: value for name, value in vars(self).items() if name not in ("devices", "warnings")}
+
+    @property
+    def total(self) -> int:
+        """The sum of the six parts."""
+        return sum(self._rows().values())
+
+    def __str__(self) -> str:
+        lines = ["Memory of one step" + (f", on each of {self.devices} devices" if self.devices > 1 else "")]
+        for name, size in {**self._rows(), "total": self.total}.items():
+            share = f"{size / self.parameters:7.2f}x" if self.parameters else ""
+            lines.append(f"  {name.replace('_', ' '):<16}{_readable(size):>12}{share}")
+        return "\n".join(lines)
+
+
+def memory_report(
+    step: Callable[..., Any], /, *args: Any, donate_argnums: int | Sequence[int] | None = None, **kwargs: Any
+) -> MemoryReport:
+    """Compiles `step` for these arguments without running it, prints where its memory goes, and returns that.
+
+    It warns of gradient buffers that are carried between steps, and of state that is not donated.
+
+    Args:
+        step: The training step, with or without `jax.jit`.
+        *args: Its arguments. Each array may be a `jax.ShapeDtypeStruct`, as `jax.eval_shape` returns them,
+            and then nothing is allocated.
+        donate_argnums: For a step without `jax.jit`, the arguments to donate.
+        **kwargs: Its keyword arguments.
+    """
+    if not callable(step):
+        raise TypeError(f"step is {describe(step)}; expected a function.")
+    jitted: Any = step
+    if donate_argnums is not None or not hasattr(step, "trace"):
+        jitted = jax.jit(step, donate_argnums=donate_argnums)
+    traced = jitted.trace(*args, **kwargs)
+    if not isinstance(traced, jax.stages.Traced):
+        raise TypeError(
+            f"step is {describe(step)}; expected a plain function or one under jax.jit. With Flax NNX, "
+            "pass the state from nnx.split and merge it inside the step."
+        )
+    compiled = traced.lower().compile()
+    sizes = compiled.memory_analysis()
+    if sizes is None:
+        raise RuntimeError(f"The {jax.default_backend()} backend does not report a program's memory.")
+    (positional, named), results = _buffers(traced, compiled, [*args, *(kwargs[k] for k in sorted(kwargs))])
+    arguments = [*positional, *named.values()]
+    roles = roles_of(traced.jaxpr.jaxpr, arguments, results)
+
+    parameters, state, taken = map(_bytes, (roles.parameters, roles.states, roles.gradients_in))
+    fresh = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    only_returned = min(max(_bytes(roles.gradients_out) - taken, 0), fresh)
+    inputs: list[Buffer] = jax.tree.leaves(arguments)
+    report = MemoryReport(
+        parameters=parameters,
+        gradients=taken + only_returned,
+        optimizer_state=state,
+        other_inputs=sum(buffer.bytes for buffer in inputs) - parameters - state - taken,
+        new_outputs=fresh - only_returned,
+        temporaries=sizes.temp_size_in_bytes,
+        devices=max((s.num_devices for s in jax.tree.leaves(compiled.output_shardings)), default=1),
+        warnings=tuple(_advice(roles, sizes.alias_size_in_bytes)),
+    )
+    print(report)
+    for message in report.warnings:
+        warnings.warn(message, stacklevel=2)
+    return report
+
+
+def _buffers(traced: Any, compiled: Any, given: Sequence[Any]) -> tuple[Any, Any]:
+    """The step's `(args, kwargs)` and its results, with a `Buffer` for each array."""
+
+    def buffer(name: str, var: Any, sharding: Any, donated: bool = False) -> Buffer:
+        shape, dtype = var.aval.shape, var.aval.dtype
+        size = math.prod(shape if sharding is None else sharding.shard_shape(shape)) * dtype.itemsize
+        return Buffer(name, shape, dtype, size, var, donated)
+
+    jaxpr = traced.jaxpr.jaxpr
+    infos, in_tree = jax.tree.flatten(traced.args_info)
+    names = jaxpr.debug_info.arg_names or [""] * len(infos)
+    # The program drops an argument that it does not read, but the caller still holds it.
+    supply = (leaf for leaf in jax.tree.leaves(given) if hasattr(leaf, "shape"))
+    inputs = []
+    for name, var, sharding, info in zip(
+        names, jaxpr.invars, in_tree.flatten_up_to(compiled.input_shardings), infos, strict=True
+    ):
+        original = next((leaf for leaf in supply if leaf.shape), None) if var.aval.shape else None
+        inputs.append(buffer(name, var, sharding or getattr(original, "sharding", None), info.donated))
+    out_tree = jax.tree.structure(traced.out_info)
+    shardings = out_tree.flatten_up_to(compiled.output_shardings)
+    outputs = [buffer("", *pair) for pair in zip(jaxpr.outvars, shardings, strict=True)]
+    return in_tree.unflatten(inputs), out_tree.unflatten(outputs)
+
+
+def _bytes(parts: Iterable[Part]) -> int:
+    return sum(buffer.bytes for part in parts for buffer in part.buffers)
+
+
+def _advice(roles: Roles, reused: int) -> Iterable[str]:
+    if not roles.trains:
+        return
+    if roles.gradients_out:
+        source = f" in {_names(roles.gradients_in)}" if roles.gradients_in else ""
+        yield (
+            f"{_readable(_bytes(roles.gradients_out))} of gradient buffers are carried between steps{source}. "
+            "Unless they are being accumulated, return none: fo.zero_grad(grads) gives None for each."
+        )
+    # A GradScaler's state is eight bytes, which are not worth a warning.
+    updated = [
+        part for part in (*roles.parameters, *roles.states) if type(part.tree).__name__ != "ScalerState"
+    ]
+    kept = [Part(part.name, [b for b in part.buffers if not b.donated]) for part in updated]
+    if kept := [part for part in kept if part.buffers]:
+        yield (
+            f"{_readable(_bytes(kept))} of state is not donated, so the step holds it twice: "
+            f"{_names(kept)}. Add it to donate_argnums."
+        )
+    elif (wasted := _bytes(updated) - reused) > _bytes(updated) / 100:
+        yield (
+            f"{_readable(wasted)} of state is donated but not reused, so the step holds it twice. "
+            "Return it with the shapes, dtypes and shardings that it came with."
+        )
+
+
+def _names(parts: Iterable[Part]) -> str:
+    return ", ".join(part.name for part in parts)
+
+
+def _readable(size: int) -> str:
+    for unit, name in ((1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")):
+        if size >= unit:
+            return f"{size / unit:.2f} {name}"
+    return f"{size} B"

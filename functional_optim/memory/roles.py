@@ -1,0 +1,174 @@
+"""Telling a step's parameters, gradients and optimizer state apart, among its arguments and results."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from functional_optim.engine.state import State, check_layout
+from functional_optim.gradients.leaves import Maybe, PyTree, is_gradient, value_of
+from functional_optim.gradients.paths import flatten
+
+_GRADIENT = re.compile(r"grad", re.IGNORECASE)
+_WEIGHTS = re.compile(r"param|model|weight|teacher|target|(?<![a-z])ema", re.IGNORECASE)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Buffer:
+    """One array that enters or leaves the step.
+
+    Attributes:
+        name: Its place among the arguments, as JAX writes it.
+        shape: Its whole shape.
+        dtype: Its dtype.
+        bytes: What it takes on one device.
+        var: Its variable in the jaxpr.
+        donated: Whether the caller gives it up.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: Any
+    bytes: int
+    var: Any
+    donated: bool = False
+
+
+class Part(NamedTuple):
+    """A named subtree of buffers."""
+
+    name: str
+    tree: PyTree
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        """The leaves."""
+        return jax.tree.leaves(self.tree)
+
+
+class Roles(NamedTuple):
+    """What the parts of a step are for. `trains` says whether it returns an optimizer's state."""
+
+    parameters: list[Part]
+    states: list[Part]
+    gradients_in: list[Part]
+    gradients_out: list[Part]
+    trains: bool
+
+
+def _find(trees: Sequence[PyTree], wanted: Callable[[Part], bool], taken: Sequence[Part] = ()) -> list[Part]:
+    """The outermost subtrees that are `wanted` and share no buffer with `taken`, in order."""
+    used = {buffer for part in taken for buffer in part.buffers}
+
+    def visit(tree: PyTree) -> Iterator[Part]:
+        leaves = jax.tree.leaves_with_path(tree)
+        if all(buffer in used for _, buffer in leaves):
+            return
+        keys, first = leaves[0]
+        part = Part(first.name.removesuffix(jax.tree_util.keystr(keys)), tree)
+        if used.isdisjoint(part.buffers) and wanted(part):
+            yield part
+        elif not isinstance(tree, Buffer):
+            for child in jax.tree.leaves(tree, is_leaf=lambda node: node is not tree):
+                yield from visit(child)
+
+    return [part for tree in trees for part in visit(tree)]
+
+
+def _is_state(part: Part) -> bool:
+    home = type(part.tree).__module__.partition(".")[0]
+    return home in ("functional_optim", "optax") and type(part.tree).__name__.endswith("State")
+
+
+def _shapes(tree: PyTree) -> dict[str, tuple[int, ...]] | None:
+    """The shape at each path, or `None` for a tree that could be neither parameters nor gradients."""
+    try:
+        found = flatten(tree, is_gradient).by_path()
+    except ValueError:
+        return None
+    values = {path: value_of(leaf) for path, leaf in found.items() if leaf is not None}
+    if all(isinstance(x, Buffer) and jnp.issubdtype(x.dtype, jnp.inexact) for x in values.values()):
+        return {path: value.shape for path, value in values.items()}
+    return None
+
+
+def _has_flags(tree: PyTree) -> bool:
+    return any(isinstance(leaf, Maybe) for leaf in jax.tree.leaves(tree, is_leaf=is_gradient))
+
+
+def _trained_by(state: State, part: Part) -> bool:
+    if _shapes(part.tree) is None:
+        return False
+    flat = flatten(part.tree)
+    try:
+        check_layout(state._replace(steps=np.zeros(len(flat.paths)), slots={}), flat)  # type: ignore[arg-type]
+    except ValueError:
+        return False
+    return True
+
+
+def _parameters(arguments: Sequence[PyTree], states: Sequence[Part]) -> list[Part]:
+    """For each `fo.State`, the tree that it was made for. Failing that, the likeliest tree by its name."""
+
+    def likeliest(wanted: Callable[[Part], bool]) -> list[Part]:
+        parts = [
+            part for part in _find(arguments, wanted, [*states, *found]) if not _GRADIENT.search(part.name)
+        ]
+        return sorted(parts, key=lambda part: not re.search(r"(?<!\w)(params?|model)\b", part.name))[:1]
+
+    found: list[Part] = []
+    for part in _find([state.tree for state in states], lambda part: isinstance(part.tree, State)):
+        found += likeliest(lambda other, state=part.tree: _trained_by(state, other))  # type: ignore[misc]
+    return (
+        found
+        or likeliest(lambda part: bool(re.search(r"(params?|model)\W*$", part.name)))
+        or likeliest(lambda part: bool(_shapes(part.tree)))
+    )
+
+
+def _sources(jaxpr: Any, results: Sequence[Buffer]) -> set[int]:
+    """The ids of the variables that `results` may depend on."""
+    needed = {id(buffer.var) for buffer in results}
+    for equation in reversed(jaxpr.eqns):
+        if any(id(var) in needed for var in equation.outvars):
+            needed.update(map(id, equation.invars))
+    return needed
+
+
+def roles_of(jaxpr: Any, arguments: Sequence[PyTree], results: PyTree) -> Roles:
+    """Sorts the trees of `Buffer`s that a step takes and returns.
+
+    A further tree with the parameters' shapes is a gradient if it holds a `Maybe` or has "grad" in its name.
+    So is one that the step returns, unless it is a copy of the weights: by its name, or because it is read
+    and yet has no effect on the update, like a moving average.
+    """
+    states, new_states = _find(arguments, _is_state), _find([results], _is_state)
+    parameters = _parameters(arguments, states)
+    layouts = [_shapes(part.tree) or {} for part in parameters]
+
+    def mirrors(part: Part) -> bool:
+        shapes = _shapes(part.tree)
+        return shapes is not None and any(shapes.items() <= layout.items() for layout in layouts)
+
+    twins = _find(arguments, mirrors, [*states, *parameters])
+    returned = _find([results], mirrors, new_states)
+    plain = [part for part in returned if not _has_flags(part.tree)]
+    updated = plain[: len(parameters)] if new_states else []
+    spare = [part for part in returned if all(part is not other for other in updated)]
+    effective = _sources(jaxpr, [buffer for part in (*new_states, *updated) for buffer in part.buffers])
+    read = _sources(jaxpr, jax.tree.leaves(results))
+
+    gradients, copies = [], 0
+    for part in twins:
+        variables = {id(buffer.var) for buffer in part.buffers}
+        is_copy = _WEIGHTS.search(part.name) or (variables & read and not variables & effective)
+        if _has_flags(part.tree) or _GRADIENT.search(part.name) or (spare and not is_copy):
+            gradients.append(part)
+        else:
+            copies += bool(new_states)
+    gradients_out = sorted(spare, key=lambda part: _has_flags(part.tree))[copies:]
+    return Roles(parameters, states, gradients, gradients_out, bool(new_states))
