@@ -57,7 +57,7 @@ class Difference:
     expected: Any
 
     def __str__(self) -> str:
-        start = f"The {self.name} of {self.path!r}"
+        start = "The loss" if self.kind == "loss" else f"The {self.name} of {self.path!r}"
         if self.found is None or self.expected is None:
             found, expected = ("absent" if x is None else "present" for x in (self.found, self.expected))
             return f"{start} is {found}; expected it to be {expected}."
@@ -65,7 +65,7 @@ class Difference:
             return f"{start} has shape {np.shape(self.found)}; expected {np.shape(self.expected)}."
         gap = gaps(self.found, self.expected)
         at = tuple(map(int, np.unravel_index(np.argmax(gap), gap.shape)))
-        found, expected = (np.asarray(x)[at].item() for x in (self.found, self.expected))
+        found, expected = (str(np.asarray(x)[at]) for x in (self.found, self.expected))
         return (
             f"{start} is {found}{f' at {list(at)}' if at else ''}; expected {expected} ({gap[at]:.2g} away)."
         )

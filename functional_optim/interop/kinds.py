@@ -1,0 +1,202 @@
+"""Which of our optimizers a torch optimizer is, and with which options."""
+
+import inspect
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+from functional_optim.engine.constructor import TORCH_ONLY, Common
+from functional_optim.engine.optimizer import Optimizer, config_of
+from functional_optim.engine.rule import Rule
+from functional_optim.gradients.paths import listing
+from functional_optim.interop.groups import TorchGroup
+from functional_optim.interop.tensors import is_tensor
+from functional_optim.rules.adafactor import adafactor
+from functional_optim.rules.adagrad import adadelta, adagrad, rmsprop
+from functional_optim.rules.adam import Adam, AdamW, FusedAdam, adam, adamw, fused_adam
+from functional_optim.rules.adam_variants import adamax, nadam, radam
+from functional_optim.rules.asgd import asgd
+from functional_optim.rules.muon import muon
+from functional_optim.rules.rprop import rprop
+from functional_optim.rules.sgd import sgd
+
+Constructor: TypeAlias = Callable[..., Optimizer]
+
+# A state dict does not name its class. The first of these keys that its groups or entries hold tells it.
+_MARKS: dict[str, Constructor] = {
+    "bias_correction": fused_adam,
+    "amsgrad": adam,
+    "momentum_decay": nadam,
+    "decoupled_weight_decay": radam,
+    "exp_inf": adamax,
+    "dampening": sgd,
+    "centered": rmsprop,
+    "lr_decay": adagrad,
+    "rho": adadelta,
+    "lambd": asgd,
+    "etas": rprop,
+    "beta2_decay": adafactor,
+    "ns_steps": muon,
+}
+_BY_CLASS = {constructor.__name__: constructor for constructor in (*_MARKS.values(), adamw)}
+
+# What torch, its schedulers and Apex keep in a group besides the rule's options.
+_BOOKKEEPING = {
+    *TORCH_ONLY,
+    *("fused", "params", "param_names", "step"),
+    *("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum"),
+}
+
+# The switches that only some of the Adams have, and how the others behave.
+_NEUTRAL = {"amsgrad": False, "maximize": False, "bias_correction": True}
+
+ENGINE_OPTIONS = frozenset(Common.__annotations__.keys() - {"groups", "scheduler"} | {"set_grad_none"})
+
+
+def plain(value: Any) -> Any:
+    """An option with its tensors and arrays as Python numbers, and its lists as tuples."""
+    if isinstance(value, tuple | list):
+        return tuple(map(plain, value))
+    return value.item() if hasattr(value, "item") else value
+
+
+def class_of(group: TorchGroup) -> Constructor | None:
+    """Our constructor for a group's class or the one that it looks like. A saved AdamW looks like `adam`."""
+    if group.is_live and (constructor := _by_class(type(group.source))):
+        return constructor
+    keys = {*group.options, *next(filter(None, group.state.values()), ())}
+    return next((constructor for mark, constructor in _MARKS.items() if mark in keys), None)
+
+
+def _by_class(optimizer: type) -> Constructor | None:
+    for kind in optimizer.__mro__:
+        if kind.__module__.startswith("torch.optim"):
+            return _BY_CLASS.get(kind.__name__.lower())
+        if kind.__name__ == "FusedAdam":
+            return fused_adam
+        # torch gives every subclass a wrapper as its `step`, so look at what that wraps.
+        if "step" in vars(kind) and not inspect.unwrap(vars(kind)["step"]).__module__.startswith(
+            "torch.optim"
+        ):
+            return None
+    return None
+
+
+def keeps_steps(group: TorchGroup) -> bool:
+    """Whether torch counts the steps of this group's parameters."""
+    return class_of(group) not in (sgd, muon)
+
+
+def counts_by_group(group: TorchGroup) -> bool:
+    """Whether the step count is in the group, as Apex keeps it. DeepSpeed's FusedAdam has it in the state."""
+    return class_of(group) is fused_adam and not any("step" in entry for entry in group.state.values())
+
+
+def translate(
+    groups: list[TorchGroup], constructor: Constructor | None, overrides: Mapping[str, Any]
+) -> list[tuple[Constructor, dict[str, Any]]]:
+    """Returns each group's constructor and the options to call it with, less the engine's."""
+    results = []
+    for group in groups:
+        kin = [other for other in groups if other.source is group.source]
+        chosen = constructor or _recognized(group, kin, overrides)
+        accepted = inspect.signature(chosen).parameters.keys() - ENGINE_OPTIONS
+        options = {name: plain(value) for name, value in group.options.items() if name in accepted}
+        if chosen is fused_adam:
+            options |= _of_apex(group, kin, overrides)
+        elif chosen is adamw and group.options.get("decoupled_weight_decay") is False and _decays([group]):
+            raise ValueError(
+                "constructor is fo.adamw, but the optimizer's decay is an L2 penalty: use fo.adam."
+            )
+        for name, neutral in _NEUTRAL.items():
+            if name not in accepted and group.options.get(name, neutral) != neutral:
+                raise ValueError(f"The optimizer has {name}={not neutral}, which {chosen.__name__} lacks.")
+        unknown = [
+            name
+            for name, value in group.options.items()
+            if name not in {*accepted, *_BOOKKEEPING, "decoupled_weight_decay"}
+            and (isinstance(value, numbers.Number | tuple) or is_tensor(value))
+        ]
+        if unknown and constructor is None and not group.is_live:
+            raise ValueError(
+                f"The optimizer's groups look like those of fo.{chosen.__name__}, "
+                f"but also hold {listing(unknown)}. "
+                f"If these do not change the step, pass constructor=fo.{chosen.__name__}."
+            )
+        results.append((chosen, options | {name: x for name, x in overrides.items() if name in accepted}))
+    for name in overrides.keys() - ENGINE_OPTIONS - {name for _, options in results for name in options}:
+        results[0][0](**{name: overrides[name]})  # raises, and lists the options that there are
+    return results
+
+
+def _decays(groups: list[TorchGroup]) -> bool:
+    return any(plain(group.options.get("weight_decay")) for group in groups)
+
+
+def _recognized(group: TorchGroup, kin: list[TorchGroup], overrides: Mapping[str, Any]) -> Constructor:
+    constructor = _by_class(type(group.source)) if group.is_live else class_of(group)
+    if constructor is None:
+        found = (
+            f"is a {type(group.source).__name__}"
+            if group.is_live
+            else f"has the options {listing(name for name in group.options if name not in _BOOKKEEPING)}"
+        )
+        raise ValueError(
+            f"The optimizer {found}; expected one that functional_optim has: {listing(_BY_CLASS, most=20)}. "
+            "If its step is the same as one of these, name that with constructor=."
+        )
+    if constructor is not adam or group.is_live:
+        return constructor
+    if all(other.options.get("decoupled_weight_decay") for other in kin):
+        return adam if "decoupled_weight_decay" in overrides else adamw
+    if "decoupled_weight_decay" not in {*group.options, *overrides} and _decays(kin):
+        raise ValueError(
+            "The optimizer's state has weight decay, and comes from a torch that saved Adam and AdamW alike. "
+            "Pass constructor=fo.adam or constructor=fo.adamw."
+        )
+    return adam
+
+
+def _of_apex(group: TorchGroup, kin: list[TorchGroup], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    options: dict[str, Any] = {"step_count": "per_group" if counts_by_group(group) else "per_parameter"}
+    if hasattr(group.source, "adam_w_mode"):
+        options["adam_w_mode"] = bool(group.source.adam_w_mode)
+    elif "decoupled_weight_decay" in group.options:
+        options["adam_w_mode"] = group.options["decoupled_weight_decay"]
+    elif "adam_w_mode" not in overrides and _decays(kin):
+        raise ValueError(
+            "The optimizer's state has weight decay, and does not record whether that is decoupled. "
+            "Pass adam_w_mode=True (Apex's default) or adam_w_mode=False."
+        )
+    return options
+
+
+def torch_options(rule: Rule, options: Mapping[str, Any], group: TorchGroup, path: str) -> dict[str, Any]:
+    """A leaf's current options as `group` spells them. Raises if torch would take another step with them."""
+    kind = class_of(group)
+    values = {
+        name: plain(value) for name, value in options.items() if name not in ("transposed", "step_count")
+    }
+    name = type(group.source).__name__ if group.is_live else getattr(kind, "__name__", "another optimizer")
+    mismatch = f"The leaf {path!r} is trained by {type(rule).__name__}, and in torch by {name}"
+    if type(rule) not in (Adam, AdamW, FusedAdam) or kind not in (adam, adamw, fused_adam):
+        same = (
+            type(rule) is type(config_of(kind()).members[-1].rule)
+            if kind
+            else values.keys() <= group.options.keys()
+        )
+        if not same:
+            raise ValueError(f"{mismatch}; expected the same optimizer on both sides.")
+        return values
+    decoupled = values.pop("adam_w_mode", values.pop("decoupled_weight_decay", True))
+    for switch, neutral in _NEUTRAL.items():
+        if switch in group.options:
+            values.setdefault(switch, neutral)
+        elif values.pop(switch, neutral) != neutral:
+            raise ValueError(f"{mismatch}, which cannot have {switch}={not neutral}.")
+    fixed = True if kind is adamw else getattr(group.source, "adam_w_mode", None)
+    if fixed is not None and values["weight_decay"] and bool(fixed) != decoupled:
+        raise ValueError(
+            f"{mismatch}: one decouples the weight decay, and the other adds it to the gradient."
+        )
+    return values | ({"decoupled_weight_decay": decoupled} if kind is adam else {})

@@ -1,0 +1,112 @@
+"""Working out which parameter each id in an optimizer's state dict stands for."""
+
+import collections
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from functional_optim.gradients.paths import listing, suggestion
+from functional_optim.interop.links import SCALARS
+from functional_optim.interop.tensors import is_tensor
+from functional_optim.interop.weights import Weight, unwrapped
+
+Shape = tuple[int, ...] | None
+
+_ADVICE = (
+    "Pass param_names=, the parameters' names in the order of the ids, which run on from group to group."
+)
+_MOST_READINGS = 20_000
+
+
+def by_names(names: Sequence[str], weights: Sequence[Weight]) -> list[Weight]:
+    """Looks up saved names, which may lack a prefix that the model's have, or carry a wrapper's."""
+    known = {key: weight for weight in weights for key in (*weight.keys, *weight.layers)}
+    if all(name in known for name in names):
+        return [known[name] for name in names]
+    names = unwrapped(list(names))
+    prefixes = {"", *(key.removesuffix(names[0]) for key in known if key.endswith(f".{names[0]}"))}
+    readings = {
+        tuple(known[prefix + name] for name in names)
+        for prefix in prefixes
+        if all(prefix + name in known for name in names)
+    }
+    if len(readings) > 1:
+        raise ValueError(f"The optimizer's {listing(names)} fit several parts of the model. {_ADVICE}")
+    if not readings:
+        name = next(name for name in names if name not in known)
+        raise ValueError(
+            f"The optimizer trains {name!r}, which the model lacks.{suggestion(name, known)} "
+            f"It has {listing(weight.name for weight in weights)}."
+        )
+    return list(readings.pop())
+
+
+def shape_of(entry: Mapping[str, Any]) -> Shape:
+    """The shape of the parameter that a state entry belongs to, if it tells."""
+    if "row_var" in entry and "col_var" in entry:
+        return (*entry["row_var"].shape[:-1], entry["col_var"].shape[-1])
+    return next((tuple(x.shape) for name, x in entry.items() if name not in SCALARS and is_tensor(x)), None)
+
+
+def by_shapes(groups: Sequence[Sequence[Shape]], weights: Sequence[Weight]) -> list[Weight]:
+    """Infers the parameters of groups without names, from the shapes of their state.
+
+    Where shapes repeat, each group is taken to list its parameters in the model's order, with a warning. If
+    that leaves no reading or several, this raises.
+    """
+    weights = [weight for weight in weights if weight.is_parameter]
+    shapes = [shape for group in groups for shape in group]
+    counts = collections.Counter(weight.shape for weight in weights)
+    if len(set(shapes)) == len(shapes) and all(shape is not None and counts[shape] == 1 for shape in shapes):
+        unique: dict[Shape, Weight] = {weight.shape: weight for weight in weights}
+        return [unique[shape] for shape in shapes]
+    names = [weight.name for weight in weights]
+    partners = {name.removesuffix("bias") + "weight" for name in names if name.endswith("bias")}
+    if names == sorted(names) and partners & {*names}:  # torch puts the weight first
+        raise ValueError(
+            "The optimizer's state has no param_names, and the model's keys have been sorted, so their order "
+            f"says nothing about the ids. Pass the torch model itself. Or: {_ADVICE}"
+        )
+    order = _interleaving(groups, weights)
+    chosen = [w for index in range(len(groups)) for w, at in zip(weights, order, strict=True) if at == index]
+    stepped = [weight for weight, shape in zip(chosen, shapes, strict=True) if shape is not None]
+    if twins := [weight.name for weight in stepped if counts[weight.shape] > 1]:
+        warnings.warn(
+            "The optimizer's state has no param_names, "
+            f"and shapes cannot tell {listing(twins, most=4)} apart. "
+            "They are read in the model's order, as model.parameters() gives it. "
+            "To confirm or correct that: "
+            f"{_ADVICE}",
+            stacklevel=2,
+        )
+    return chosen
+
+
+def _interleaving(groups: Sequence[Sequence[Shape]], weights: Sequence[Weight]) -> list[int]:
+    """The group of each weight, or `len(groups)` for none, if exactly one assignment keeps every order."""
+    spare = len(weights) - sum(map(len, groups))
+    queues = [*groups, [None] * max(spare, 0)]
+    # Under how far each queue has been used: the number of ways to get there, and one of them.
+    readings: dict[tuple[int, ...], tuple[int, tuple[int, ...]]] = {(0,) * len(queues): (1, ())}
+    for weight in weights:
+        further: dict[tuple[int, ...], tuple[int, tuple[int, ...]]] = {}
+        for used, (ways, order) in readings.items():
+            for index, queue in enumerate(queues):
+                if used[index] < len(queue) and queue[used[index]] in (None, weight.shape):
+                    key = (*used[:index], used[index] + 1, *used[index + 1 :])
+                    further[key] = (ways + further.get(key, (0,))[0], (*order, index))
+        readings = further
+        if len(readings) > _MOST_READINGS:
+            break
+    ways, order = readings.get(tuple(map(len, queues)), (len(readings) > _MOST_READINGS and 2, ()))
+    if ways == 1:
+        return list(order)
+    cause = (
+        "more than one assignment fits the shapes"
+        if ways
+        else "their shapes do not follow the model's order, or are another model's"
+    )
+    raise ValueError(
+        f"The optimizer's state has no param_names, and its {sum(map(len, groups))} ids in {len(groups)} "
+        f"group(s) cannot be assigned to the model's {len(weights)} tensors: {cause}. {_ADVICE}"
+    )

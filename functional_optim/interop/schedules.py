@@ -1,0 +1,202 @@
+"""Translating a torch scheduler, or its state dict, and reading and writing its position."""
+
+import bisect
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from functional_optim import schedulers
+from functional_optim.engine.schedule import Scheduler
+from functional_optim.gradients.leaves import describe
+from functional_optim.gradients.paths import listing
+from functional_optim.interop.kinds import plain
+from functional_optim.interop.links import Write
+
+PLATEAU_FIELDS = ("best", "cooldown_counter", "last_epoch", "num_bad_epochs")
+
+# A state dict does not name its class. The first of these keys that it holds tells it.
+_MARKS = {
+    "_milestones": "SequentialLR",
+    "_schedulers": "ChainedScheduler",
+    "lr_lambdas": "LambdaLR",
+    "min_lrs": "ReduceLROnPlateau",
+    "_schedule_phases": "OneCycleLR",
+    "step_ratio": "CyclicLR",
+    "T_0": "CosineAnnealingWarmRestarts",
+    "T_max": "CosineAnnealingLR",
+    "power": "PolynomialLR",
+    "start_factor": "LinearLR",
+    "factor": "ConstantLR",
+    "milestones": "MultiStepLR",
+    "step_size": "StepLR",
+    "gamma": "ExponentialLR",
+}
+_DERIVED = {"base_lrs", "last_epoch", "verbose", "T_i", "T_cur"}
+_ADVICE = "Pass scheduler= the same schedule from fo.schedulers, or None to keep the current rate."
+
+
+class Resumed(NamedTuple):
+    """A schedule that the user gave, at the position in a checkpoint's state dict."""
+
+    scheduler: Any
+    saved: Any
+
+
+class FunctionNotSaved(ValueError):
+    """A scheduler's state dict lacks the function that defines it."""
+
+
+def fields(scheduler: Any) -> dict[str, Any]:
+    """The attributes of a torch scheduler, which are also the items of its state dict; not a copy."""
+    if isinstance(scheduler, dict):
+        return scheduler
+    if not hasattr(scheduler, "optimizer"):
+        raise TypeError(
+            f"scheduler is {describe(scheduler)}; expected a torch scheduler, its state_dict(), or one of "
+            "fo.schedulers."
+        )
+    return vars(scheduler)
+
+
+def position(scheduler: Any) -> int:
+    """How often a torch scheduler has been stepped."""
+    own = fields(scheduler)
+    if "last_epoch" not in own and own.get("_schedulers"):
+        return position(own["_schedulers"][0])
+    if not isinstance(own.get("last_epoch"), int) or own["last_epoch"] < 0:
+        raise ValueError(f"The scheduler's last_epoch is {own.get('last_epoch')!r}; expected a count.")
+    return own["last_epoch"]
+
+
+def _class_name(scheduler: Any) -> str:
+    own = fields(scheduler)
+    if isinstance(scheduler, dict):
+        if name := next((name for mark, name in _MARKS.items() if mark in own), None):
+            return name
+        raise ValueError(f"The scheduler's state holds {listing(own)}, which fits none of torch's. {_ADVICE}")
+    for kind in type(scheduler).__mro__:
+        if kind.__module__ == "torch.optim.lr_scheduler" and hasattr(schedulers, kind.__name__):
+            return kind.__name__
+        if vars(kind).keys() & {"get_lr", "step"}:
+            break
+    raise ValueError(f"The scheduler is a {type(scheduler).__name__}; expected one of torch's own. {_ADVICE}")
+
+
+def convert(scheduler: Any, groups: Sequence[Mapping[str, Any]], origins: Sequence[int]) -> Scheduler:
+    """Our scheduler for torch's, for an optimizer whose members come from the torch groups at `origins`."""
+    name, own = _class_name(scheduler), fields(scheduler)
+    kind = getattr(schedulers, name)
+
+    def each(values: Sequence[Any]) -> Any:
+        if len(values) != len(groups):
+            raise ValueError(f"The scheduler is for {len(values)} groups; the optimizer has {len(groups)}.")
+        chosen = [plain(values[origin]) for origin in origins]
+        return chosen if any(value != chosen[0] for value in chosen) else chosen[0]
+
+    names = [field.name for field in dataclasses.fields(kind) if field.name != "last_epoch"]
+    arguments = {key: own[key] for key in names if key in own}
+    if "_schedulers" in own:
+        arguments["schedulers"] = [convert(part, groups, origins) for part in own["_schedulers"]]
+        arguments |= {"milestones": own["_milestones"]} if name == "SequentialLR" else {}
+    elif "lr_lambdas" in own:
+        if not all(map(callable, own["lr_lambdas"])):
+            raise FunctionNotSaved(
+                f"The scheduler is defined by a function, which torch does not save. {_ADVICE}"
+            )
+        arguments["lr_lambda"] = each(own["lr_lambdas"])
+    elif name == "ReduceLROnPlateau":
+        arguments["min_lr"] = each(own["min_lrs"])
+    elif name == "CyclicLR":
+        arguments |= _of_cycles(own, each)
+    elif name == "OneCycleLR":
+        arguments |= _of_one_cycle(own, groups, origins[0], each)
+    elif isinstance(scheduler, dict):
+        unknown = [key for key in own if key not in {*names, *_DERIVED} and not key.startswith("_")]
+        if unknown:
+            raise ValueError(f"The scheduler looks like {name}, but also holds {listing(unknown)}. {_ADVICE}")
+    return kind(**arguments)
+
+
+def _of_cycles(own: Mapping[str, Any], each: Any) -> dict[str, Any]:
+    up = round(own["total_size"] * own["step_ratio"], 6)
+    scale_fn = own.get("_scale_fn_custom")
+    if not (scale_fn is None or callable(scale_fn)):
+        raise FunctionNotSaved(f"The scheduler has a scale_fn, which torch does not save. {_ADVICE}")
+    lists = ["base_lr", "max_lr", *(["base_momentum", "max_momentum"] if own["cycle_momentum"] else [])]
+    return {
+        "step_size_up": up,
+        "step_size_down": own["total_size"] - up,
+        "scale_fn": scale_fn,
+        **{name: each(own[f"{name}s"]) for name in lists},
+    }
+
+
+def _of_one_cycle(
+    own: Mapping[str, Any], groups: Sequence[Mapping[str, Any]], first: int, each: Any
+) -> dict[str, Any]:
+    phases = own["_schedule_phases"]
+    lists = ["max_lr", *(["base_momentum", "max_momentum"] if own["cycle_momentum"] else [])]
+    if any(name not in group for group in groups for name in lists):
+        raise ValueError(
+            f"The optimizer's groups lack {listing(lists)}; expected what OneCycleLR puts there."
+        )
+    model = next((group for group in groups if plain(group["max_lr"])), groups[first])
+    peak, start, end = (plain(model[name]) or 1.0 for name in ("max_lr", "initial_lr", "min_lr"))
+    method = own.get("_anneal_func_type") or getattr(own.get("anneal_func"), "__name__", "cos")
+    return {
+        "pct_start": (phases[0]["end_step"] + 1) / own["total_steps"],
+        "three_phase": len(phases) == 3,
+        "anneal_strategy": "linear" if "linear" in method else "cos",
+        "div_factor": peak / start,
+        "final_div_factor": start / end,
+        **{name: each([group[name] for group in groups]) for name in lists},
+    }
+
+
+def check_agreement(ours: Mapping[str, Any], theirs: Mapping[str, Any], where: str, advice: str) -> None:
+    """Raises unless the options that schedulers move are equal, up to single precision."""
+    for name in ("lr", "momentum", "betas"):
+        if name in ours and name in theirs:
+            found, expected = (plain(x[name][0] if name == "betas" else x[name]) for x in (ours, theirs))
+            floor = 1e-7 * plain(theirs.get("initial_lr", 0.0))
+            if not math.isclose(found, expected, rel_tol=1e-5, abs_tol=floor):
+                raise ValueError(
+                    f"{where}, {name} is {found:.8g} in JAX and {expected:.8g} in torch. {advice}"
+                )
+
+
+def position_writes(
+    scheduler: Any, index: int, shared: Mapping[str, list[Any]], lead: int = 0
+) -> list[Write]:
+    """Prepares to put a torch scheduler where `index` calls of its `step` would have left it.
+
+    Args:
+        scheduler: The scheduler or its state dict.
+        index: The position, or -1 for a part of a `SequentialLR` that still waits for its turn.
+        shared: Lists with a value for each group, for every part that has them.
+        lead: The steps by which torch's clock is ahead in a `SequentialLR` that opens another.
+    """
+    own = fields(scheduler)
+    new: dict[str, Any] = {name: list(values) for name, values in shared.items() if name in own}
+    writes = []
+    if "_milestones" in own:
+        new["last_epoch"] = index + lead
+        starts = [0, *(max(milestone - lead, 0) for milestone in own["_milestones"]), math.inf]
+        first = bisect.bisect_right(own["_milestones"], lead)
+        for i, part in enumerate(own["_schedulers"]):
+            reached = max(min(index, starts[i + 1] - 1) - starts[i], -1)
+            writes += position_writes(part, int(reached), shared, lead + 1 if i == first else 0)
+    elif "_schedulers" in own:
+        writes = [
+            write for part in own["_schedulers"] for write in position_writes(part, index, shared, lead)
+        ]
+    else:
+        new |= {"last_epoch": index, "_step_count": max(index, 0) + 1}
+        if "T_cur" in own:
+            length, within = own["T_0"], max(index, 0)
+            while own["T_mult"] > 1 and within >= length:
+                length, within = length * own["T_mult"], within - length
+            new |= {"T_i": length, "T_cur": within % length}
+    return [*writes, functools.partial(own.update, new)]

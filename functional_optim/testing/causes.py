@@ -1,0 +1,209 @@
+"""Naming the usual causes of a difference. Each is named only if it accounts for the numbers."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from functional_optim.gradients.paths import listing
+from functional_optim.interop.kinds import plain
+from functional_optim.testing.rounding import distance, magnitude
+from functional_optim.testing.snapshot import Difference, Snapshot, widened
+
+Cause: TypeAlias = Literal[
+    "zeros-for-none",
+    "none-for-zeros",
+    "frozen",
+    "conjugate",
+    "transpose",
+    "swap",
+    "scale",
+    "clipping",
+    "hyperparameters",
+    "unknown",
+]
+Diagnosis: TypeAlias = tuple[Cause, str]
+
+_MOST_TRIALS = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Evidence:
+    """What is known about the step in which a difference arose.
+
+    Attributes:
+        before: torch's run before the step.
+        expected: torch's run after it.
+        found: The port's run after it.
+        allowed: The distance that rounding explains in the quantity that differs.
+        options: The torch group of each leaf, as the step found it.
+        other_options: Says how the port's options for a leaf differ from torch's, as far as it can tell.
+        loss_with: The port's loss with some parameters replaced.
+    """
+
+    before: Snapshot
+    expected: Snapshot
+    found: Snapshot
+    allowed: float = 0.0
+    options: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
+    other_options: Callable[[str], str] = lambda path: ""
+    loss_with: Callable[[Mapping[str, np.ndarray]], float] = lambda values: np.nan
+
+
+def diagnose(pair: Difference, evidence: Evidence) -> Diagnosis:
+    """Returns the cause of a difference, and a sentence or two about it."""
+    by_kind = {"start": _of_start, "loss": _of_loss, "presence": _of_presence, "gradient": _of_gradient}
+    return by_kind.get(pair.kind, _of_optimizer)(pair, evidence)
+
+
+def _is_square(array: np.ndarray) -> bool:
+    return array.ndim == 2 and array.shape[0] == array.shape[1] > 1
+
+
+def _factor(found: Any, basis: Any, allowed: float) -> float | None:
+    """The number `c` for which `found` is `c * basis`, if there is one."""
+    found, basis = widened(found).ravel(), widened(basis).ravel()
+    if not (np.isfinite(found).all() and np.isfinite(basis).all() and basis.any()):
+        return None
+    factor = float(np.vdot(basis, found).real / np.vdot(basis, basis).real)
+    residue = distance(found, factor * basis)
+    return factor if residue <= min(allowed * max(1, abs(factor)), magnitude(found) / 4) else None
+
+
+def _of_start(pair: Difference, evidence: Evidence) -> Diagnosis:
+    if _is_square(pair.found) and distance(pair.found.T, pair.expected) <= evidence.allowed:
+        return (
+            "transpose",
+            "It starts transposed. torch's Linear is (out, in), and Flax's Dense is (in, out).",
+        )
+    for path, leaf in evidence.expected.items():
+        if leaf.param.shape == pair.found.shape and distance(pair.found, leaf.param) <= evidence.allowed:
+            return "swap", f"It starts with the values that belong to {path!r}."
+    return "unknown", "The runs start from other values. Leave out params=, and torch's are copied."
+
+
+def _of_loss(pair: Difference, evidence: Evidence) -> Diagnosis:
+    squares = {path: leaf.param.T for path, leaf in evidence.before.items() if _is_square(leaf.param)}
+    trials = [{path: value} for path, value in squares.items()][:_MOST_TRIALS]
+    for trial in [*trials, squares] if len(squares) > 1 else trials:
+        if distance(evidence.loss_with(trial), pair.expected) <= evidence.allowed:
+            return "transpose", (
+                f"The loss is right once {listing(trial)} is transposed. Correct the model, or give the "
+                "layout axes=."
+            )
+    both = [
+        (found.grad, expected.grad)
+        for path, expected in evidence.expected.items()
+        if expected.grad is not None and (found := evidence.found[path]).grad is not None
+    ]
+    if both and pair.expected:
+        ours, theirs = (np.concatenate([grad.ravel() for grad in side]) for side in zip(*both, strict=True))
+        factor = _factor(ours, theirs, 1e-4 * magnitude(theirs))
+        if factor is not None and abs(factor - pair.found / pair.expected) < 1e-2 * abs(factor - 1):
+            return "scale", f"The loss and its gradients are {factor:.6g} times torch's. Is a mean a sum?"
+    return "unknown", "Both had the same parameters and batch, so the forward passes differ."
+
+
+def _of_presence(pair: Difference, evidence: Evidence) -> Diagnosis:
+    if pair.found is None:
+        if np.any(pair.expected):
+            return "frozen", "torch trains it, and in JAX it is frozen, cut off by stop_gradient, or unused."
+        return "none-for-zeros", (
+            "JAX has None where torch has zeros. torch takes a real step on zeros: it decays the weight and "
+            "the moments, and counts the step."
+        )
+    if np.any(pair.found):
+        return "frozen", "In torch it is frozen or detached. Use fo.freeze or jax.lax.stop_gradient."
+    return "zeros-for-none", (
+        "JAX has zeros where torch has None. torch skips such a parameter: no weight decay, no moment decay, "
+        "and no step counted. Take gradients with fo.value_and_grad, and step with one of fo's optimizers."
+    )
+
+
+def _of_gradient(pair: Difference, evidence: Evidence) -> Diagnosis:
+    if distance(np.conj(pair.found), pair.expected) <= evidence.allowed:
+        return "conjugate", "It is the conjugate of torch's, as JAX's gradients are. Apply jnp.conj to it."
+    if _is_square(pair.found) and distance(pair.found.T, pair.expected) <= evidence.allowed:
+        return "transpose", "It is the transpose of torch's."
+    if pair.found.size > 1 and (factor := _factor(pair.found, pair.expected, evidence.allowed)):
+        return "scale", f"It is {factor:.6g} times torch's."
+    return "unknown", (
+        "The losses agree, so the backward passes differ. Look for a detach, a custom derivative, or a kink: "
+        "at 0, abs, clamp, leaky_relu and norms have other derivatives in torch than in JAX."
+    )
+
+
+def _of_optimizer(pair: Difference, evidence: Evidence) -> Diagnosis:
+    if pair.path not in evidence.options:
+        return "frozen", "The torch optimizer does not hold this parameter, and the JAX one moves it."
+    if others := evidence.other_options(pair.path):
+        return "hyperparameters", others
+    options = {name: plain(value) for name, value in evidence.options[pair.path].items()}
+    if pair.name == "step":
+        return "unknown", "The step counts differ. If torch has already trained, pass its state as state=."
+    fitted = None
+    if pair.found is not None and np.shape(pair.found) == np.shape(pair.expected) and np.size(pair.found) > 1:
+        if pair.name == "param":
+            fitted = _of_update(pair, evidence, options)
+        elif pair.name in ("exp_avg", "exp_avg_sq") and "betas" in options:
+            fitted = _of_moments(pair, evidence, options)
+    shown = {
+        name: value
+        for name, value in options.items()
+        if isinstance(value, float | tuple) and name != "param_names"
+    }
+    return fitted or (
+        "hyperparameters",
+        "Both optimizers had the same gradients, so their options, clipping or formulas differ. "
+        f"torch has {shown}.",
+    )
+
+
+def _of_moments(pair: Difference, evidence: Evidence, options: Mapping[str, Any]) -> Diagnosis | None:
+    before, expected, found = (run[pair.path] for run in (evidence.before, evidence.expected, evidence.found))
+
+    def intake(name: str, kept: float) -> float | None:
+        """How much the port added to `kept` times the old moment, as a multiple of what torch added."""
+        if name not in found.slots or name not in expected.slots:
+            return None
+        old = kept * before.slots.get(name, np.zeros(()))
+        allowed = evidence.allowed * magnitude(expected.slots[name]) / (magnitude(pair.expected) or 1)
+        return _factor(found.slots[name] - old, expected.slots[name] - old, allowed)
+
+    first, second = intake("exp_avg", options["betas"][0]), intake("exp_avg_sq", options["betas"][1])
+    if first and second and np.isclose(first * first, second, rtol=1e-3):
+        return "clipping", (
+            f"The gradient reaches the moments {first:.6g} times as large as in torch: the clipping differs."
+        )
+    index = ("exp_avg", "exp_avg_sq").index(pair.name)
+    beta = options["betas"][index]
+    if ratio := intake(pair.name, 1.0):
+        return (
+            "hyperparameters",
+            f"betas[{index}] acts as {1 - ratio * (1 - beta):.6g}; torch has {beta:.6g}.",
+        )
+    if index == 0 and (extra := _factor(pair.found - pair.expected, before.param, evidence.allowed)):
+        return "hyperparameters", (
+            f"The L2 penalty in the gradient is {extra / (1 - beta):+.4g} from torch's. "
+            "Adam adds weight_decay "
+            "to the gradient; AdamW does not."
+        )
+    return None
+
+
+def _of_update(pair: Difference, evidence: Evidence, options: Mapping[str, Any]) -> Diagnosis | None:
+    start, lr = widened(evidence.before[pair.path].param), options["lr"]
+    if not np.any(pair.found - start):
+        return (
+            "hyperparameters",
+            f"JAX does not move it, as if it were masked or lr were 0; torch has {lr:.6g}.",
+        )
+    if ratio := _factor(pair.found - start, pair.expected - start, evidence.allowed):
+        return "hyperparameters", (
+            f"The update is {ratio:.6g} times torch's, as if lr were {ratio * lr:.6g} and not {lr:.6g}."
+        )
+    if lr and (shrink := _factor(widened(pair.expected) - pair.found, start, evidence.allowed)):
+        decay = options.get("weight_decay", 0.0)
+        return "hyperparameters", f"weight_decay acts as {decay + shrink / lr:.2g}; torch has {decay:.6g}."
+    return None

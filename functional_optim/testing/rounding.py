@@ -1,0 +1,81 @@
+"""How far apart two right implementations may be, judged by torch's distance from itself."""
+
+import collections
+from typing import Any
+
+import numpy as np
+
+from functional_optim.testing.snapshot import Difference, Snapshot, gaps, pairs, widened
+
+# JAX rounds as much as torch does but at other points, and one sample of torch's rounding may be a lucky one.
+_MARGIN = 16
+# In units of the dtype's epsilon. optax's float32 bias correction alone is some hundreds from torch's.
+_OPTIMIZER_SLACK = 1024
+
+
+def distance(found: Any, expected: Any) -> float:
+    """The largest distance between two arrays' elements."""
+    return float(np.max(gaps(found, expected), initial=0.0))
+
+
+def magnitude(array: Any) -> float:
+    """The largest finite magnitude in an array."""
+    sizes = np.abs(widened(array))
+    return float(np.max(sizes, where=np.isfinite(sizes), initial=0.0))
+
+
+class Rounding:
+    """Keeps the largest distance so far between torch's float32 and float64 results, for each quantity.
+
+    For a float64 run that distance is scaled by the ratio of the two epsilons.
+    """
+
+    def __init__(self, real: np.dtype, rtol: float) -> None:
+        self.eps = float(np.finfo(real).eps)
+        self.scale = self.eps / float(np.finfo(np.float32).eps)
+        self.rtol = rtol
+        self._noise: dict[tuple[str, str], float] = collections.defaultdict(float)
+        self._sizes: dict[tuple[str, str], float] = collections.defaultdict(float)
+        self._largest_gradient = self._loss_size = 0.0
+
+    def observe(self, losses: tuple[float, float], runs: tuple[Snapshot, Snapshot], before: Snapshot) -> None:
+        """Takes in one step of the twin and of the reference, both of which started from `before`."""
+        for pair in (Difference("loss", "", "loss", *losses), *pairs(*runs)):
+            if pair.found is None or pair.expected is None:
+                continue
+            key = pair.path, pair.name
+            if np.isfinite(noise := distance(pair.found, pair.expected)):
+                self._noise[key] = max(self._noise[key], noise * self.scale)
+            if pair.kind == "update":
+                self._sizes[key] = magnitude(pair.expected - before[pair.path].param)
+            else:
+                self._sizes[key] = max(
+                    magnitude(pair.expected), self._sizes[key] if pair.kind == "state" else 0
+                )
+        present = [(leaf.grad, before[path].param) for path, leaf in runs[1].items() if leaf.grad is not None]
+        self._largest_gradient = max((magnitude(grad) for grad, _ in present), default=0.0)
+        # What the loss moves by if every parameter moves by its own size: a loss near 0 still has rounding.
+        self._loss_size = sum(magnitude(np.sum(np.abs(grad * param))) for grad, param in present)
+
+    def noise(self, pair: Difference) -> float:
+        """torch's own rounding in this quantity."""
+        return self._noise[pair.path, pair.name]
+
+    def allowed(self, pair: Difference) -> float:
+        """The largest distance that still counts as rounding."""
+        size = self._sizes[pair.path, pair.name]
+        if pair.kind == "loss":
+            floor = _MARGIN * max(size, self._loss_size)
+        elif pair.kind == "gradient":  # a small gradient may be what is left of large terms
+            floor = _MARGIN * self._largest_gradient
+        elif pair.kind == "state":
+            floor = _OPTIMIZER_SLACK * size
+        else:
+            floor = _OPTIMIZER_SLACK * size + 4 * magnitude(pair.expected)
+        return _MARGIN * self.noise(pair) + self.eps * floor + self.rtol * size
+
+    def excuses(self, pair: Difference) -> bool:
+        """Whether rounding can explain the pair's distance."""
+        if pair.found is None or pair.expected is None or np.shape(pair.found) != np.shape(pair.expected):
+            return False
+        return distance(pair.found, pair.expected) <= (0 if pair.name == "step" else self.allowed(pair))

@@ -1,0 +1,299 @@
+"""What real files hold, and what is refused because it could mean two things."""
+
+import argparse
+import copy
+
+import jax
+import numpy as np
+import pytest
+
+import functional_optim as fo
+from functional_optim import interop
+from tests.support import assert_same_bits, require, run_python
+
+torch = require("torch")
+
+from tests.interop import runs  # noqa: E402
+
+
+def trained(groups=lambda model: model.named_parameters(), kind=torch.optim.AdamW, steps=3, **options):
+    model = runs.make_model()
+    optimizer = kind(groups(model), **options)
+    runs.train_torch(model, optimizer, range(steps))
+    return model, optimizer
+
+
+def saved(model, optimizer):
+    return copy.deepcopy({"model": model.state_dict(), "optimizer": optimizer.state_dict()})
+
+
+def assert_reads_as(checkpoint, run, **arguments):
+    (params, opt, state), expected = (
+        interop.from_checkpoint(checkpoint, **arguments),
+        interop.from_torch(*run),
+    )
+    assert opt == expected[1]
+    assert_same_bits((params, state), expected[::2])
+    runs.assert_moments(state, *run)
+
+
+@pytest.mark.parametrize("groups", [lambda model: model.parameters(), runs.two_groups])
+def test_without_names_the_ids_follow_the_groups_and_the_model(groups):
+    run = trained(groups, steps=8)
+    with pytest.warns(UserWarning, match="no param_names.*read in the model's order"):
+        assert_reads_as(saved(*run), run)
+
+
+def test_parameters_that_never_stepped_keep_their_ids():
+    run = trained(lambda model: model.parameters())
+    with pytest.warns(UserWarning, match="no param_names"):
+        assert_reads_as(saved(*run), run)
+
+
+@pytest.mark.filterwarnings("error")
+def test_shapes_that_are_all_different_settle_any_order():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Linear(3, 4)).double()
+    optimizer = torch.optim.Adam(list(model.parameters())[::-1])
+    runs.train_torch(model, optimizer, range(2))
+    assert_reads_as(saved(model, optimizer), (model, optimizer))
+
+
+@pytest.mark.parametrize(
+    ("layers", "cause"),
+    [
+        ([["first", "idle"], ["trunk", "second"]], "more than one assignment"),
+        ([["first", "idle"]], "more than one assignment"),
+        ([["idle", "first", "second", "trunk"]], "do not follow the model's order"),
+    ],
+)
+def test_same_shaped_layers_that_could_be_swapped_are_refused_until_named(layers, cause):
+    names = [[f"{layer}.{key}" for layer in group for key in ("weight", "bias")] for group in layers]
+    run = trained(
+        lambda model: [{"params": list(map(model.get_parameter, group))} for group in names], steps=8
+    )
+    with pytest.raises(ValueError, match=f"{cause}.*Pass param_names="):
+        interop.from_checkpoint(saved(*run))
+    assert_reads_as(saved(*run), run, param_names=[name for group in names for name in group])
+
+
+def test_wrong_names_are_caught_by_shape_and_by_count():
+    checkpoint = saved(*trained(lambda model: model.parameters()))
+    names = list(checkpoint["model"])
+    with pytest.raises(ValueError, match=r"state for 'idle.bias' has shape \(4, 3\); expected \(2,\)"):
+        interop.from_checkpoint(checkpoint, param_names=names[::-1])
+    with pytest.raises(ValueError, match="expected 8 names"):
+        interop.from_checkpoint(checkpoint, param_names=names[1:])
+    with pytest.raises(ValueError, match="Did you mean 'trunk.weight'"):
+        interop.from_checkpoint(checkpoint, param_names=["trunk.weigth", *names[1:]])
+
+
+def test_sorted_keys_say_nothing_about_order():
+    checkpoint = saved(*trained(lambda model: model.parameters()))
+    with pytest.raises(ValueError, match="keys have been sorted"):
+        interop.from_checkpoint({**checkpoint, "model": dict(sorted(checkpoint["model"].items()))})
+
+
+def test_an_old_file_has_integer_steps_and_does_not_say_which_adam_it_is():
+    run = trained()
+    checkpoint = saved(*run)
+    for entry in checkpoint["optimizer"]["state"].values():
+        entry["step"] = int(entry["step"])
+    for key in ("decoupled_weight_decay", "maximize", "foreach", "fused", "capturable", "differentiable"):
+        del checkpoint["optimizer"]["param_groups"][0][key]
+    with pytest.raises(ValueError, match="saved Adam and AdamW alike"):
+        interop.from_checkpoint(checkpoint)
+    assert_reads_as(checkpoint, run, constructor=fo.adamw)
+
+
+@pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "_orig_mod.module."])
+@pytest.mark.parametrize("named_after_wrapping", [False, True])
+def test_wrappers_prefixes_are_dropped_and_put_back(prefix, named_after_wrapping):
+    run = trained()
+    checkpoint = saved(*run)
+    checkpoint["model"] = {prefix + key: value for key, value in checkpoint["model"].items()}
+    if named_after_wrapping:
+        checkpoint["optimizer"]["param_groups"][0]["param_names"] = list(checkpoint["model"])
+    assert_reads_as(checkpoint, run)
+    runs.assert_equal_trees(interop.to_checkpoint(*interop.from_torch(*run), checkpoint), checkpoint)
+
+
+def test_live_wrappers_are_seen_through():
+    model, optimizer = trained()
+    expected = interop.from_torch(model, optimizer)[0]
+    wrapped = torch.nn.Module()
+    wrapped._orig_mod = torch.nn.DataParallel(model).cpu()  # as torch.compile holds it
+    assert_same_bits(interop.from_torch(wrapped, optimizer)[0], expected)
+
+
+def test_a_lightning_checkpoint(tmp_path):
+    model, optimizer = trained(steps=0)
+    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2])
+    runs.train_torch(model, optimizer, range(3), lambda _: scheduler.step())
+    checkpoint = {
+        "epoch": 0,
+        "state_dict": {f"net.{key}": value for key, value in model.state_dict().items()},
+        "callbacks": {"ModelCheckpoint": {"best_k_models": {"a.ckpt": torch.tensor(0.5)}}},
+        "optimizer_states": [optimizer.state_dict()],
+        "lr_schedulers": [scheduler.state_dict()],
+    }
+    torch.save(checkpoint, tmp_path / "last.ckpt")
+    layout = interop.Layout({name: np.zeros(param.shape) for name, param in model.named_parameters()})
+    assert_same_bits(
+        interop.from_checkpoint(checkpoint)[0]["net.first.bias"], layout.read(model)["first.bias"]
+    )
+    params, opt, state = interop.from_checkpoint(str(tmp_path / "last.ckpt"), layout=layout)
+    runs.assert_moments(state, model, optimizer)
+    assert opt.learning_rate(state) == pytest.approx(1e-4)
+    again = interop.to_checkpoint(params, opt, state, checkpoint)
+    for key in ("epoch", "state_dict", "callbacks"):
+        runs.assert_equal_trees(again[key], checkpoint[key])
+    runs.assert_equal_trees(again["optimizer_states"][0]["state"], optimizer.state_dict()["state"])
+
+
+@pytest.mark.filterwarnings("ignore:The optimizer's state has no param_names")
+def test_a_trainer_folder_takes_its_order_from_the_model_and_its_values_from_the_files(tmp_path):
+    save_file = require("safetensors.torch").save_file
+    model, optimizer = run = trained(runs.two_groups, steps=8)
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    with pytest.raises(FileNotFoundError, match="no optimizer.pt"):
+        interop.from_checkpoint(tmp_path)
+    torch.save(optimizer.state_dict(), tmp_path / "optimizer.pt")
+    with pytest.raises(ValueError, match="safetensors file does not keep the order"):
+        interop.from_checkpoint(tmp_path)
+    other = runs.make_model(seed=1)
+    assert_reads_as(tmp_path, run, model=other)
+    with runs.unchanged(other):
+        assert_reads_as(interop.to_checkpoint(*interop.from_torch(*run), tmp_path, model=other), run)
+
+
+def test_a_checkpoint_with_two_candidates_needs_a_key():
+    run = trained()
+    checkpoint = {"gen": saved(*run), "ema": runs.make_model(seed=1).state_dict()}
+    with pytest.raises(ValueError, match="a model under each of 'gen.model', 'ema'"):
+        interop.from_checkpoint(checkpoint)
+    assert_reads_as(checkpoint, run, model="gen.model")
+    with pytest.raises(ValueError, match="no optimizer's state_dict"):
+        interop.from_checkpoint({"model": checkpoint["ema"]})
+
+
+def test_a_file_with_other_objects_is_not_unpickled(tmp_path):
+    torch.save({**saved(*trained()), "args": argparse.Namespace(lr=0.1)}, tmp_path / "run.pt")
+    with pytest.raises(ValueError, match="holds more than tensors and plain data"):
+        interop.from_checkpoint(tmp_path / "run.pt")
+
+
+def apex_layout(model, optimizer):
+    """What Apex saves for a run in which every step had every gradient. Apex itself needs CUDA."""
+    checkpoint = saved(model, optimizer)
+    group = checkpoint["optimizer"]["param_groups"][0]
+    steps = {int(entry.pop("step")) for entry in checkpoint["optimizer"]["state"].values()}
+    kept = {key: group[key] for key in ("lr", "betas", "eps", "weight_decay", "params")}
+    checkpoint["optimizer"]["param_groups"] = [{**kept, "bias_correction": True, "step": max(steps)}]
+    return checkpoint
+
+
+def test_apex_state_loads_and_continues_as_torch_does():
+    model = torch.nn.Linear(2, 3).double()
+    optimizer = torch.optim.AdamW(model.parameters())
+    runs.train_torch(model, optimizer, range(3))
+    checkpoint = apex_layout(model, optimizer)
+    with pytest.raises(ValueError, match="Pass adam_w_mode=True"):
+        interop.from_checkpoint(checkpoint)
+    params, opt, state = interop.from_checkpoint(checkpoint, adam_w_mode=True)
+    assert opt == fo.fused_adam(weight_decay=0.01, step_count="per_group")
+    params, state = runs.train_jax(params, opt, state, range(3, 6))
+    runs.train_torch(model, optimizer, range(3, 6))
+    found, expected = interop.to_checkpoint(params, opt, state, checkpoint), apex_layout(model, optimizer)
+    assert found["optimizer"]["param_groups"][0]["step"] == 6
+    torch.testing.assert_close(
+        found["optimizer"]["state"], expected["optimizer"]["state"], rtol=0, atol=1e-12
+    )
+    torch.testing.assert_close(found["model"], expected["model"], rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize(("options", "expected"), [({}, 0.951558), ({"step_count": "per_parameter"}, 0.9)])
+def test_apex_counts_for_a_parameter_that_has_no_entry(options, expected):
+    group = {"lr": 0.1, "bias_correction": True, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
+    optimizer = {"state": {}, "param_groups": [{**group, "step": torch.tensor([9]), "params": [0]}]}
+    params, opt, state = interop.from_torch({"p": torch.ones((), dtype=torch.float64)}, optimizer, **options)
+    assert opt.step(params, {"p": 1.0}, state)[0]["p"] == pytest.approx(expected, abs=1e-6)
+
+
+def test_apex_cannot_take_differing_step_counts():
+    run = trained(lambda model: model.parameters(), weight_decay=0.0)
+    checkpoint = apex_layout(*run)
+    with pytest.raises(ValueError, match=r"are \[0, 2, 3\], but Apex keeps one"):
+        interop.to_checkpoint(*interop.from_torch(*run), checkpoint, param_names=list(checkpoint["model"]))
+
+
+def test_other_optimizers_are_not_taken_for_ours():
+    class Cautious(torch.optim.Adam):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    class Renamed(torch.optim.Adam):
+        pass
+
+    assert interop.from_torch(*trained(kind=Renamed))[1] == fo.adam()
+    for kind in (Cautious, torch.optim.LBFGS):
+        with pytest.raises(ValueError, match=f"is a {kind.__name__}; expected one that functional_optim has"):
+            interop.from_torch(*trained(lambda model: model.parameters(), kind, steps=0))
+    assert interop.from_torch(*trained(kind=Cautious), constructor=fo.adam)[1] == fo.adam()
+    checkpoint = saved(*trained())
+    checkpoint["optimizer"]["param_groups"][0]["trust_clip"] = True
+    with pytest.raises(ValueError, match="also hold 'trust_clip'"):
+        interop.from_checkpoint(checkpoint)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"slow_buffer": torch.zeros(4, 3)}, "'trunk.weight' holds .*'slow_buffer'; expected"),
+        ({"exp_avg_sq": torch.zeros(3, 4)}, r"exp_avg_sq of 'trunk.weight' has shape \(3, 4\)"),
+        ({"step": 1.5}, "step of 'trunk.weight' is 1.5"),
+        ({"step": None}, "'trunk.weight' has no step"),
+    ],
+)
+def test_a_damaged_entry_is_named(change, message):
+    checkpoint = saved(*trained())
+    checkpoint["optimizer"]["state"][0].update(change)
+    with pytest.raises(ValueError, match=message):
+        interop.from_checkpoint(checkpoint)
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        (lambda m: torch.optim.SGD(runs.two_groups(m)), "trained by Adam, and in torch by SGD"),
+        (lambda m: torch.optim.AdamW(runs.two_groups(m)), "one decouples the weight decay"),
+        (lambda m: torch.optim.Adam(m.parameters()), "group 0 holds both .* whose lr is"),
+        (lambda m: torch.optim.Adam(runs.two_groups(m)[:1]), "'first.weight'.* would be lost"),
+        (lambda m: torch.optim.Adam(runs.two_groups(runs.make_model())), "is not in the model"),
+    ],
+)
+def test_a_refusal_leaves_the_torch_objects_as_they_were(target, message):
+    ours = interop.from_torch(
+        *trained(lambda m: runs.two_groups(m, lr=0.5), torch.optim.Adam, weight_decay=0.1)
+    )
+    model = runs.make_model(seed=1)
+    optimizer = target(model)
+    runs.train_torch(model, optimizer, [8])
+    with runs.unchanged(model, optimizer), pytest.raises(ValueError, match=message):
+        interop.to_torch(*ours, model, optimizer)
+
+
+def test_a_fault_in_the_last_leaf_is_found_before_the_first_is_written():
+    params, opt, _ = interop.from_torch(*trained())
+    params["trunk.weight"] = params["trunk.weight"] + 1j
+    run = trained(steps=1)
+    with runs.unchanged(*run), pytest.raises(ValueError, match="'trunk.weight' is complex128"):
+        interop.to_torch(params, opt, opt.init(params), *run)
+    with runs.unchanged(*run), pytest.raises(ValueError, match="made for another parameter tree"):
+        interop.to_torch(params, opt, opt.init(jax.tree.leaves(params)), *run)
+
+
+def test_importing_the_modules_does_not_import_torch():
+    code = (
+        "import sys; from functional_optim import interop, testing; print({'torch', 'flax'} & {*sys.modules})"
+    )
+    assert run_python("-c", code).strip() == "set()"

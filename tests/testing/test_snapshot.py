@@ -1,0 +1,57 @@
+"""Snapshots and their first difference."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import functional_optim as fo
+from functional_optim.testing import first_difference, jax_snapshot, torch_snapshot
+from tests.support import require
+
+torch = require("torch")
+
+
+def stepped(kind, constructor, **options):
+    tensors = {name: torch.ones(2, dtype=torch.float64, requires_grad=True) for name in ("idle", "used")}
+    optimizer = kind(tensors.values(), **options)
+    tensors["used"].grad = torch.ones(2, dtype=torch.float64)
+    optimizer.step()
+    params, opt = dict.fromkeys(tensors, jnp.ones(2)), constructor(**options)
+    grads = {"idle": fo.Maybe(jnp.full(2, jnp.nan), jnp.array(False)), "used": jnp.ones(2)}
+    params, state = opt.step(params, grads, opt.init(params))
+    return jax_snapshot(params, grads, state), torch_snapshot(tensors, optimizer)
+
+
+def test_no_state_equals_step_0_and_sgd_keeps_no_step():
+    assert first_difference(*stepped(torch.optim.Rprop, fo.rprop)) is None
+    found, expected = stepped(torch.optim.SGD, fo.sgd, momentum=0.9)
+    assert expected["used"].step is None and first_difference(found, expected) is None
+
+
+@pytest.mark.parametrize(
+    ("path", "change", "kind", "name"),
+    [
+        ("idle", {"grad": np.zeros(2), "param": np.zeros(2)}, "presence", "grad"),
+        ("used", {"grad": np.full(2, 1 + 1e-11), "step": 2}, "gradient", "grad"),
+        ("idle", {"step": 1, "param": np.zeros(2)}, "state", "step"),
+        ("idle", {"slots": {"exp_avg": np.ones(2)}}, "state", "exp_avg"),
+        ("used", {"slots": {}}, "state", "exp_avg"),
+        ("used", {"param": np.full(2, np.nan)}, "update", "param"),
+        ("idle", {"param": np.ones(1)}, "update", "param"),
+    ],
+)
+def test_causes_come_before_effects(path, change, kind, name):
+    found, expected = stepped(torch.optim.Adam, fo.adam)
+    difference = first_difference({**found, path: dataclasses.replace(found[path], **change)}, expected)
+    assert (difference.kind, difference.path, difference.name) == (kind, path, name)
+    assert f"{name} of {path!r}" in str(difference)
+
+
+def test_equal_nans_and_infinities_agree_and_other_trees_are_an_error():
+    snapshot = jax_snapshot({"p": np.array([np.nan, np.inf])})
+    assert first_difference(snapshot, snapshot) is None
+    assert first_difference(jax_snapshot({"p": np.array([np.nan, 1.0])}), snapshot).kind == "update"
+    with pytest.raises(ValueError, match="Only found: 'q'"):
+        first_difference(jax_snapshot({"q": 1.0}), snapshot)
