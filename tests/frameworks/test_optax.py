@@ -1,0 +1,76 @@
+"""The optimizers inside optax's wrappers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import functional_optim as fo
+from tests.support import assert_same_bits
+
+PARAMS = {"layers": [jnp.array([1.0, -0.0]), jnp.array([-0.0, 2.0]), jnp.array([0.0, 3.0])]}
+GRADS = {"layers": [jnp.ones(2), fo.Maybe(jnp.full(2, jnp.nan), jnp.array(False)), None]}
+OPT = fo.adamw(lr=0.1)
+
+WRAPPERS = {
+    "alone": lambda: OPT,
+    "chain": lambda: optax.chain(optax.clip_by_global_norm(9.0), OPT),
+    "partition": lambda: optax.partition({"x": OPT, "y": OPT}, {"layers": ["x", "y", "x"]}),
+    "inject_hyperparams": lambda: optax.inject_hyperparams(fo.adamw)(lr=0.1),
+    "apply_if_finite": lambda: optax.apply_if_finite(OPT, 3),
+}
+
+
+def updated(tx, grads, **extra):
+    updates, state = jax.jit(tx.update)(grads, tx.init(PARAMS), PARAMS, **extra)
+    assert jax.tree.structure(state) == jax.tree.structure(tx.init(PARAMS))
+    return optax.apply_updates(PARAMS, updates)["layers"]
+
+
+def assert_only_the_first_leaf_stepped(layers):
+    np.testing.assert_allclose(layers[0], [0.899, -0.1], atol=1e-8)
+    assert_same_bits(layers[1:], PARAMS["layers"][1:])
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_flags_pass_through_as_an_extra_argument(wrapper):
+    dense, present = fo.densify(GRADS, PARAMS)
+    assert_only_the_first_leaf_stepped(updated(WRAPPERS[wrapper](), dense, present=present))
+
+
+@pytest.mark.parametrize("wrapper", ["alone", "partition", "inject_hyperparams"])
+def test_wrappers_that_do_no_arithmetic_take_all_three_kinds_of_leaf(wrapper):
+    assert_only_the_first_leaf_stepped(updated(WRAPPERS[wrapper](), GRADS))
+
+
+def test_none_needs_no_densify_in_a_chain():
+    assert_only_the_first_leaf_stepped(updated(WRAPPERS["chain"](), {"layers": [jnp.ones(2), None, None]}))
+
+
+def test_a_flag_that_an_earlier_link_did_arithmetic_on_is_an_error():
+    with pytest.raises(TypeError, match="The flag of the gradient at 'layers.1'"):
+        updated(optax.chain(optax.scale(0.5), OPT), GRADS)
+
+
+def test_an_injected_hyperparameter_can_be_set_between_steps():
+    tx = optax.inject_hyperparams(fo.sgd)(lr=0.1)
+    state = optax.tree.set(tx.init(PARAMS), lr=jnp.array(0.5))
+    assert tx.update(GRADS, state, PARAMS)[0]["layers"][0].tolist() == [-0.5, -0.5]
+
+
+def test_multi_steps_sees_only_the_flags_of_a_windows_last_batch():
+    """The reason why the docs send users to `fo.accumulate`."""
+    params = {"w": jnp.ones(())}
+    tx = optax.MultiSteps(fo.sgd(lr=0.1), 2)
+
+    def moved(flags):
+        state = tx.init(params)
+        for flag in flags:
+            updates, state = update({"w": jnp.array(float(flag))}, state, params, present=jnp.array(flag))
+        return float(updates["w"])
+
+    update = jax.jit(tx.update)
+    assert [moved([True, True]), moved([False, True]), moved([True, False])] == pytest.approx(
+        [-0.1, -0.05, 0]
+    )
