@@ -81,7 +81,7 @@ def _master(rounds: int) -> None:
     shapes = gpt2_small()
     contenders = {
         "fo.adamw": ours(shapes, dtype=jnp.bfloat16, master_weights=True),
-        "streaming pass": streaming(shapes, master=True),
+        "streaming pass": streaming(shapes),
     }
     report("bfloat16 parameters with master weights, GPT-2 small", contenders, rounds, 28 * _size(shapes))
 

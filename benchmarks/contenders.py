@@ -77,16 +77,16 @@ def through_optax(shapes: Shapes, opt: optax.GradientTransformation, steps: int 
     return jitted(optax_step(opt), (params, opt.init(params)), arrays(shapes), steps=steps)
 
 
-def streaming(shapes: Shapes, *, master: bool = False, steps: int = 1) -> Contender:
+def streaming(shapes: Shapes, *, steps: int = 1) -> Contender:
     """Moves AdamW's 28 bytes a parameter through a few flat arrays, with next to no arithmetic."""
     flat: Shapes = [(sum(map(math.prod, shapes)),)]
-    (param,), (grad,) = (arrays(flat, jnp.bfloat16 if master else jnp.float32) for _ in range(2))
+    grad, *carry = arrays(flat * 4)
 
     def step(carry: Any, grad: jax.Array) -> Any:
         param, *state = carry
-        return -grad if master else param + grad, *(-array for array in state)
+        return param + grad, *(-array for array in state)
 
-    return jitted(step, (param, *arrays(flat * (3 if master else 2))), grad, steps=steps)
+    return jitted(step, tuple(carry), grad, steps=steps)
 
 
 def pytorch(shapes: Shapes, *, clip: bool = False, unscale: bool = False, **options: Any) -> Contender:

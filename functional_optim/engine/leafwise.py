@@ -1,20 +1,23 @@
 """Applying a rule to the leaves of one group, in XLA or through a kernel."""
 
+import collections
 import functools
 import types
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from functional_optim.engine.placement import resharded_like
+from functional_optim.engine.placement import partitioned_by_compiler, resharded_like
 from functional_optim.engine.rule import Rule, Slots
 from functional_optim.engine.state import MASTER
 from functional_optim.gradients.leaves import working_dtype
 from functional_optim.kernels import cpu
 from functional_optim.kernels.dispatch import dispatch
 from functional_optim.kernels.rounding import round_stochastically
+
+_OPERANDS_FOR_LEAVES = 84  # leaves 12 for the vectors
 
 
 class Shared(NamedTuple):
@@ -101,7 +104,11 @@ def update_group(
         param, grad = resharded_like(param, model), resharded_like(grad, model)
 
         def take(grad: jax.Array) -> Any:
-            new, new_slots = _apply_rule(rule, joined(arrays), shared.scale, shared.seeds, param, grad, slots)
+            new, new_slots = partitioned_by_compiler(
+                lambda arrays, *rest: _apply_rule(rule, joined(arrays), *rest),
+                (arrays, shared.scale, shared.seeds, param, grad, slots),
+                like=(param, slots),
+            )
             return (new - param if as_updates else new), new_slots
 
         def leave(_: jax.Array) -> Any:
@@ -115,12 +122,19 @@ def update_group(
         taken = take(jnp.where(shared.go, grad, 0))
         return jax.tree.map(functools.partial(jnp.where, shared.go), taken, leave(grad))
 
-    def in_xla(guard: str, arrays: Any, shared: Shared, params: Any, grads: Any, slots: Any) -> Any:
-        results = []
-        for row, is_guarded, *leaf in zip(rows, guarded, params, grads, slots, strict=True):
-            own = jax.tree.map(functools.partial(_entry, row), (arrays, shared))
-            results.append(one_leaf(guard if is_guarded else None, *own, *leaf))
-        return [new for new, _ in results], [slots for _, slots in results]
+    def in_xla(
+        guard: str, batched: bool, arrays: Any, shared: Shared, params: Any, grads: Any, slots: Any
+    ) -> Any:
+        new_params, new_slots = list(params), list(slots)
+        for batch in _kernel_batches(params, slots) if batched else [range(len(params))]:
+            vectors = arrays, shared
+            if batched:  # the parameter makes each barrier unique; XLA would merge equal ones
+                vectors, new_params[batch[0]] = jax.lax.optimization_barrier((vectors, params[batch[0]]))
+            for i in batch:
+                own = jax.tree.map(functools.partial(_entry, rows[i]), vectors)
+                leaf = new_params[i], grads[i], slots[i]
+                new_params[i], new_slots[i] = one_leaf(guard if guarded[i] else None, *own, *leaf)
+        return new_params, new_slots
 
     def in_kernel(arrays: Any, shared: Shared, *leaves: Any) -> Any:
         return cpu.adam(joined(arrays), *shared, rows, *leaves)
@@ -130,9 +144,25 @@ def update_group(
     return dispatch(
         (arrays, shared, work.params, work.grads, work.slots),
         like=(work.params, work.slots),
-        portable=functools.partial(in_xla, "select"),
-        cpu=in_kernel if kernel else functools.partial(in_xla, "branch"),
+        portable=functools.partial(in_xla, "select", False),
+        accelerator=functools.partial(in_xla, "select", True),
+        cpu=in_kernel if kernel else functools.partial(in_xla, "branch", False),
     )
+
+
+def _kernel_batches(params: Sequence[jax.Array], slots: Sequence[Slots]) -> Iterator[list[int]]:
+    """Splits the leaves into batches of one shape, each small enough for one GPU kernel.
+
+    XLA merges updates that read the same vectors until a kernel has 96 operands and results. If it stops in
+    the middle of a leaf, that leaf is read twice and copied. So each batch reads the vectors through a barrier
+    of its own.
+    """
+    alike = collections.defaultdict(list)
+    for i, param in enumerate(params):
+        alike[param.shape, len(slots[i])].append(i)
+    for (_, slot_count), leaves in alike.items():
+        size = max(1, _OPERANDS_FOR_LEAVES // (3 + 2 * slot_count))
+        yield from (leaves[at : at + size] for at in range(0, len(leaves), size))
 
 
 def _entry(row: int, array: jax.Array) -> jax.Array:

@@ -1,16 +1,22 @@
 """The one read of the gradients that comes before a step: their norm, and whether they are finite."""
 
+import collections
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from functional_optim.gradients.clipping import clip_factor, root, sum_of_squares, widened
+from functional_optim.gradients.clipping import clip_factor, root, squared_magnitude, widened
 from functional_optim.gradients.leaves import working_dtype
 from functional_optim.kernels import cpu
 from functional_optim.kernels.dispatch import dispatch
+
+# A GPU launches a kernel or two for each reduction, so leaves of one shape are added up and reduced once.
+# On several devices they are not: they may be sharded differently.
+_LEAVES_PER_REDUCTION = 32
 
 
 def screen(
@@ -31,32 +37,43 @@ def screen(
         return unscale, None
     dtype = jnp.result_type(*{jnp.finfo(working_dtype(grad.dtype)).dtype for grad in grads})
 
-    def in_xla(grads: Any, present: jax.Array, factor: Any) -> tuple[jax.Array, jax.Array]:
-        squares, finite = jnp.zeros(len(grads), dtype), jnp.ones(len(grads), bool)
-        if clip:
-            squares = jnp.stack([_squares(grad, present[i], factor) for i, grad in enumerate(grads)])
-        if check_finite:  # not read from the norm, which a finite gradient can overflow
-            finite = jnp.stack([_all_finite(grad) for grad in grads])
-        return squares.astype(dtype), finite | ~present
-
+    in_xla = functools.partial(_in_xla, dtype=dtype, clip=clip, check_finite=check_finite)
     squares, finite = dispatch(
         (list(grads), present, unscale),
-        like=(jnp.zeros(len(grads), dtype), jnp.ones(len(grads), bool)),
-        portable=in_xla,
+        like=(jnp.zeros((), dtype), jnp.ones((), bool)),
+        portable=functools.partial(in_xla, together=1),
         cpu=functools.partial(cpu.norms, dtype=dtype) if kernel else None,
+        accelerator=functools.partial(in_xla, together=_LEAVES_PER_REDUCTION),
     )
     scale = unscale
     if clip:
-        scale = clip_factor(root(jnp.sum(squares)), max_norm) * (1 if unscale is None else unscale)
-    return scale, jnp.all(finite) if check_finite else None
+        scale = clip_factor(root(squares), max_norm) * (1 if unscale is None else unscale)
+    return scale, finite if check_finite else None
+
+
+def _in_xla(
+    grads: Sequence[jax.Array],
+    present: jax.Array,
+    factor: jax.Array | None,
+    *,
+    dtype: Any,
+    clip: bool,
+    check_finite: bool,
+    together: int,
+) -> tuple[jax.Array, jax.Array]:
+    alike = collections.defaultdict(list)
+    for i, grad in enumerate(grads):
+        alike[grad.shape, grad.dtype].append(i)
+    batches = [same[at : at + together] for same in alike.values() for at in range(0, len(same), together)]
+    parts = [_reduce([grads[i] for i in batch], [present[i] for i in batch], factor) for batch in batches]
+    squares = jnp.sum(jnp.stack([part.astype(dtype) for part, _ in parts])) if clip else jnp.zeros((), dtype)
+    return squares, jnp.all(jnp.stack([part for _, part in parts])) if check_finite else jnp.ones((), bool)
 
 
 @jax.jit
-def _squares(grad: jax.Array, present: jax.Array, factor: jax.Array | None) -> jax.Array:
-    value = widened(jnp.where(present, grad, 0))
-    return sum_of_squares(value if factor is None else value * factor.astype(value.dtype))
-
-
-@jax.jit
-def _all_finite(grad: jax.Array) -> jax.Array:
-    return jnp.all(jnp.isfinite(grad))
+def _reduce(grads: list[jax.Array], flags: list[jax.Array], factor: Any) -> tuple[jax.Array, jax.Array]:
+    values = [widened(jnp.where(flag, grad, 0)) for grad, flag in zip(grads, flags, strict=True)]
+    scaled = (value if factor is None else value * factor.astype(value.dtype) for value in values)
+    # Finiteness is not read from the norm, which a finite gradient can overflow.
+    finite = functools.reduce(operator.and_, map(jnp.isfinite, values))
+    return jnp.sum(functools.reduce(operator.add, map(squared_magnitude, scaled))), jnp.all(finite)

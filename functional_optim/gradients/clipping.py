@@ -26,11 +26,14 @@ def widened(value: Any) -> jax.Array:
     return jnp.asarray(value, working_dtype(jnp.result_type(value)))
 
 
+def squared_magnitude(value: jax.Array) -> jax.Array:
+    """`abs(value) ** 2`, without the square root that a complex `abs` takes."""
+    return jnp.square(value.real) + jnp.square(value.imag) if jnp.iscomplexobj(value) else jnp.square(value)
+
+
 def sum_of_squares(value: jax.Array) -> jax.Array:
     """The squared 2-norm of a real or complex array."""
-    if jnp.iscomplexobj(value):
-        return jnp.sum(jnp.square(value.real) + jnp.square(value.imag))
-    return jnp.sum(jnp.square(value))
+    return jnp.sum(squared_magnitude(value))
 
 
 def root(x: jax.Array) -> jax.Array:

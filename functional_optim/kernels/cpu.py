@@ -14,8 +14,7 @@ import numpy as np
 # The columns of the coefficient table, in the order of `Coefficients` in native/leaf.h.
 _COLUMNS = ("scale", "l2", "shrink", "weight1", "beta2", "weight2", "step_size", "root_correction", "eps")
 _SLOTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "master")
-_NARROW = ("float16", "bfloat16", "float32")
-_WIDE = ("float64", "complex64", "complex128")
+_DTYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 
 # XLA's compile time grows faster than a call's operands. And a call keeps all its gradients alive at once,
 # so it ends after a few large leaves, whose gradients can then be freed while the backward pass goes on.
@@ -57,7 +56,7 @@ def implements(rule: Any) -> bool:
 
 def supports(array: jax.Array) -> bool:
     """Whether the kernels can read this array's dtype."""
-    return array.dtype.name in _NARROW + _WIDE
+    return array.dtype.name in _DTYPES
 
 
 def _calls(arrays: Sequence[jax.Array], kinds: Sequence[Any]) -> Iterator[list[int]]:
@@ -72,9 +71,8 @@ def _calls(arrays: Sequence[jax.Array], kinds: Sequence[Any]) -> Iterator[list[i
 
 
 def _readable(grad: jax.Array, param: jax.Array) -> jax.Array:
-    if param.dtype.name in _NARROW:
-        return grad if grad.dtype.name in _NARROW else grad.astype(jnp.float32)
-    return grad.astype(param.dtype)
+    """The gradient in the parameter's dtype, or in the float32 that a half-precision one is updated in."""
+    return grad if grad.dtype == param.dtype else grad.astype(jnp.promote_types(param.dtype, jnp.float32))
 
 
 def adam(
@@ -121,7 +119,7 @@ def adam(
 def norms(
     grads: Sequence[jax.Array], present: jax.Array, factor: jax.Array | None, dtype: np.dtype
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns each gradient's sum of squares after `factor`, and whether it is finite, from one read."""
+    """Returns the present gradients' sum of squares after `factor`, and whether they are finite."""
     factor = jnp.asarray(1.0 if factor is None else factor, dtype)
     results = []
     for first in range(0, len(grads), _LEAVES_PER_CALL):
@@ -130,4 +128,4 @@ def norms(
         call = jax.ffi.ffi_call("functional_optim_norms", outputs)
         results.append(call(present, factor, *chunk, first=np.int64(first)))
     squares, finite = zip(*results, strict=True)
-    return jnp.concatenate(squares), jnp.concatenate(finite)
+    return jnp.sum(jnp.concatenate(squares)), jnp.all(jnp.concatenate(finite))

@@ -2,10 +2,11 @@
 
 While a function is traced, nobody knows whether it will be batched, differentiated, sharded, or compiled for
 another platform. So the choice is a primitive: `vmap` and `grad` replace it with the portable function, and
-lowering picks between the two. Only the chosen function is ever traced.
+lowering picks among them. Only the chosen function is ever traced.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from jax.interpreters import ad, batching, mlir
 class _Choice:
     portable: Callable[..., Any]
     cpu: Callable[..., Any]
+    accelerator: Callable[..., Any]
     outputs: Sequence[Any]
 
     def __repr__(self) -> str:
@@ -30,14 +32,16 @@ def dispatch(
     like: Any,
     portable: Callable[..., Any],
     cpu: Callable[..., Any] | None = None,
+    accelerator: Callable[..., Any] | None = None,
 ) -> Any:
-    """Calls one of two functions that compute the same thing and close over no traced value.
+    """Calls one of several functions that compute the same thing and close over no traced value.
 
     Args:
         args: The functions' arguments: trees of arrays.
         like: A tree with the structure, shapes and dtypes of the result.
         portable: Works everywhere and under every transformation.
         cpu: Used instead in a program for one CPU device.
+        accelerator: Used instead in a program for one device of another kind.
     """
     leaves, in_tree = jax.tree.flatten(args)
     meshes = {jax.sharding.get_abstract_mesh(), *(jax.typeof(leaf).sharding.mesh for leaf in leaves)}
@@ -54,7 +58,7 @@ def dispatch(
         return call
 
     avals = [jax.typeof(output).update(weak_type=False) for output in outputs]
-    choice = _Choice(flat(portable), flat(cpu or portable), avals)
+    choice = _Choice(flat(portable), flat(cpu or portable), flat(accelerator or portable), avals)
     return jax.tree.unflatten(out_tree, _dispatch_p.bind(*leaves, choice=choice))
 
 
@@ -73,14 +77,10 @@ def _batch(args: Sequence[Any], axes: Sequence[int | None], *, choice: _Choice) 
     return outputs, [0] * len(outputs)
 
 
-def _lower(ctx: Any, *args: Any, choice: _Choice) -> Any:
-    return mlir.lower_fun(choice.portable)(ctx, *args)
-
-
-def _lower_for_cpu(ctx: Any, *args: Any, choice: _Choice) -> Any:
+def _lower(kind: str, ctx: Any, *args: Any, choice: _Choice) -> Any:
     # A partitioner would gather all shards onto every device to make a custom call.
     alone = getattr(ctx.module_context.axis_context, "num_devices", None) == 1
-    return mlir.lower_fun(choice.cpu if alone else choice.portable)(ctx, *args)
+    return mlir.lower_fun(getattr(choice, kind) if alone else choice.portable)(ctx, *args)
 
 
 _dispatch_p = Primitive("functional_optim_dispatch")
@@ -89,5 +89,5 @@ _dispatch_p.def_impl(lambda *args, choice: choice.portable(*args))
 _dispatch_p.def_abstract_eval(lambda *_, choice: choice.outputs)
 ad.primitive_jvps[_dispatch_p] = _jvp
 batching.primitive_batchers[_dispatch_p] = _batch
-mlir.register_lowering(_dispatch_p, _lower)
-mlir.register_lowering(_dispatch_p, _lower_for_cpu, platform="cpu")
+mlir.register_lowering(_dispatch_p, functools.partial(_lower, "accelerator"))
+mlir.register_lowering(_dispatch_p, functools.partial(_lower, "cpu"), platform="cpu")

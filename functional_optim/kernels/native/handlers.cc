@@ -3,6 +3,7 @@
 
 #include "blocks.h"
 #include "leaf.h"
+#include "tails.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace functional_optim {
@@ -61,8 +62,7 @@ ffi::Error Adam(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::Buffer<ffi::PRE
                  seeds.typed_data()[rows[i]]};
     blocks.Add(i, Reals(result(0)));
   }
-  const Loops& loops = BestLoops();
-  blocks.Run(pool, [&](size_t b) { loops.adam(leaves[blocks[b].leaf], blocks[b].begin, blocks[b].end); });
+  blocks.Run(pool, [&](size_t b) { AdamOver(leaves[blocks[b].leaf], blocks[b].begin, blocks[b].end); });
   return ffi::Error::Success();
 }
 
@@ -76,10 +76,9 @@ ffi::Error Norms(ffi::ThreadPool pool, ffi::Buffer<ffi::PRED> present, ffi::AnyB
     arrays[i] = View(grad);
     if (present.typed_data()[first + i]) blocks.Add(i, Reals(grad));
   }
-  const Loops& loops = BestLoops();
   std::vector<Norm> parts(blocks.size()), totals(grads.size(), Norm{0, true});
   blocks.Run(pool, [&](size_t b) {
-    parts[b] = loops.norm(arrays[blocks[b].leaf], Number(factor, 0), blocks[b].begin, blocks[b].end);
+    parts[b] = NormOver(arrays[blocks[b].leaf], Number(factor, 0), blocks[b].begin, blocks[b].end);
   });
   for (size_t b = 0; b < blocks.size(); ++b) {
     totals[blocks[b].leaf].squares += parts[b].squares;

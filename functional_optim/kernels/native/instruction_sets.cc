@@ -1,6 +1,7 @@
 // Compiles the loops for each instruction set, and picks one at run time.
 #include <cstdlib>
 #include <cstring>
+#include <type_traits>
 
 #include "leaf.h"
 
@@ -11,6 +12,11 @@
 #endif
 
 #define FO_INLINE inline __attribute__((always_inline))
+#define FO_VECTOR_TYPES(bytes)                              \
+  typedef float F32 __attribute__((vector_size(bytes)));    \
+  typedef double F64 __attribute__((vector_size(bytes)));   \
+  typedef uint32_t U32 __attribute__((vector_size(bytes))); \
+  typedef uint16_t U16 __attribute__((vector_size(bytes / 2)))
 #define FO_PRAGMA(text) _Pragma(#text)
 #if defined(__clang__)
 #define FO_BEGIN_TARGET(name) FO_PRAGMA(clang attribute push(__attribute__((target(name))), apply_to = function))
@@ -23,10 +29,11 @@
 namespace functional_optim {
 namespace {
 
+constexpr int kPrefetchBytes = 512;
+
 // SSE2 and NEON, which every x86-64 and every 64-bit Arm processor has.
 namespace baseline {
-constexpr int kBytes = 16;
-#include "vectors.inc"
+FO_VECTOR_TYPES(16);
 #if defined(__x86_64__)
 FO_INLINE F32 Sqrt(F32 x) { return _mm_sqrt_ps(x); }
 FO_INLINE F64 Sqrt(F64 x) { return _mm_sqrt_pd(x); }
@@ -36,26 +43,35 @@ FO_INLINE F64 Sqrt(F64 x) { return (F64)vsqrtq_f64((float64x2_t)x); }
 #else
 #error "The kernel is for x86-64 and 64-bit Arm; other processors use XLA."
 #endif
+FO_INLINE U32 Widen(U16 x) { return __builtin_convertvector(x, U32); }
+FO_INLINE U16 Narrow(U32 x) { return __builtin_convertvector(x, U16); }
+#include "vectors.inc"
 #include "loops.inc"
 }  // namespace baseline
 
 #if defined(__x86_64__)
 FO_BEGIN_TARGET("avx2")
 namespace avx2 {
-constexpr int kBytes = 32;
-#include "vectors.inc"
+FO_VECTOR_TYPES(32);
 FO_INLINE F32 Sqrt(F32 x) { return _mm256_sqrt_ps(x); }
 FO_INLINE F64 Sqrt(F64 x) { return _mm256_sqrt_pd(x); }
+FO_INLINE U32 Widen(U16 x) { return (U32)_mm256_cvtepu16_epi32((__m128i)x); }
+FO_INLINE U16 Narrow(U32 x) {
+  return (U16)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+}
+#include "vectors.inc"
 #include "loops.inc"
 }  // namespace avx2
 FO_END_TARGET
 
 FO_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl")
 namespace avx512 {
-constexpr int kBytes = 64;
-#include "vectors.inc"
+FO_VECTOR_TYPES(64);
 FO_INLINE F32 Sqrt(F32 x) { return _mm512_sqrt_ps(x); }
 FO_INLINE F64 Sqrt(F64 x) { return _mm512_sqrt_pd(x); }
+FO_INLINE U32 Widen(U16 x) { return (U32)_mm512_cvtepu16_epi32((__m256i)x); }
+FO_INLINE U16 Narrow(U32 x) { return (U16)_mm512_cvtepi32_epi16((__m512i)x); }
+#include "vectors.inc"
 #include "loops.inc"
 }  // namespace avx512
 FO_END_TARGET

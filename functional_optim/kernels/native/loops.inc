@@ -1,108 +1,99 @@
-// The arithmetic. Included once for each instruction set, after vectors.inc and a Sqrt for F32 and F64.
-//
-// Element types are tested inside the loops. The tests always come out the same way, and memory is the
-// limit, so they cost nothing and one loop serves every mix of types.
+// The arithmetic. Included once for each instruction set, after vectors.inc and its Sqrt.
 
-constexpr int64_t kAhead = 512;  // elements between a prefetch and its use
-
-template <typename Vector, typename Real>
-struct Adam {
-  Array grad, param, exp_avg, exp_avg_sq, max_exp_avg_sq, master;
-  Real scale, l2, shrink, pull, beta2, weight2, step_size, root_correction, eps;
-  bool from_moment;
-  uint32_t seed;
-
-  // The same operations, in the same order, as Adam.update in rules/adam.py.
-  FO_INLINE void Update(int64_t at, int count) const {
-    Vector g, p, m, v, top = {};
-    Array source = master.data ? master : param;
-    Prefetch(grad, at + kAhead);
-    Prefetch(source, at + kAhead);
-    Prefetch(exp_avg, at + kAhead);
-    Prefetch(exp_avg_sq, at + kAhead);
-    Load(g, grad, at, count);
-    Load(p, source, at, count);
-    Load(m, exp_avg, at, count);
-    Load(v, exp_avg_sq, at, count);
-    g *= scale;
-    if (l2 != 0) g += l2 * p;
-    m = (from_moment ? m : g) + pull * (g - m);
-    v = beta2 * v + weight2 * g * g;
-    if (max_exp_avg_sq.data) {
-      Load(top, max_exp_avg_sq, at, count);
-      top = (v > top) | (v != v) ? v : top;
-    }
-    p = p * shrink - step_size * m / (Sqrt(max_exp_avg_sq.data ? top : v) * root_correction + eps);
-    Store(p, param, at, count);
-    if (master.data) Store(p, master, at, count);
-    if constexpr (sizeof(Real) == 4) {
-      if (exp_avg.type == Type::kBF16) {
-        uint32_t first = seed + static_cast<uint32_t>(at);
-        U32 noise = Noise(first);
-        StoreStochastically(m, noise, exp_avg, at, count);
-        StoreStochastically(v, noise >> 16, exp_avg_sq, at, count);
-        if (max_exp_avg_sq.data) StoreStochastically(top, Noise(first + 0x9E3779B9u), max_exp_avg_sq, at, count);
-        return;
-      }
-    }
-    Store(m, exp_avg, at, count);
-    Store(v, exp_avg_sq, at, count);
-    if (max_exp_avg_sq.data) Store(top, max_exp_avg_sq, at, count);
-  }
-};
-
-template <typename Vector, typename Real>
-void AdamIn(const Leaf& leaf, int64_t at, int64_t end) {
-  constexpr int kLanes = sizeof(Vector) / sizeof(Real);
+// The same operations, in the same order, as Adam.update in rules/adam.py. The leaf comes by value, so
+// that the compiler knows that no store changes it.
+template <Type kGrad, Type kParam, Type kMoment, bool kMaster>
+void Adam(const Leaf leaf, int64_t at, int64_t end) {
   const Coefficients& c = leaf.c;
   const bool from_moment = c.weight1 < 0.5;
-  const Adam<Vector, Real> adam = {
-      leaf.grad, leaf.param, leaf.exp_avg, leaf.exp_avg_sq, leaf.max_exp_avg_sq, leaf.master,
-      Real(c.scale), Real(c.l2), Real(c.shrink), Real(from_moment ? c.weight1 : c.weight1 - 1),
-      Real(c.beta2), Real(c.weight2), Real(c.step_size), Real(c.root_correction), Real(c.eps),
-      from_moment, leaf.seed};
-  for (; at + kLanes <= end; at += kLanes) adam.Update(at, kLanes);
-  if (at < end) adam.Update(at, static_cast<int>(end - at));
+  const Real<kParam> scale = c.scale, l2 = c.l2, shrink = c.shrink, beta2 = c.beta2, weight2 = c.weight2,
+                     pull = from_moment ? c.weight1 : c.weight1 - 1, step_size = c.step_size,
+                     root_correction = c.root_correction, eps = c.eps;
+  const bool penalised = l2 != 0;
+#pragma GCC unroll 4
+  for (; at < end; at += kLanes<kParam>) {
+    Vector<kParam> g = Load<kGrad>(leaf.grad, at) * scale, p;
+    if constexpr (kMaster) {
+      p = Load<Type::kF32>(leaf.master, at);
+      __builtin_prefetch(Address<kParam>(leaf.param, at) + kPrefetchBytes);
+    } else {
+      p = Load<kParam>(leaf.param, at);
+    }
+    Vector<kParam> m = Load<kMoment>(leaf.exp_avg, at), v = Load<kMoment>(leaf.exp_avg_sq, at);
+    if (penalised) g += l2 * p;
+    m = (from_moment ? m : g) + pull * (g - m);
+    v = beta2 * v + weight2 * g * g;
+    const uint32_t first = leaf.seed + static_cast<uint32_t>(at);
+    const U32 noise = Noise(first);
+    StoreMoment<kMoment>(m, noise, leaf.exp_avg, at);
+    StoreMoment<kMoment>(v, noise >> 16, leaf.exp_avg_sq, at);
+    if (leaf.max_exp_avg_sq.data) {
+      const Vector<kParam> top = Load<kMoment>(leaf.max_exp_avg_sq, at);
+      v = v <= top ? top : v;
+      v = top == top ? v : top;  // a NaN on either side stays
+      StoreMoment<kMoment>(v, Noise(first + 0x9E3779B9u), leaf.max_exp_avg_sq, at);
+    }
+    p = p * shrink - step_size * m / (Sqrt(v) * root_correction + eps);
+    Store<kParam>(p, leaf.param, at);
+    if constexpr (kMaster) Store<Type::kF32>(p, leaf.master, at);
+  }
 }
 
-template <typename Vector, typename Real>
-struct Sums {
-  Vector squares = {}, poison = {};
+template <Type kGrad, Type kParam, bool kMaster>
+void AdamByMoments(const Leaf& leaf, int64_t begin, int64_t end) {
+  if (leaf.exp_avg.type == Type::kBF16) return Adam<kGrad, kParam, Type::kBF16, kMaster>(leaf, begin, end);
+  Adam<kGrad, kParam, Type::kF32, kMaster>(leaf, begin, end);
+}
 
-  FO_INLINE void Add(Array grad, Real factor, int64_t at, int count) {
-    Vector g;
-    Prefetch(grad, at + kAhead);
-    Load(g, grad, at, count);
-    poison += g * Real(0);  // NaN unless every element is finite
-    g *= factor;
-    squares += g * g;
+template <Type kHalf>
+void AdamInHalf(const Leaf& leaf, int64_t begin, int64_t end) {
+  const bool wide = leaf.grad.type == Type::kF32;
+  if (leaf.master.data) {
+    return (wide ? AdamByMoments<Type::kF32, kHalf, true> : AdamByMoments<kHalf, kHalf, true>)(leaf, begin, end);
   }
-};
-
-template <typename Vector, typename Real>
-Norm NormIn(Array grad, Real factor, int64_t at, int64_t end) {
-  constexpr int kLanes = sizeof(Vector) / sizeof(Real);
-  // Reading two halves side by side keeps more of memory's latency in flight.
-  const int64_t half = (end - at) / (2 * kLanes) * kLanes;
-  Sums<Vector, Real> low, high;
-  for (int64_t i = at; i < at + half; i += kLanes) {
-    low.Add(grad, factor, i, kLanes);
-    high.Add(grad, factor, i + half, kLanes);
-  }
-  for (at += 2 * half; at < end; at += kLanes) low.Add(grad, factor, at, end - at < kLanes ? end - at : kLanes);
-  double squares = 0, poison = 0;
-  for (int lane = 0; lane < kLanes; ++lane) {
-    squares += double(low.squares[lane]) + high.squares[lane];
-    poison += low.poison[lane] + high.poison[lane];
-  }
-  return {squares, poison == 0};
+  (wide ? AdamByMoments<Type::kF32, kHalf, false> : AdamByMoments<kHalf, kHalf, false>)(leaf, begin, end);
 }
 
 void AdamLoop(const Leaf& leaf, int64_t begin, int64_t end) {
-  leaf.param.type == Type::kF64 ? AdamIn<F64, double>(leaf, begin, end) : AdamIn<F32, float>(leaf, begin, end);
+  switch (leaf.param.type) {
+    case Type::kF16:
+      return AdamInHalf<Type::kF16>(leaf, begin, end);
+    case Type::kBF16:
+      return AdamInHalf<Type::kBF16>(leaf, begin, end);
+    case Type::kF32:
+      return AdamByMoments<Type::kF32, Type::kF32, false>(leaf, begin, end);
+    case Type::kF64:
+      return Adam<Type::kF64, Type::kF64, Type::kF64, false>(leaf, begin, end);
+  }
+}
+
+template <Type kGrad>
+Norm NormIn(Array grad, Real<kGrad> factor, int64_t begin, int64_t end) {
+  // Reading two halves side by side keeps more loads in flight.
+  const int64_t half = (end - begin) / 2;
+  Vector<kGrad> squares = {}, poison = {};
+  for (int64_t at = begin; at < begin + half; at += kLanes<kGrad>) {
+    const Vector<kGrad> low = Load<kGrad>(grad, at), high = Load<kGrad>(grad, at + half);
+    poison += (low - low) + (high - high);  // NaN unless every element is finite
+    squares += (low * factor) * (low * factor) + (high * factor) * (high * factor);
+  }
+  Norm norm = {0, true};
+  for (int lane = 0; lane < kLanes<kGrad>; ++lane) {
+    norm.squares += squares[lane];
+    norm.finite &= poison[lane] == 0;
+  }
+  return norm;
 }
 
 Norm NormLoop(Array grad, double factor, int64_t begin, int64_t end) {
-  return grad.type == Type::kF64 ? NormIn<F64, double>(grad, factor, begin, end)
-                                 : NormIn<F32, float>(grad, static_cast<float>(factor), begin, end);
+  switch (grad.type) {
+    case Type::kF16:
+      return NormIn<Type::kF16>(grad, factor, begin, end);
+    case Type::kBF16:
+      return NormIn<Type::kBF16>(grad, factor, begin, end);
+    case Type::kF32:
+      return NormIn<Type::kF32>(grad, factor, begin, end);
+    default:
+      return NormIn<Type::kF64>(grad, factor, begin, end);
+  }
 }

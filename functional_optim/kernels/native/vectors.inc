@@ -1,22 +1,30 @@
-// Loading and storing vectors of each element type. Included once for each instruction set, after
-// kBytes, the width of a register, is defined.
+// Loading and storing vectors of each element type. Included once for each instruction set, after its
+// vector types, Widen and Narrow.
 
-typedef float F32 __attribute__((vector_size(kBytes)));
-typedef double F64 __attribute__((vector_size(kBytes)));
-typedef uint32_t U32 __attribute__((vector_size(kBytes)));
-typedef uint16_t U16 __attribute__((vector_size(kBytes / 2)));
+constexpr int kBytes = sizeof(F32);
 
-// `count` is a constant everywhere but at a leaf's end, so these become single moves.
-template <typename Vector, typename Element>
-FO_INLINE Vector Read(const void* data, int64_t at, int count) {
-  Vector vector = {};
-  std::memcpy(&vector, static_cast<const Element*>(data) + at, count * sizeof(Element));
-  return vector;
+template <Type kType>
+using Real = std::conditional_t<kType == Type::kF64, double, float>;
+template <Type kType>
+using Vector = std::conditional_t<kType == Type::kF64, F64, F32>;
+template <Type kType>
+constexpr int kLanes = kBytes / sizeof(Real<kType>);
+
+template <Type kType>
+FO_INLINE char* Address(const Array& array, int64_t at) {
+  return static_cast<char*>(array.data) + at * SizeOf(kType);
 }
 
-template <typename Element, typename Vector>
-FO_INLINE void Write(void* data, int64_t at, int count, Vector vector) {
-  std::memcpy(static_cast<Element*>(data) + at, &vector, count * sizeof(Element));
+template <typename Value>
+FO_INLINE Value Read(const void* address) {
+  Value value;
+  std::memcpy(&value, address, sizeof(value));
+  return value;
+}
+
+template <typename Value>
+FO_INLINE void Write(void* address, Value value) {
+  std::memcpy(address, &value, sizeof(value));
 }
 
 FO_INLINE F32 FromHalf(U32 half) {
@@ -42,44 +50,44 @@ FO_INLINE U32 ToBrain(F32 value, U32 carry) {
   return ((bits & 0x7FFFFFFFu) > 0x7F800000u ? bits | 0x400000u : bits + carry) >> 16;
 }
 
-FO_INLINE void Load(F64& out, Array array, int64_t at, int count) {
-  out = Read<F64, double>(array.data, at, count);
-}
-
-FO_INLINE void Load(F32& out, Array array, int64_t at, int count) {
-  if (array.type == Type::kF32) {
-    out = Read<F32, float>(array.data, at, count);
-    return;
+template <Type kType>
+FO_INLINE Vector<kType> Load(const Array& array, int64_t at) {
+  const char* address = Address<kType>(array, at);
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + kPrefetchBytes));
+  if constexpr (SizeOf(kType) > 2) {
+    return Read<Vector<kType>>(address);
+  } else {
+    U32 bits = Widen(Read<U16>(address));
+    return kType == Type::kBF16 ? (F32)(bits << 16) : FromHalf(bits);
   }
-  U32 bits = __builtin_convertvector((Read<U16, uint16_t>(array.data, at, count)), U32);
-  out = array.type == Type::kBF16 ? (F32)(bits << 16) : FromHalf(bits);
-}
-
-FO_INLINE void Store(F64 value, Array array, int64_t at, int count) {
-  Write<double>(array.data, at, count, value);
 }
 
 // Rounds to the nearest, and ties to even.
-FO_INLINE void Store(F32 value, Array array, int64_t at, int count) {
-  if (array.type == Type::kF32) return Write<float>(array.data, at, count, value);
-  U32 bits = array.type == Type::kBF16 ? ToBrain(value, 0x7FFFu + ((U32)value >> 16 & 1u)) : ToHalf(value);
-  Write<uint16_t>(array.data, at, count, __builtin_convertvector(bits, U16));
+template <Type kType>
+FO_INLINE void Store(Vector<kType> value, const Array& array, int64_t at) {
+  if constexpr (SizeOf(kType) > 2) {
+    Write(Address<kType>(array, at), value);
+  } else {
+    U32 bits = kType == Type::kBF16 ? ToBrain(value, 0x7FFFu + ((U32)value >> 16 & 1u)) : ToHalf(value);
+    Write(Address<kType>(array, at), Narrow(bits));
+  }
 }
 
 // The hash of rounding.py, for the elements from `first` on.
 FO_INLINE U32 Noise(uint32_t first) {
-  static constexpr uint32_t kLanes[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  U32 bits = Read<U32, uint32_t>(kLanes, 0, kBytes / 4) + first;
+  static constexpr uint32_t kOffsets[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  U32 bits = Read<U32>(kOffsets) + first;
   bits = (bits ^ bits >> 16) * 0x85EBCA6Bu;
   bits = (bits ^ bits >> 13) * 0xC2B2AE35u;
   return bits ^ bits >> 16;
 }
 
-FO_INLINE void StoreStochastically(F32 value, U32 noise, Array array, int64_t at, int count) {
-  Write<uint16_t>(array.data, at, count, __builtin_convertvector(ToBrain(value, noise & 0xFFFFu), U16));
-}
-
-FO_INLINE void Prefetch(Array array, int64_t at) {
-  int shift = array.type == Type::kF64 ? 3 : array.type == Type::kF32 ? 2 : 1;
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(array.data) + (at << shift)));
+// Rounds bfloat16 stochastically, by the low half of `noise`.
+template <Type kType>
+FO_INLINE void StoreMoment(Vector<kType> value, U32 noise, const Array& array, int64_t at) {
+  if constexpr (kType == Type::kBF16) {
+    Write(Address<kType>(array, at), Narrow(ToBrain(value, noise & 0xFFFFu)));
+  } else {
+    Store<kType>(value, array, at);
+  }
 }
