@@ -39,8 +39,8 @@ def init_sharded(
 
     Args:
         opt: The optimizer.
-        params: The parameters, outside `jit`. For `jax.ShapeDtypeStruct`s, the result holds such outlines too,
-            with their shardings.
+        params: The parameters, outside `jit`. For `jax.ShapeDtypeStruct`s, the result holds such outlines
+            too, with their shardings.
         axis_name: The mesh axis, or several.
         mesh: By default, the mesh of the parameters, or else that of `jax.set_mesh`.
     """

@@ -1,7 +1,7 @@
 """Keeping state on the devices, and in the shardings, of its parameters."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -51,6 +51,16 @@ def resharded_like(array: jax.Array, model: jax.Array) -> jax.Array:
     if sharding.mesh.explicit_axes and jax.typeof(array).sharding != sharding:
         return jax.sharding.reshard(array, sharding)
     return array
+
+
+def partitioned_by_compiler(function: Callable[..., PyTree], args: tuple[Any, ...], like: PyTree) -> PyTree:
+    """Calls `function` with any explicit mesh axes made automatic, and shards its result as `like` is.
+
+    A product or a mean across shards needs annotations under explicit axes, which a rule should not know of.
+    """
+    shardings = jax.tree.map(lambda array: jax.typeof(array).sharding, like)
+    axes = jax.tree.leaves(shardings)[0].mesh.explicit_axes
+    return (jax.sharding.auto_axes(function, axes=axes, out_sharding=shardings) if axes else function)(*args)
 
 
 def keep_shardings(arrays: PyTree, models: PyTree) -> PyTree:

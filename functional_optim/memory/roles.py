@@ -1,6 +1,7 @@
 """Telling a step's parameters, gradients and optimizer state apart, among its arguments and results."""
 
 import dataclasses
+import enum
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from functional_optim.engine.state import State, check_layout
 from functional_optim.gradients.leaves import Maybe, PyTree, is_gradient, value_of
 from functional_optim.gradients.paths import flatten
 
+_Kind = enum.IntEnum("_Kind", ["AVERAGE", "GRADIENT", "WEIGHTS", "UNKNOWN"])
 _GRADIENT = re.compile(r"grad", re.IGNORECASE)
 _WEIGHTS = re.compile(r"param|model|weight|teacher|target|(?<![a-z])ema", re.IGNORECASE)
 
@@ -162,13 +164,22 @@ def roles_of(jaxpr: Any, arguments: Sequence[PyTree], results: PyTree) -> Roles:
     effective = _sources(jaxpr, [buffer for part in (*new_states, *updated) for buffer in part.buffers])
     read = _sources(jaxpr, jax.tree.leaves(results))
 
-    gradients, copies = [], 0
-    for part in twins:
+    # Results have no names. So the spare ones are dealt out to the arguments, the clearest cases first.
+    def kind(part: Part) -> _Kind:
         variables = {id(buffer.var) for buffer in part.buffers}
-        is_copy = _WEIGHTS.search(part.name) or (variables & read and not variables & effective)
-        if _has_flags(part.tree) or _GRADIENT.search(part.name) or (spare and not is_copy):
-            gradients.append(part)
-        else:
-            copies += bool(new_states)
+        if _has_flags(part.tree) or _GRADIENT.search(part.name):
+            return _Kind.GRADIENT
+        if variables & read and not variables & effective:
+            return _Kind.AVERAGE
+        return _Kind.WEIGHTS if _WEIGHTS.search(part.name) else _Kind.UNKNOWN
+
+    twins.sort(key=kind)
+    kinds = list(map(kind, twins))
+    gradients = [
+        part
+        for i, part in enumerate(twins)
+        if kinds[i] == _Kind.GRADIENT or (kinds[i] == _Kind.UNKNOWN and i < len(spare))
+    ]
+    copies = sum(each in (_Kind.AVERAGE, _Kind.WEIGHTS) for each in kinds[: len(spare)])
     gradients_out = sorted(spare, key=lambda part: _has_flags(part.tree))[copies:]
     return Roles(parameters, states, gradients, gradients_out, bool(new_states))

@@ -1,0 +1,211 @@
+"""Sharded parameters and sharded state on four devices, against one device."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+from jax.sharding import AxisType, NamedSharding
+
+import functional_optim as fo
+
+AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
+both_kinds = pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=["auto", "explicit"])
+SHAPES = {"w": (8, 12), "v": (6, 8), "idle": (4, 4), "odd": (3, 5)}
+SPECS = {"w": P("data", "model"), "v": P(None, "model"), "idle": P("data"), "odd": P()}
+REPLICATED = dict.fromkeys(SHAPES, P())
+
+
+def mesh_of(kind, shape=(2, 2)):
+    kinds = kind if isinstance(kind, tuple) else (kind, kind)
+    return jax.make_mesh(shape, ("data", "model"), kinds, devices=jax.devices("cpu"))
+
+
+def tree(seed, dtype=np.float64):
+    rng = np.random.default_rng(seed)
+    return {name: rng.normal(size=shape).astype(dtype) for name, shape in SHAPES.items()}
+
+
+def place(values, mesh, specs):
+    return jax.device_put(values, {name: NamedSharding(mesh, spec) for name, spec in specs.items()})
+
+
+def with_absence(grads, flag):
+    return {**grads, "idle": None, "v": fo.Maybe(grads["v"], np.bool_(flag))}
+
+
+def collectives(compiled):
+    """Each collective in a program, with the shapes of its results."""
+    kinds = "all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute"
+    found = re.findall(rf"= (.*?) ({kinds})(?:-start)?\(", compiled.as_text())
+    return [(kind, re.findall(r"\[([\d,]*)\]", result)) for result, kind in found]
+
+
+def train(opt, params, state, put=lambda grads: grads):
+    """Three donating steps of one compiled program, whose outputs must therefore fit its inputs."""
+    dtype = params["w"].dtype
+    grads = [with_absence(put(tree(seed, dtype)), seed != 2) for seed in (1, 2, 3)]
+    compiled = jax.jit(opt.step, donate_argnums=(0, 2)).lower(params, grads[0], state).compile()
+    for each in grads:
+        before = jax.tree.map(lambda x: x.sharding, (params, state))
+        params, state = compiled(params, each, state)
+        for old, new in zip(jax.tree.leaves(before), jax.tree.leaves((params, state)), strict=True):
+            assert old.is_equivalent_to(new.sharding, new.ndim)
+    return (params, state), collectives(compiled)
+
+
+@functools.cache
+def on_one_device(opt, dtype=np.float64):
+    params = jax.device_put(tree(0, dtype), jax.devices("cpu")[0])
+    return train(opt, params, opt.init(params))[0]
+
+
+def assert_close(found, expected, tolerance=1e-12):
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(np.asarray(a, float), np.asarray(b, float), atol=tolerance, rtol=0)
+
+
+@both_kinds
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_state_is_sharded_like_its_parameter(kind, wrap):
+    opt = fo.adam(amsgrad=True, master_weights=True, groups=[fo.Group("v", fo.rprop())])
+    params = place(tree(0, jnp.bfloat16), mesh_of(kind), SPECS)
+    state = wrap(opt.init)(params)
+    for slots in state.slots.values():
+        for name, slot in slots.items():
+            assert slot is None or slot.sharding.is_equivalent_to(params[name].sharding, 2), name
+    assert state.steps.sharding.is_fully_replicated
+    assert len(state.steps.devices()) == 4
+
+
+@both_kinds
+def test_state_follows_parameters_that_are_made_in_the_same_jit(kind):
+    mesh = mesh_of(kind)
+    constrain = jax.lax.with_sharding_constraint if kind is AUTO else jax.sharding.reshard
+    with jax.set_mesh(mesh):
+        state = jax.jit(lambda: fo.adam().init(constrain(jnp.ones((8, 4)), P("data"))))()
+    assert state.slots["exp_avg"].sharding.shard_shape((8, 4)) == (4, 4)
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT, (EXPLICIT, AUTO)], ids=["auto", "explicit", "mixed"])
+@pytest.mark.parametrize("clip", [None, 1.0])
+def test_the_update_needs_no_collective_but_the_norm(kind, clip):
+    opt = fo.adamw(0.1, max_grad_norm=clip, scheduler=fo.schedulers.OneCycleLR(0.1, 10))
+    put = functools.partial(place, mesh=mesh_of(kind), specs=SPECS)
+    params = put(tree(0))
+    result, found = train(opt, params, opt.init(params), put)
+    assert_close(result, on_one_device(opt))
+    assert bool(found) == bool(clip)
+    assert all(kind == "all-reduce" and set(shapes) == {""} for kind, shapes in found)
+
+
+OTHERS = fo.adafactor(
+    groups=[fo.Group("v", fo.nadam()), fo.Group("odd", fo.sgd(momentum=0.9))], skip_nonfinite=True
+)
+
+
+@both_kinds
+@pytest.mark.parametrize(
+    ("opt", "tolerance"), [(OTHERS, 1e-12), (fo.muon(), 5e-4)], ids=["adafactor", "muon"]
+)
+@pytest.mark.parametrize("spread", [False, True], ids=["like-params", "over-replicas"])
+def test_rules_that_are_not_elementwise(kind, opt, tolerance, spread):
+    # Muon iterates in bfloat16, so a sum in another order changes an update by a share of lr = 1e-3.
+    put = functools.partial(place, mesh=mesh_of(kind), specs=REPLICATED if spread else SPECS)
+    params = put(tree(0))
+    state = fo.distributed.init_sharded(opt, params, "data") if spread else opt.init(params)
+    assert_close(train(opt, params, state, put)[0], on_one_device(opt), tolerance)
+
+
+@both_kinds
+def test_state_over_replicated_parameters(kind):
+    opt, put = (
+        fo.adamw(0.1, max_grad_norm=1.0),
+        functools.partial(place, mesh=mesh_of(kind, (4, 1)), specs=REPLICATED),
+    )
+    params = put(tree(0))
+    state = fo.distributed.init_sharded(opt, params, "data")
+    shards = {name: slot.addressable_shards[0].data.shape for name, slot in state.slots["exp_avg"].items()}
+    assert shards == {"w": (2, 12), "v": (6, 2), "idle": (1, 4), "odd": (3, 5)}
+    result, found = train(opt, params, state, put)
+    assert_close(result, on_one_device(opt))
+    gathered = sorted(shape for kind, shapes in found if kind == "all-gather" for shape in shapes)
+    assert gathered == ["6,8", "8,12"]  # the two parameters, and none of their state
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT, (EXPLICIT, AUTO)], ids=["auto", "explicit", "mixed"])
+def test_half_precision_state_over_replicas_of_a_sharded_model(kind):
+    opt = fo.adamw(0.1, master_weights=True, moment_dtype=jnp.bfloat16)
+    specs = {**REPLICATED, "w": P("model"), "v": P("model"), "idle": P("data")}
+    put = functools.partial(place, mesh=mesh_of(kind), specs=specs)
+    params = put(tree(0, jnp.bfloat16))
+    state = fo.distributed.init_sharded(opt, params, "data")
+    shards = {name: slot.sharding.shard_shape(slot.shape) for name, slot in state.slots["master"].items()}
+    assert shards == {"w": (2, 12), "v": (3, 4), "idle": (2, 4), "odd": (3, 5)}
+    expected = on_one_device(
+        fo.adamw(0.1, master_weights=True, moment_dtype=jnp.bfloat16, fused=False), jnp.bfloat16
+    )
+    assert_close(train(opt, params, state, put)[0], expected, 1e-6)
+
+
+@both_kinds
+def test_no_device_ever_holds_a_whole_slot(kind, monkeypatch):
+    programs, jit = [], jax.jit
+
+    def recording(function, **options):
+        def call(*args):
+            programs.append(jit(function, **options).lower(*args).compile())
+            return programs[-1](*args)
+
+        return call if "out_shardings" in options else jit(function, **options)
+
+    opt, mesh = fo.adamw(master_weights=True), mesh_of(kind)
+    params = jax.device_put(np.ones((64, 48), jnp.bfloat16), NamedSharding(mesh, P()))
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "jit", recording)
+        state = fo.distributed.init_sharded(opt, params, ("data", "model"))
+    step = jit(opt.step, donate_argnums=(0, 2)).lower(params, params, state).compile()
+    whole = 4 * params.size
+    memory = programs[0].memory_analysis()
+    assert memory.output_size_in_bytes + memory.temp_size_in_bytes < whole  # for three slots
+    assert [shapes for _, shapes in collectives(step)] == [["64,48"]]
+
+
+@both_kinds
+def test_outlines_give_outlines_with_the_same_shardings(kind):
+    mesh, opt = mesh_of(kind), fo.adafactor()
+    real = fo.distributed.init_sharded(opt, tree(0), "data", mesh=mesh)
+    with jax.set_mesh(mesh):
+        outline = fo.distributed.init_sharded(opt, jax.eval_shape(lambda: tree(0)), "data")
+    for found, expected in zip(jax.tree.leaves(outline), jax.tree.leaves(real), strict=True):
+        assert isinstance(found, jax.ShapeDtypeStruct)
+        assert found.sharding.is_equivalent_to(expected.sharding, expected.ndim)
+
+
+@both_kinds
+def test_an_overflow_in_one_shard_skips_the_step_on_all(kind):
+    opt, scaler, mesh = fo.adamw(), fo.GradScaler(), mesh_of(kind)
+    params, grads = place(tree(0), mesh, SPECS), tree(1)
+    grads["w"][-1, -1] = np.inf
+    new, _, scaler_state = scaler.step(
+        opt, params, place(grads, mesh, SPECS), opt.init(params), scaler.init()
+    )
+    assert_close(new, params, 0)
+    assert scaler_state.scale == 2**15
+
+
+def test_errors():
+    opt, mesh, init = fo.adam(), mesh_of(AUTO), fo.distributed.init_sharded
+    with pytest.raises(ValueError, match="on no mesh"):
+        init(opt, tree(0), "data")
+    with pytest.raises(
+        ValueError, match="axis_name is 'batch'; expected an axis of the mesh: 'data', 'model'"
+    ):
+        init(opt, tree(0), "batch", mesh=mesh)
+    with pytest.raises(ValueError, match="The parameter 'idle' is on .* expected a NamedSharding"):
+        init(opt, jax.device_put(tree(0), jax.devices("cpu")[0]), "data", mesh=mesh)
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.jit(lambda params: init(opt, params, "data", mesh=mesh))(tree(0))
