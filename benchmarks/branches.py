@@ -78,7 +78,7 @@ def main() -> None:
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(layers)) / 1e6
     print(f"{jax.devices()[0].device_kind}; jax {jax.__version__}; {size:.1f} MB of parameters")
 
-    transforms = {"fo.grad": fo.grad, "jax.grad": jax.grad}
+    transforms: dict[str, Callable[[Loss], Any]] = {"fo.grad": fo.grad, "jax.grad": jax.grad}
     for title, loss, params in (("unrolled", unrolled, layers), ("scan and remat", scanned, stacked)):
         contenders = {name: _gradients(each, loss, params, xs[0]) for name, each in transforms.items()}
         report(f"Gradients, {title}", contenders, args.rounds)

@@ -239,10 +239,11 @@ def _run_directly(f: Callable[..., Any], values: Sequence[Any]) -> _Pass:
     plan = plan_of(jaxpr)
     reach = static_reach(plan)
     decisions = None
-    if SOMETIMES in reach:
+    if SOMETIMES in reach:  # the linearization holds the branch indices; run only what reads them
         whole, outline = jax.make_jaxpr(lambda *values: record(jaxpr, *values)[1], return_shape=True)(*values)
         needed, _ = partial_eval.dce_jaxpr(whole.jaxpr, [True] * len(whole.out_avals), instantiate=True)
-        decisions = jax.tree.structure(outline).unflatten(jax.core.eval_jaxpr(needed, whole.consts, *values))
+        taken = jax.core.eval_jaxpr(needed, whole.consts, *values)
+        decisions = jax.tree.unflatten(jax.tree.structure(outline), taken)
     transposed = jax.linear_transpose(linear, *values)
 
     def pull(seed: jax.Array) -> Any:

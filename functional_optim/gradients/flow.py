@@ -1,5 +1,6 @@
 """Reading a jaxpr into a plan: which values hand a gradient on to which."""
 
+import contextlib
 import itertools
 import weakref
 from collections.abc import Iterator, Sequence
@@ -75,10 +76,17 @@ def bodies_of(eqn: Any) -> Sequence[Any]:
     return params.get("branches") or [params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]]
 
 
-def bind(eqn: Any, operands: Sequence[Any]) -> list[Any]:
-    """Runs one equation."""
+@contextlib.contextmanager
+def context_of(eqn: Any) -> Iterator[None]:
+    """Restores the settings, named scopes and source line under which an equation was traced."""
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
     with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
+        yield
+
+
+def bind(eqn: Any, operands: Sequence[Any]) -> list[Any]:
+    """Runs one equation."""
+    with context_of(eqn):
         results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
     return results if eqn.primitive.multiple_results else [results]
 

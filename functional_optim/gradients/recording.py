@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.sharding import NamedSharding
 
-from functional_optim.gradients.flow import Step, bind, bodies_of, opened, plan_of
+from functional_optim.gradients.flow import Step, bind, bodies_of, context_of, opened, plan_of
 
 
 def record(jaxpr: Any, *inputs: Any) -> tuple[list[Any], dict[int, Any]]:
@@ -30,7 +30,7 @@ def record(jaxpr: Any, *inputs: Any) -> tuple[list[Any], dict[int, Any]]:
     for index, (eqn, step) in enumerate(zip(body.eqns, plan_of(body).steps, strict=True)):
         operands = read(eqn.invars)
         if any(inner.decides for inner in step.bodies) and step.decides:
-            with eqn.ctx.manager:
+            with context_of(eqn):
                 results, decisions[index] = _rebuilt(eqn, step)(*operands)
         else:
             results = bind(eqn, operands)
@@ -70,14 +70,14 @@ def _rebuilt(eqn: Any, step: Step) -> Callable[..., Any]:
         def recorded(*operands: Any) -> Any:
             runs = [functools.partial(record, body()) for body in bodies]
             if name == "cond":
-                return _switch(runs, *operands)
+                return _switch(runs, params.get("branches_platforms"), *operands)
             return _REBUILDERS.get(name, _call)(runs[0], step, params, operands)
 
         programs[key] = jax.jit(recorded)
     return programs[key]
 
 
-def _switch(runs: Sequence[Callable[..., Any]], index: Any, *operands: Any) -> Any:
+def _switch(runs: Sequence[Callable[..., Any]], platforms: Any, index: Any, *operands: Any) -> Any:
     runs = [jax.jit(run, inline=True) for run in runs]  # traced once, for their outlines and for the switch
     outlines = [jax.eval_shape(run, *operands)[1] for run in runs]
 
@@ -86,7 +86,12 @@ def _switch(runs: Sequence[Callable[..., Any]], index: Any, *operands: Any) -> A
         results, inner[position] = runs[position](*operands)
         return results, inner
 
-    results, inner = jax.lax.switch(index, [functools.partial(branch, i) for i in range(len(runs))])
+    branches = [functools.partial(branch, position) for position in range(len(runs))]
+    if platforms is None:
+        results, inner = jax.lax.switch(index, branches)
+    else:  # a plain switch would also compile the branches of other platforms
+        named = {name: branches[i] for i, names in enumerate(platforms) for name in names or ("default",)}
+        results, inner = jax.lax.platform_dependent(**named)
     return results, (_taken(index, len(runs)), inner)
 
 

@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -96,11 +97,15 @@ def test_a_branch_in_a_while_loop_beside_the_loss():
     assert patterns(loss, letters(), [0, 1, 2]) == ["a b+ c-", "a b- c+", "a b- c-"]
 
 
-def test_only_the_platform_in_use_counts():
-    def loss(p):
-        return lax.platform_dependent(tpu=lambda: p["a"] * p["b"], default=lambda: p["a"] * p["c"]).sum()
+def test_only_the_platform_in_use_counts_and_is_compiled():
+    tpu_only = jax.extend.core.Primitive("tpu_only")
+    tpu_only.def_abstract_eval(lambda x: x)
 
-    assert checked_kinds(loss, letters()) == "a b- c+"
+    def loss(p, task):
+        on_tpu = lambda: p["d"].sum() * routed(p, tpu_only.bind(task))  # noqa: E731
+        return lax.platform_dependent(tpu=on_tpu, default=lambda: routed(p, task))
+
+    assert checked_kinds(loss, letters("abcd"), 1) == "a b- c+ d-"
 
 
 def test_vmap_around_grad_gives_each_example_its_own_flags():

@@ -1,7 +1,5 @@
 """Absence that is known while tracing."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import pytest
@@ -103,11 +101,8 @@ def test_a_loss_with_no_branch_compiles_to_the_program_of_jax_grad():
         h, _ = lax.scan(layer, jnp.tanh(x @ p["first"]), p["stack"])
         return -jax.nn.log_softmax(h)[:, 0].mean()
 
-    def operations(transform):
+    def program(transform):
         params = {"first": jnp.ones((3, 4)), "stack": jnp.ones((2, 4, 4))}
-        text = jax.jit(transform(loss)).lower(params, jnp.ones((5, 3))).compile().as_text()
-        return sorted(re.findall(r" = (\S+ [\w-]+)\(", text))
+        return jax.jit(transform(loss)).lower(params, jnp.ones((5, 3))).as_text()
 
-    ours = operations(fo.value_and_grad)
-    assert len(ours) > 50
-    assert ours == operations(jax.value_and_grad)
+    assert program(fo.value_and_grad) == program(jax.value_and_grad)
