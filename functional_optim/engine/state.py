@@ -15,7 +15,7 @@ from functional_optim.engine.options import Options
 from functional_optim.engine.placement import keep_shardings, replicated_beside
 from functional_optim.engine.rule import Rule, Slots
 from functional_optim.gradients.leaves import PyTree, describe, widest_float, working_dtype
-from functional_optim.gradients.paths import Flat, flatten, flatten_params, listing
+from functional_optim.gradients.paths import Flat, flatten, flatten_params, listing, unbox_reshaped
 
 FORMAT_VERSION = 1
 MASTER = "master"
@@ -103,7 +103,7 @@ def init_state(config: Config, params: PyTree) -> State:
         layout={_layout_key(flat.paths): jnp.full((), FORMAT_VERSION, jnp.int32)},
     )
     names = sorted({name for slots in leaves for name in slots})
-    trees = {name: flat.rebuild(slots.get(name) for slots in leaves) for name in names}
+    trees = {name: unbox_reshaped(flat.rebuild(s.get(name) for s in leaves), params) for name in names}
     return replicated_beside(state, flat.leaves)._replace(slots=trees)
 
 

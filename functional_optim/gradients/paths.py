@@ -38,8 +38,23 @@ def dotted(keys: Sequence[Any]) -> str:
     return jax.tree_util.keystr(tuple(keys), simple=True, separator=".")
 
 
+def _box_types() -> tuple[type, ...]:
+    return tuple(getattr(sys.modules[module], name) for module, name in _BOXES if module in sys.modules)
+
+
+def unbox_reshaped(tree: PyTree, params: PyTree) -> PyTree:
+    """Takes Flax's box off each array whose shape is not its parameter's, as the box's sharding is wrong."""
+    boxes = _box_types()
+
+    def fit(param: Any, node: Any) -> Any:
+        own, model = jax.tree.leaves(node), jax.tree.leaves(param)
+        return own[0] if len(own) == 1 and own[0].shape != getattr(model[0], "shape", ()) else node
+
+    return jax.tree.map(fit, params, tree, is_leaf=lambda node: isinstance(node, boxes)) if boxes else tree
+
+
 def _box_keys(tree: PyTree) -> set[tuple[Any, ...]]:
-    boxes = tuple(getattr(sys.modules[module], name) for module, name in _BOXES if module in sys.modules)
+    boxes = _box_types()
     if not boxes:
         return set()
     nodes, _ = jax.tree.flatten_with_path(tree, is_leaf=lambda node: isinstance(node, boxes))
