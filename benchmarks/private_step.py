@@ -3,7 +3,7 @@
 A step is the forward pass, per-example gradients, clipping, noise and SGD, in float32. All sides start from
 the same weights and batch, and must agree on a step without noise before they are timed.
 
-    python -m benchmarks.private_step [--model mlp|cnn] [--batch-size 256] [--rounds 15]
+    python -m benchmarks.private_step [--model mlp|cnn] [--batch-size 256] [--rounds 9]
 """
 
 import argparse
@@ -187,7 +187,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=["mlp", "cnn"])
     parser.add_argument("--batch-size", type=int, default=256)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     warnings.filterwarnings("ignore", "Full backward hook")

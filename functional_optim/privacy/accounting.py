@@ -2,18 +2,20 @@
 
 import math
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
+from scipy import special
 
 from functional_optim.engine.options import Range, one_of
 
 Accountant: TypeAlias = Literal["rdp", "pld"]
 
 # Opacus' Renyi orders, so that a ported run reports the same epsilon.
-_ORDERS = [1 + tenth / 10 for tenth in range(1, 100)] + list(range(12, 64))
-_MOST_NOISE = 2.0**20
+_WHOLE_ORDERS = [*range(2, 11), *range(12, 64)]
+_FRACTIONAL_ORDERS = np.array([tenths / 10 for tenths in range(11, 110) if tenths % 10])
+_MOST_NOISE = 2.0**12
 
 POSITIVE = Range(lambda x: 0 < x < math.inf, "a finite number above 0")
 RATE = Range(lambda x: 0 < x <= 1, "a rate in (0, 1]")
@@ -36,8 +38,7 @@ def whole(name: str, value: Any, least: int) -> int:
     return int(value)
 
 
-def _library(accountant: Accountant) -> tuple[Any, Callable[[], Any]]:
-    one_of("rdp", "pld")("accountant", accountant)
+def _library() -> Any:
     try:
         import dp_accounting
     except ImportError as error:
@@ -45,27 +46,46 @@ def _library(accountant: Accountant) -> tuple[Any, Callable[[], Any]]:
             "Privacy accounting needs dp-accounting: pip install 'functional_optim[privacy]'. Training works "
             "without it, and the state keeps all that is needed to compute epsilon later."
         ) from error
-    if accountant == "pld":
-        return dp_accounting, dp_accounting.pld.PLDAccountant
-    return dp_accounting, lambda: dp_accounting.rdp.RdpAccountant(_ORDERS)
+    return dp_accounting
 
 
-def _event(library: Any, noise_multiplier: float, rate: float, steps: int) -> Any:
-    if not noise_multiplier > 0:
-        return library.NonPrivateDpEvent()
-    # Batches that are accumulated past a whole epoch hold an example more than once.
-    event = library.GaussianDpEvent(noise_multiplier / math.ceil(rate))
-    return library.SelfComposedDpEvent(
-        library.PoissonSampledDpEvent(rate, event) if rate < 1 else event, steps
-    )
+def _fractional_rdp(noise: float, rate: float) -> np.ndarray:
+    """One step's Renyi divergences at `_FRACTIONAL_ORDERS`.
+
+    dp-accounting only bounds these, by dropping the signs in a series, and so exceeds Opacus at high rates.
+    This integrates their definition by the trapezoid rule, which on this grid is exact to rounding.
+    """
+    orders = _FRACTIONAL_ORDERS
+    if rate == 1 or noise < 0.05:  # no credit for sampling, where the grid would be huge and epsilon is too
+        return orders / (2 * noise**2)
+    spacing = min(0.25, noise / 3)
+    z = np.arange(-15, orders[-1] / noise + 15, spacing)
+    log_ratio = np.logaddexp(math.log1p(-rate), math.log(rate) + z / noise - 0.5 / noise**2)
+    log_weights = -(z**2) / 2 - special.logsumexp(-(z**2) / 2)
+    return np.maximum(special.logsumexp(orders[:, None] * log_ratio + log_weights, axis=1), 0) / (orders - 1)
 
 
 def epsilon_of(rows: Iterable[tuple[Any, Any, Any]], delta: float, accountant: Accountant) -> float:
     """The epsilon of rows of noise multiplier, sample rate and steps."""
     delta = float(constant(_DELTA, "delta", delta))
-    library, fresh = _library(accountant)
-    events = [_event(library, float(noise), float(rate), int(steps)) for noise, rate, steps in rows if steps]
-    return float(fresh().compose(library.ComposedDpEvent(events)).get_epsilon(delta)) if events else 0.0
+    one_of("rdp", "pld")("accountant", accountant)
+    library = _library()
+    # Batches that are accumulated past a whole epoch hold an example more than once.
+    settings = [
+        (float(noise) / math.ceil(rate), min(float(rate), 1.0), int(n)) for noise, rate, n in rows if n
+    ]
+    if not settings:
+        return 0.0
+    if not all(noise > 0 for noise, _, _ in settings):
+        return math.inf
+    tally = library.pld.PLDAccountant() if accountant == "pld" else library.rdp.RdpAccountant(_WHOLE_ORDERS)
+    for noise, rate, steps in settings:
+        tally.compose(library.PoissonSampledDpEvent(rate, library.GaussianDpEvent(noise)), steps)
+    epsilon = tally.get_epsilon(delta)
+    if accountant == "rdp":
+        divergences = sum(steps * _fractional_rdp(noise, rate) for noise, rate, steps in settings)
+        epsilon = min(epsilon, library.rdp.compute_epsilon(_FRACTIONAL_ORDERS, divergences, delta)[0])
+    return float(epsilon)
 
 
 def get_noise_multiplier(
@@ -76,7 +96,7 @@ def get_noise_multiplier(
     steps: int,
     accountant: Accountant = "rdp",
 ) -> float:
-    """Returns the least noise multiplier, to within 1e-4, with which a run stays inside a budget.
+    """Returns the least noise multiplier, to within 0.01%, with which a run stays inside a budget.
 
     Args:
         target_epsilon: The most that `dp.epsilon` may report after the run.
@@ -89,10 +109,9 @@ def get_noise_multiplier(
     delta = float(constant(_DELTA, "target_delta", target_delta))
     rate = np.float32(constant(RATE, "sample_rate", sample_rate))  # as the ledger will hold it
     steps = whole("steps", steps, 1)
-    library, fresh = _library(accountant)
 
     def enough(noise: float) -> bool:
-        return epsilon_of([(noise, rate, steps)], delta, accountant) <= target
+        return epsilon_of([(np.float32(noise), rate, steps)], delta, accountant) <= target
 
     # The bracket is found from 1 outwards, because PLD is very slow for little noise.
     low = high = 1.0
@@ -105,12 +124,7 @@ def get_noise_multiplier(
             )
     while enough(low):
         low, high = low / 1.5, low
-    noise = library.calibrate_dp_mechanism(
-        fresh,
-        lambda noise: _event(library, float(np.float32(noise)), float(rate), steps),
-        target,
-        delta,
-        library.ExplicitBracketInterval(low, high),
-        tol=1e-4,
-    )
-    return float(np.float32(noise))
+    while high - low > 1e-4 * high:
+        middle = (low + high) / 2
+        low, high = (low, middle) if enough(middle) else (middle, high)
+    return float(np.float32(high))

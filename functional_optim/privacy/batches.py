@@ -44,7 +44,8 @@ def count_examples(data: PyTree, what: str) -> int:
     for path, other in lengths.items():
         if other != length:
             raise ValueError(
-                f"{what}'s leaves differ in length: {path!r} has {other} rows; expected {length}, like {first!r}."
+                f"{what}'s leaves differ in length: {path!r} has {other} rows; "
+                f"expected {length}, like {first!r}."
             )
     return length
 

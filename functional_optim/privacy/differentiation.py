@@ -121,8 +121,8 @@ def _loss_and_aux(output: Any, has_aux: bool) -> tuple[Any, Any]:
     if not is_numeric(loss) or jnp.shape(loss) != ():
         advice = " To return more, pass has_aux=True." if isinstance(loss, tuple) else ""
         raise ValueError(
-            f"example_loss returned {describe(loss)} for one example; expected one scalar per example. It gets "
-            f"each example alone, without the batch axis.{advice}"
+            f"example_loss returned {describe(loss)} for one example; expected one scalar per example. "
+            f"It gets each example alone, without the batch axis.{advice}"
         )
     if not jnp.issubdtype(jnp.result_type(loss), jnp.floating):
         raise TypeError(f"example_loss returned {describe(loss)}; expected a real floating-point scalar.")
@@ -136,7 +136,7 @@ def per_example_gradients(
     data: PyTree,
     has_aux: bool,
 ) -> tuple[jax.Array, PyTree, dict[str, tuple[jax.Array, jax.Array | None]]]:
-    """Returns each example's loss and aux, and for each path in `trained` the `left` and `right` of `Rows`."""
+    """Returns each example's loss and aux, and the `left` and `right` of each trained leaf's `Rows`."""
     leaves = params.by_path()
     moving = [jnp.asarray(leaves[path]) for path in trained]
 

@@ -21,7 +21,10 @@ from functional_optim.privacy.state import PrivateState, noise_keys
 
 
 class Mechanism(NamedTuple):
-    """The numbers of a private step. `bounds` has the norm of each subtree that is clipped, by its path."""
+    """The numbers of a private step.
+
+    `noise_multiplier` is `None` where it is known to be 0. `bounds` has each clipped subtree's norm, by path.
+    """
 
     noise_multiplier: Any
     bounds: dict[str, Any]
@@ -66,12 +69,10 @@ def _clipped_sums(
     return sums
 
 
-def _noised(total: jax.Array, key: jax.Array, deviation: Any, divisor: Any) -> jax.Array:
-    real = jnp.finfo(total.dtype).dtype
+def _noised(total: jax.Array, key: jax.Array, deviation: Any) -> jax.Array:
     # JAX's complex normal shares a variance of 1 between its two parts, and each part needs all of it.
     deviation = deviation * math.sqrt(2) if jnp.iscomplexobj(total) else deviation
-    noise = jax.random.normal(key, total.shape, total.dtype) * jnp.asarray(deviation, real)
-    return (total + noise) / jnp.asarray(divisor, real)
+    return total + jax.random.normal(key, total.shape, total.dtype) * jnp.asarray(deviation, total.dtype)
 
 
 @functools.partial(jax.jit, inline=True)
@@ -85,6 +86,9 @@ def private_step(
     """Adds a physical batch to the logical one, and steps if that is complete. `grads` is keyed by path."""
     flat, stored = flatten_params(params), flatten(state.pending)
     check_layout(state.inner, flat)
+    for path, param, before in zip(flat.paths, flat.leaves, stored.leaves, strict=True):
+        if before.shape != param.shape:
+            raise ValueError(f"The state of {path!r} has shape {before.shape}; expected {param.shape}.")
     layers = layers_of(mechanism.bounds, grads, flat.paths)
     parts = next(iter(grads.values())).parts
     stamps = {id(part.stamp): part.stamp for grad in grads.values() for part in grad.parts}
@@ -104,16 +108,16 @@ def private_step(
         pending.append(jnp.where(accepted, jnp.where(complete, 0, total), before))
 
     def update(params: PyTree, inner: Any, ledger: Any) -> Any:
-        bounds = jnp.stack([mechanism.bounds[layer] for layer in layers])
-        noise_multiplier = jnp.abs(mechanism.noise_multiplier)
-        deviation = noise_multiplier * jnp.linalg.norm(bounds)
+        noise_multiplier, released = jnp.zeros(()), totals
+        if mechanism.noise_multiplier is not None:
+            noise_multiplier = jnp.abs(mechanism.noise_multiplier)
+            deviation = noise_multiplier * jnp.linalg.norm(jnp.stack([mechanism.bounds[at] for at in layers]))
+            keys = dict(zip(flat.paths, noise_keys(state, len(flat.paths)), strict=True))
+            released = {path: _noised(total, keys[path], deviation) for path, total in totals.items()}
         divisor = mechanism.expected_batch_size * len(parts)
-        noised = flat.rebuild(
-            _noised(totals[path], key, deviation, divisor) if path in totals else None
-            for path, key in zip(flat.paths, noise_keys(state, len(flat.paths)), strict=True)
-        )
+        means = {path: total / jnp.asarray(divisor, total.dtype) for path, total in released.items()}
         ledger = ledger.charged(noise_multiplier, mechanism.sample_rate * len(parts))
-        return *optimizer.step(params, noised, inner), ledger
+        return *optimizer.step(params, flat.rebuild(map(means.get, flat.paths)), inner), ledger
 
     # A branch, and not absent gradients: schedules and Apex's count must not see physical batches.
     new_params, inner, ledger = jax.lax.cond(

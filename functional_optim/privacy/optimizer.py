@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from functional_optim.engine.optimizer import Optimizer, config_of
-from functional_optim.engine.options import ByValue, Range, boolean
+from functional_optim.engine.options import ByValue, Range, boolean, known
 from functional_optim.gradients.clipping import widened
 from functional_optim.gradients.leaves import PyTree
 from functional_optim.gradients.paths import (
@@ -98,8 +98,8 @@ class PrivateOptimizer(ByValue):
         check_state(state)
         if axes := jax.sharding.get_abstract_mesh().manual_axes:
             raise ValueError(
-                f"forward was called inside shard_map or pmap, over {listing(map(str, axes))}, where JAX adds "
-                "up the gradients of different examples before they are clipped. Shard the batch under jit."
+                f"forward was called inside shard_map or pmap, over {listing(map(str, axes))}, where JAX "
+                "adds up different examples' gradients before they are clipped. Shard the batch under jit."
             )
         flat, batch = flatten_params(params), checked_batch(batch)
         losses, aux, factors = per_example_gradients(
@@ -157,8 +157,8 @@ class PrivateOptimizer(ByValue):
         ledger, refused = on_host((state.ledger, state.refused), state, "epsilon")
         if refused:
             warnings.warn(
-                f"{refused} calls of step were refused, and neither applied nor accounted: their gradients had "
-                "been used before, or their batches were out of order. Run the loop without jit to see which.",
+                f"step refused {refused} of its calls, which were neither applied nor accounted: gradients "
+                "were used twice, or batches came out of order. Run the loop without jit to see which.",
                 RuntimeWarning,
                 stacklevel=2,
             )
@@ -214,7 +214,7 @@ def make_private(
     Example:
         >>> import functional_optim as fo
         >>> dp = make_private(
-        ...     fo.sgd(lr=0.1), noise_multiplier=1.0, max_grad_norm=1.0, sample_rate=0.01, expected_batch_size=4
+        ...     fo.sgd(), noise_multiplier=1.0, max_grad_norm=1.0, sample_rate=0.01, expected_batch_size=4
         ... )
         >>> params = {"w": jnp.ones(3)}
         >>> state = dp.init(params, jax.random.key(0))
@@ -230,8 +230,9 @@ def make_private(
     }
     if not bounds:
         raise TypeError(f"max_grad_norm is {max_grad_norm!r}; expected a number, or a tree of them.")
+    noise = constant(_NOISE, "noise_multiplier", noise_multiplier)
     mechanism = Mechanism(
-        constant(_NOISE, "noise_multiplier", noise_multiplier),
+        None if known(noise) == 0 else noise,
         bounds,
         constant(RATE, "sample_rate", sample_rate),
         constant(POSITIVE, "expected_batch_size", expected_batch_size),

@@ -1,0 +1,108 @@
+"""Epsilon, against Opacus' accountants."""
+
+import jax
+import numpy as np
+import pytest
+
+from functional_optim import privacy
+from functional_optim.privacy.state import LEDGER_ROWS
+from tests.privacy.setups import advance, compiled, gradients, ones, private, start
+from tests.support import require
+
+torch = require("torch")
+require("dp_accounting")
+accountants = require("opacus.accountants")
+
+pytestmark = pytest.mark.filterwarnings("ignore:Optimal order")
+
+
+@jax.jit
+def run(carry, noise, rate, steps):
+    dp = private(noise_multiplier=noise, sample_rate=rate)
+    return jax.lax.fori_loop(0, steps, lambda _, carry: advance(dp, *carry, ones(1)), carry)
+
+
+def spent(history, delta=1e-5, accountant="rdp"):
+    dp = private(noise_multiplier=123.0)  # today's settings have no say in what was spent
+    carry = start(dp)
+    for noise, rate, steps in history:
+        carry = run(carry, float(noise), float(rate), steps)
+    return dp.epsilon(carry[1], delta, accountant)
+
+
+def opacus_epsilon(history, delta=1e-5, kind="rdp"):
+    accountant = accountants.create_accountant(kind)
+    accountant.history = history
+    return accountant.get_epsilon(delta)
+
+
+@pytest.mark.parametrize(
+    ("history", "delta"),
+    [
+        ([(1.0, 0.01, 1000)], 1e-5),
+        ([(1.1, 256 / 60000, 14062)], 1e-5),
+        ([(2.0, 0.1, 100)], 1e-6),
+        ([(10.0, 0.001, 3)], 1e-5),
+        ([(3.0, 1.0, 10)], 1e-5),
+        ([(1.0, 0.25, 2)], 1e-5),
+        ([(1.0, 0.1, 200)], 1e-5),
+        ([(0.6, 0.5, 50)], 1e-5),
+        ([(1.0, 0.01, 100), (2.0, 0.02, 50), (1.0, 0.01, 30)], 1e-5),
+        ([], 1e-5),
+    ],
+    ids=str,
+)
+def test_rdp(history, delta):
+    assert spent(history, delta) == pytest.approx(opacus_epsilon(history, delta), abs=1e-4)
+
+
+def test_pld_is_within_the_error_of_opacus_prv():
+    history = [(2.0, 0.1, 100)]
+    upper = opacus_epsilon(history, 1e-6, "prv")
+    assert upper - 0.02 < spent(history, 1e-6, "pld") < upper
+
+
+@pytest.mark.parametrize("accountant", ["rdp", "pld"])
+def test_a_step_without_noise_spends_everything(accountant):
+    assert spent([(1.0, 0.1, 2), (0.0, 0.1, 1)], accountant=accountant) == np.inf
+
+
+def test_accumulated_batches_are_one_step_at_their_joint_rate():
+    dp = private(noise_multiplier=1.0, sample_rate=0.01, poisson_sampling=False)
+    params, state = start(dp)
+    grads = gradients(dp, params, state, ones(1), gradients(dp, params, state, ones(1)))
+    found = dp.epsilon(dp.step(params, grads, state)[1], 1e-5)
+    assert found == pytest.approx(opacus_epsilon([(1.0, 0.02, 1)]), abs=1e-4)
+
+
+def test_a_full_ledger_never_reports_too_little():
+    history = [(2.0 + n / 100, 0.01, 1) for n in range(LEDGER_ROWS)] + [(1.0, 0.01, 5), (3.0, 0.02, 5)]
+    assert opacus_epsilon(history) < spent(history) < opacus_epsilon([(1.0, 0.02, LEDGER_ROWS + 10)])
+
+
+@pytest.mark.parametrize(("accountant", "target"), [("rdp", 1.0), ("rdp", 20.0), ("pld", 0.5)])
+def test_the_noise_for_a_target_just_meets_it(accountant, target):
+    noise = privacy.get_noise_multiplier(
+        target_epsilon=target, target_delta=1e-5, sample_rate=0.05, steps=40, accountant=accountant
+    )
+    assert 0.998 * target < spent([(noise, 0.05, 40)], accountant=accountant) <= target
+
+
+def test_epsilon_warns_of_refused_steps():
+    dp = private(noise_multiplier=1.0)
+    params, state = start(dp)
+    grads = gradients(dp, params, state, ones(1))
+    params, state = compiled(dp, params, state, ones(1))
+    with pytest.warns(RuntimeWarning, match="refused 1 "):
+        assert dp.epsilon(jax.jit(dp.step)(params, grads, state)[1], 1e-5) == dp.epsilon(state, 1e-5)
+
+
+def test_bad_input():
+    with pytest.raises(ValueError, match=r"delta is 0.0; expected a probability in \(0, 1\)"):
+        spent([], delta=0)
+    with pytest.raises(ValueError, match="accountant is 'prv'; expected one of 'rdp', 'pld'"):
+        spent([], accountant="prv")
+    with pytest.raises(ValueError, match="target_epsilon is -1.0"):
+        privacy.get_noise_multiplier(target_epsilon=-1, target_delta=1e-5, sample_rate=0.1, steps=1)
+    with pytest.raises(ValueError, match="accountant='pld'"):
+        privacy.get_noise_multiplier(target_epsilon=0.01, target_delta=1e-5, sample_rate=0.1, steps=100)
