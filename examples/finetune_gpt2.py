@@ -90,7 +90,8 @@ def plot(torch_losses: list[float], jax_losses: list[float], distances: list[flo
     left.plot(steps, torch_losses, "C1-", label="PyTorch, unbroken")
     left.plot(steps[HAND_OVER:], jax_losses, "C0o", markersize=4, label="continued in JAX")
     left.set(xlabel="step", ylabel="loss on the batch", xticks=steps[1::2])
-    left.legend()
+    left.margins(y=0.25)
+    left.legend(loc="lower center", ncols=2, fontsize="small", framealpha=1)
     right.semilogy(steps[HAND_OVER:], distances, "C0o-", markersize=4)
     right.set(xlabel="step", ylabel="largest parameter distance", ylim=(1e-17, 1e-9))
     for step, event in ((HAND_OVER, "hand-over"), (UNFREEZE, "lower layers unfrozen")):

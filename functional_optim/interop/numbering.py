@@ -75,7 +75,7 @@ def by_shapes(groups: Sequence[Sequence[Shape]], weights: Sequence[Weight]) -> l
             "The optimizer's state has no param_names, "
             f"and shapes cannot tell {listing(twins, most=4)} apart. "
             "They are read in the model's order, as model.parameters() gives it. "
-            "To confirm or correct that: "
+            "If that may be wrong: "
             f"{_ADVICE}",
             stacklevel=2,
         )

@@ -35,6 +35,7 @@ _MARKS = {
 }
 _DERIVED = {"base_lrs", "last_epoch", "verbose", "T_i", "T_cur"}
 _ADVICE = "Pass scheduler= the same schedule from fo.schedulers, or None to keep the current rate."
+_ADVICE_FOR_FUNCTIONS = f"{_ADVICE} from_checkpoint also takes a fresh torch scheduler with that function."
 
 
 class Resumed(NamedTuple):
@@ -103,7 +104,7 @@ def convert(scheduler: Any, groups: Sequence[Mapping[str, Any]], origins: Sequen
     elif "lr_lambdas" in own:
         if not all(map(callable, own["lr_lambdas"])):
             raise FunctionNotSaved(
-                f"The scheduler is defined by a function, which torch does not save. {_ADVICE}"
+                f"The scheduler is defined by a function, which torch does not save. {_ADVICE_FOR_FUNCTIONS}"
             )
         arguments["lr_lambda"] = each(own["lr_lambdas"])
     elif name == "ReduceLROnPlateau":
@@ -123,7 +124,9 @@ def _of_cycles(own: Mapping[str, Any], each: Any) -> dict[str, Any]:
     up = round(own["total_size"] * own["step_ratio"], 6)
     scale_fn = own.get("_scale_fn_custom")
     if not (scale_fn is None or callable(scale_fn)):
-        raise FunctionNotSaved(f"The scheduler has a scale_fn, which torch does not save. {_ADVICE}")
+        raise FunctionNotSaved(
+            f"The scheduler has a scale_fn, which torch does not save. {_ADVICE_FOR_FUNCTIONS}"
+        )
     lists = ["base_lr", "max_lr", *(["base_momentum", "max_momentum"] if own["cycle_momentum"] else [])]
     return {
         "step_size_up": up,

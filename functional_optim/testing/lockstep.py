@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from functional_optim.engine.groups import assign
@@ -19,8 +20,8 @@ from functional_optim.interop.groups import TorchGroup
 from functional_optim.interop.kinds import plain, torch_options
 from functional_optim.testing.causes import Cause, Evidence, diagnose
 from functional_optim.testing.rounding import Rounding, distance
-from functional_optim.testing.runs import JaxPort, TorchRun, port_snapshot, with_values
-from functional_optim.testing.snapshot import Difference, jax_snapshot, pairs
+from functional_optim.testing.runs import JaxPort, TorchRun, plain_batch, port_snapshot, with_values
+from functional_optim.testing.snapshot import Difference, Snapshot, jax_snapshot, pairs, widened
 
 
 class Finding(NamedTuple):
@@ -90,8 +91,32 @@ class Lockstep:
             other_options=functools.partial(self._other_options, state, options),
             loss_with=lambda values: self.port.backward(with_values(params, values), batch)[0],
         )
-        return self._judge(
-            number, [Difference("loss", "", "loss", found_loss, loss), *pairs(found, expected)], evidence
+        quantities = [Difference("loss", "", "loss", found_loss, loss), *pairs(found, expected)]
+        doubtful = [q for q in quantities if q.kind in ("loss", "gradient") and not self.rounding.excuses(q)]
+        if doubtful and self._agrees_in_float64(doubtful, before, batch, twin_loss, twin):
+            quantities = [pair for pair in quantities if pair.kind not in ("loss", "gradient")]
+        return self._judge(number, quantities, evidence)
+
+    def _agrees_in_float64(
+        self, doubtful: list[Difference], before: Snapshot, batch: PyTree, twin_loss: float, twin: Snapshot
+    ) -> bool:
+        """A second opinion. Among millions of ReLUs, float32 puts a few on the other side of 0 than torch."""
+        if self.twin.real != np.float64:
+            return False
+        with jax.enable_x64(True):
+            params = with_values(self.params, {path: widened(leaf.param) for path, leaf in before.items()})
+            try:
+                loss, grads = self.port.backward(params, plain_batch(batch, self.twin.real))
+            except TypeError:  # the port is tied to float32, as by the carry of a scan
+                return False
+            found = jax_snapshot(params, grads)
+        return all(
+            self.rounding.excuses(
+                dataclasses.replace(pair, found=loss, expected=twin_loss)
+                if pair.kind == "loss"
+                else dataclasses.replace(pair, found=found[pair.path].grad, expected=twin[pair.path].grad)
+            )
+            for pair in doubtful
         )
 
     def _judge(self, number: int, quantities: list[Difference], evidence: Evidence) -> Finding | None:

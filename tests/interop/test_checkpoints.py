@@ -219,6 +219,26 @@ def test_apex_counts_for_a_parameter_that_has_no_entry(options, expected):
     assert opt.step(params, {"p": 1.0}, state)[0]["p"] == pytest.approx(expected, abs=1e-6)
 
 
+def test_a_live_optimizer_with_apexs_attributes():
+    class FusedAdam(torch.optim.Optimizer):
+        def __init__(self, params, adam_w_mode):
+            super().__init__(
+                params, {"lr": 1, "bias_correction": True, "betas": (0, 0), "eps": 0, "weight_decay": 0}
+            )
+            self.adam_w_mode = int(adam_w_mode)
+
+    model = torch.nn.Linear(2, 2).bfloat16()
+    opt = fo.fused_adam(adam_w_mode=False, weight_decay=0.1, step_count="per_group")
+    params = interop.from_torch(model, FusedAdam(model.parameters(), False))[0]
+    params, state = runs.train_jax(params, opt, opt.init(params), range(2))
+    interop.to_torch(params, opt, state, model, apex := FusedAdam(model.parameters(), False))
+    again = interop.from_torch(model, apex)
+    assert again[1] == opt and apex.param_groups[0]["step"] == 2
+    assert_same_bits(again[::2], (params, state))  # Apex's moments are float32 for any parameter
+    with pytest.raises(ValueError, match="one decouples the weight decay"):
+        interop.to_torch(params, opt, state, model, FusedAdam(model.parameters(), True))
+
+
 def test_apex_cannot_take_differing_step_counts():
     run = trained(lambda model: model.parameters(), weight_decay=0.0)
     checkpoint = apex_layout(*run)

@@ -108,6 +108,17 @@ def test_drift_is_no_fault_and_hides_none(x32):
     assert verdict(run(lambda count: jnp.where(count < 70, 0.3, 0.3003)))[:2] == (71, "update")
 
 
+def test_a_relu_that_float32_tips_over_is_rounding(x32):
+    model = nn.ParameterDict({"w": torch.tensor([1e-9, 1.0])})
+    run = (model, torch.optim.SGD(model.parameters(), lr=0.1), lambda m, _: m["w"].relu().sum())
+
+    def loss(params, batch):  # in float32, adding and subtracting 1 turns 1e-9 into 0
+        return jax.nn.relu(params["w"] + batch[0] - batch[1]).sum()
+
+    report = testing.compare(*run, loss, fo.sgd(0.1), [np.ones(2)])
+    assert report.ok and report.distances[-1] == pytest.approx(0.1)
+
+
 def test_a_right_optax_port_passes(x32):
     assert one_task(optax.adamw(1e-2, weight_decay=0.1), batches=BATCHES[:2] * 5).ok
 
@@ -149,7 +160,7 @@ def test_a_parameter_that_is_frozen_in_torch_only():
     model = make_model()
     model["trunk"].requires_grad_(False)
     assert verdict(compare(model=model)) == (1, "presence", "trunk.bias", "frozen")
-    assert compare(model=model, **adjusted(lambda grads, _: fo.freeze(grads, "trunk.*"))).ok
+    assert compare(model=model, **adjusted(lambda grads, _: fo.freeze(grads, "trunk.*", jnp.array(True)))).ok
 
 
 def test_a_conjugate():
