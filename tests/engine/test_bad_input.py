@@ -1,0 +1,127 @@
+"""Each mistake gets an error that names the path or the value."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import functional_optim as fo
+
+PARAMS = {"enc": {"layers": [{"kernel": np.ones((2, 3))}, {"kernel": np.ones((2, 3))}]}, "bias": np.ones(3)}
+
+
+def in_first_layer(grad):
+    return {"enc": {"layers": [{"kernel": grad}, None]}}
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(
+    ("grads", "error", "message"),
+    [
+        (
+            in_first_layer(np.ones((3, 2))),
+            ValueError,
+            r"'enc.layers.0.kernel' has shape \(3, 2\); expected \(2, 3\)",
+        ),
+        (in_first_layer(np.ones(3)), ValueError, r"'enc.layers.0.kernel' has shape \(3,\)"),
+        (in_first_layer(fo.Maybe(1.0, True)), ValueError, r"'enc.layers.0.kernel' has shape \(\)"),
+        ({"bais": np.ones(3)}, ValueError, "'bais', but no such parameter. Did you mean 'bias'"),
+        ({"bais": None}, ValueError, "'bais', but no such parameter"),
+        ({"enc": np.ones(3)}, ValueError, "'enc', but no such parameter"),
+        ({"enc": {"layers": [{"kernel": np.ones((2, 3))}]}}, ValueError, "no entry 'enc.layers.1'"),
+        ({"bias": np.ones(3, int)}, TypeError, r"'bias' is int64\[3\]"),
+        ({"bias": np.ones(3, complex)}, TypeError, r"'bias' is complex128\[3\]; expected a real"),
+        (
+            {"bias": fo.Maybe(np.ones(3), np.ones(3, bool))},
+            ValueError,
+            r"flag of the gradient at 'bias' has shape",
+        ),
+        ({"bias": fo.Maybe(np.ones(3), 1.0)}, TypeError, "flag of the gradient at 'bias' is float64"),
+    ],
+)
+def test_gradients(grads, error, message, wrap):
+    opt = fo.adam()
+    with pytest.raises(error, match=message):
+        wrap(opt.step)(PARAMS, grads, opt.init(PARAMS))
+
+
+@pytest.mark.parametrize(
+    ("opt", "params", "error", "message"),
+    [
+        (fo.adam(), {"a": {"ids": np.ones(2, np.int32)}}, TypeError, r"'a.ids' is int32\[2\]"),
+        (fo.adam(), {"act": jnp.tanh}, TypeError, "'act' is a value of type"),
+        (fo.adam(), {}, ValueError, "at least one array"),
+        (fo.adam(), {"a.b": 1.0, "a": {"b": 1.0}}, ValueError, "2 leaves have the path 'a.b'"),
+        (
+            fo.adam(groups=[fo.Group("*.scale")]),
+            PARAMS,
+            ValueError,
+            r"'\*.scale' matches no parameter.*'bias'",
+        ),
+        (fo.muon(), PARAMS, ValueError, r"'bias': its shape is \(3,\); expected a 2-D"),
+        (fo.muon(fused=True), {"w": np.ones((2, 2))}, RuntimeError, "Muon has no one-pass path"),
+    ],
+)
+def test_parameters(opt, params, error, message):
+    with pytest.raises(error, match=message):
+        opt.init(params)
+
+
+@pytest.mark.parametrize(
+    ("opt", "state", "message"),
+    [
+        (
+            fo.adam(),
+            lambda: fo.adam().init({"a": 1.0, "c": 1.0}),
+            "Only in the parameters: 'b'. Only in the state: 'c'",
+        ),
+        (fo.sgd(), lambda: fo.sgd().init({"a": 1.0, "c": 1.0}), "another parameter tree.*'a', 'b'"),
+        (fo.adam(), lambda: fo.adam().init({"a": 1.0, "b": np.ones(1)}), r"exp_avg of 'b' has shape \(1,\)"),
+        (
+            fo.adam(),
+            lambda: fo.adam().init({"a": np.float32(1), "b": 1.0}),
+            "of 'a' .* float32; expected .* float64",
+        ),
+        (fo.adam(), lambda: fo.sgd(momentum=0.9).init({"a": 1.0, "b": 1.0}), "'a' holds 'momentum_buffer'"),
+        (fo.nadam(), lambda: fo.adam().init({"a": 1.0, "b": 1.0}), "no 'mu_product'"),
+    ],
+)
+def test_a_state_from_elsewhere(opt, state, message):
+    with pytest.raises(ValueError, match=message):
+        opt.step({"a": 1.0, "b": 1.0}, None, state())
+
+
+@pytest.mark.parametrize(
+    ("build", "error", "message"),
+    [
+        (lambda: fo.adam(lr=-1), ValueError, "lr is -1.0; expected a number of at least 0"),
+        (lambda: fo.adam(lr=np.nan), ValueError, "lr is nan"),
+        (lambda: fo.adam(lr=jnp.array(-1.0)), ValueError, "lr is -1.0"),
+        (lambda: fo.adam(lr="1e-3"), TypeError, "lr is '1e-3'"),
+        (lambda: fo.adam(betas=(0.9, 1.0)), ValueError, r"betas\[1\] is 1.0"),
+        (lambda: fo.adam(betas=0.9), ValueError, "betas is 0.9; expected 2 values"),
+        (lambda: fo.adam(amsgrad="no"), TypeError, "amsgrad is 'no'"),
+        (lambda: fo.adam(max_grad_norm=-1), ValueError, "max_grad_norm is -1.0"),
+        (lambda: fo.adam(moment_dtype="float16"), ValueError, "moment_dtype is float16"),
+        (lambda: fo.adam(scheduler=abs), TypeError, "scheduler is <built-in"),
+        (lambda: fo.adam(groups=[{"lr": 1}]), TypeError, "expected a list of fo.Group"),
+        (lambda: fo.sgd(nesterov=True), ValueError, "nesterov is True with momentum 0.0"),
+        (lambda: fo.adamw(weigth_decay=0), TypeError, "'weigth_decay'. Did you mean 'weight_decay'"),
+        (lambda: fo.adamw(learning_rate=1), TypeError, "Did you mean 'lr'"),
+        (lambda: fo.adam(groups=[fo.Group("b*", lr=-1)]), ValueError, r"group 'b\*': lr is -1.0"),
+        (
+            lambda: fo.adam(groups=[fo.Group("b", momentum=1)]),
+            TypeError,
+            "group 'b': Adam has no option 'momentum'",
+        ),
+        (lambda: fo.adam(groups=[fo.Group("b", fo.sgd(max_grad_norm=1))]), ValueError, "outer optimizer"),
+        (lambda: fo.Group(3), TypeError, "pattern is 3"),
+        (lambda: fo.sgd(lambda _: jnp.ones(2)).init(1.0), ValueError, r"schedule's lr has shape \(2,\)"),
+        (lambda: fo.sgd().learning_rate(fo.sgd().init(1.0), "head"), ValueError, "group is 'head'"),
+        (lambda: fo.sgd().update(1.0, fo.sgd().init(1.0)), ValueError, "params is None"),
+        (lambda: fo.sgd().step([1.0], fo.sgd().init([1.0]), [1.0]), TypeError, "expected the fo.State"),
+    ],
+)
+def test_options_and_arguments(build, error, message):
+    with pytest.raises(error, match=message):
+        build()

@@ -1,0 +1,68 @@
+"""Measures the distance from PyTorch, and prints docs/parity.md.
+
+python -m tests.equivalence.parity > docs/parity.md
+"""
+
+import jax
+import numpy as np
+import torch
+
+from functional_optim.testing.snapshot import gaps, pairs
+from tests.equivalence.lockstep import CASES, Lockstep, iterations
+from tests.schedulers import cases as schedulers
+
+STEPS = 100
+INTRODUCTION = f"""\
+# What matches PyTorch
+
+`python -m tests.equivalence.parity > docs/parity.md` wrote this page, with torch {torch.__version__} and jax
+{jax.__version__} on a CPU.
+
+An optimizer's row is the largest distance in any parameter or slot over {STEPS} steps, for each configuration in
+the test suite. Both sides get the same gradients, which are often absent and sometimes zero. A scheduler's row is
+the largest distance in the learning rates, momenta and parameters of two groups. Distances are relative for values
+above 1. The tests hold float64 to the tolerance shown, and float32 to 8 roundings for each operation so far.
+
+| torch | here | float64 | tolerance | float32 |
+| --- | --- | --- | --- | --- |"""
+NOTES = """\
+| `SparseAdam` | not offered: gradients here are dense | | | |
+| `LBFGS` | not offered: see `optax.lbfgs` | | | |
+
+- Muon orthogonalises in bfloat16, in torch and here, so another order of summation can tip a rounding. Its momentum
+  buffer is held to 1e-12.
+- torch keeps NAdam's `mu_product` and ASGD's `eta` and `mu` in its default dtype. The float64 figures are under
+  `torch.set_default_dtype(torch.float64)`.
+- Apex needs CUDA, so `fo.fused_adam` is checked against torch's Adam and AdamW where they agree, and against worked
+  values elsewhere."""
+
+
+def largest_distance(case, dtype):
+    run, largest = Lockstep(case, dtype, flags=True), 0.0
+    for operation in iterations(STEPS):
+        for pair in pairs(*run.run([operation]).snapshots()):
+            largest = max(
+                largest, np.max(gaps(pair.found, pair.expected) / np.maximum(np.abs(pair.expected), 1))
+            )
+    return largest
+
+
+def main():
+    jax.config.update("jax_enable_x64", True)
+    print(INTRODUCTION)
+    for name in dict.fromkeys(case.name for case in CASES):
+        cases = [case for case in CASES if case.name == name]
+        double = max(largest_distance(case, np.float64) for case in cases)
+        with jax.enable_x64(False):
+            single = max(largest_distance(case, np.float32) for case in cases)
+        bound = "`lr / 32` a step" if name == "Muon" else "1e-12"
+        print(f"| `{name}` | `fo.{name.lower()}` | {double:.0e} | {bound} | {single:.0e} |")
+    for case in schedulers.CASES:
+        print(
+            f"| `{case.name}` | `fo.schedulers.{case.name}` | {schedulers.largest_difference(case):.0e} | 1e-12 | |"
+        )
+    print(NOTES)
+
+
+if __name__ == "__main__":
+    main()
