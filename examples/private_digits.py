@@ -87,7 +87,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, help="repeats a run; noise from a known seed protects nothing")
     args = parser.parse_args()
     if args.seed is None:
-        key = jax.random.wrap_key_data(np.frombuffer(secrets.token_bytes(8), np.uint32))
+        key = jax.random.wrap_key_data(jnp.frombuffer(secrets.token_bytes(8), np.uint32))
     else:
         key = jax.random.key(args.seed)
     x, x_test, y, y_test = train_test_split(*load_digits(return_X_y=True), test_size=0.2, random_state=0)

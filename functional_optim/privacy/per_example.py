@@ -89,7 +89,7 @@ class PerExample(Maybe):
         vars(self).update(parts=tuple(parts), shape=shape, present=True)
 
     @property
-    def value(self) -> jax.Array:
+    def value(self) -> jax.Array:  # type: ignore[misc]
         """The unclipped gradients, with the examples along the first axis. Padding has zeros."""
         return jnp.concatenate([part.dense(self.shape) for part in self.parts])
 

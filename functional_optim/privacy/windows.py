@@ -12,7 +12,6 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn
 
 Options: TypeAlias = dict[str, Any]
 Shape: TypeAlias = tuple[int, ...]
@@ -22,7 +21,7 @@ _CHUNK = 32
 _FEW_CHANNELS = 4  # too few to fill a vector register
 
 
-def _pad(x: jax.Array, config: Sequence[tuple[int, int, int]], value: float = 0) -> jax.Array:
+def _pad(x: jax.Array, config: Sequence[Any], value: float = 0) -> jax.Array:
     return jax.lax.pad(x, jnp.asarray(value, x.dtype), config)
 
 
@@ -167,9 +166,10 @@ def _in_any_layout(function: Callable[..., jax.Array]) -> Callable[..., jax.Arra
 _STRIDED, _TRANSPOSED, _PATCHES = map(_in_any_layout, (_strided, _transposed, _patches))
 
 
-def equivalent(eqn: JaxprEqn, per_example: Sequence[bool]) -> Callable[..., jax.Array] | None:
+def equivalent(eqn: Any, per_example: Sequence[bool]) -> Callable[..., jax.Array] | None:
     """A faster function for `eqn`, if there is one. `per_example` says which inputs depend on the example."""
-    options, choice = eqn.params, None
+    options = eqn.params
+    choice: Callable[..., jax.Array] | None = None
     if eqn.primitive.name == "select_and_scatter_add":
         if options["select_prim"] is jax.lax.ge_p and math.prod(options["window_dimensions"]) <= _MOST_POOLED:
             choice = _unpool
