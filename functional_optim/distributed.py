@@ -109,13 +109,14 @@ def _placement(path: str, leaf: Any, mesh: Any) -> NamedSharding:
 
 def _split(sharding: NamedSharding, shape: tuple[int, ...], axes: Sequence[Hashable]) -> NamedSharding:
     """Adds each of `axes` that `sharding` does not use to the first dimension that has room for it."""
-    sizes = sharding.mesh.shape
+    sizes, explicit = sharding.mesh.shape, sharding.mesh.explicit_axes
     spec = [() if entry is None else _names(entry) for entry in sharding.spec]
     spec += [()] * (len(shape) - len(spec))
     for axis in axes:
         room = [i for i, n in enumerate(shape) if n % math.prod(sizes[a] for a in (*spec[i], axis)) == 0]
         if room and not any(axis in entry for entry in spec):
-            spec[room[0]] += (axis,)
+            # Within a dimension, JAX keeps explicit axes outside automatic ones.
+            spec[room[0]] = tuple(sorted((*spec[room[0]], axis), key=lambda a: a not in explicit))
     while spec and not spec[-1]:
         spec.pop()
     return NamedSharding(sharding.mesh, jax.P(*(entry or None for entry in spec)))

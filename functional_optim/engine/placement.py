@@ -27,10 +27,13 @@ def _lower(ctx: Any, *args: Any) -> list[Any]:
     arrays = _arrays(*args)
     several = getattr(ctx.module_context.axis_context, "num_devices", 1) > 1
     if several and getattr(jax.config, "jax_use_shardy_partitioner", True):
-        for pair in zip(arrays, args[len(arrays) :], strict=True):
-            group = next(_group_ids)
-            for value in pair:
-                sdy.sharding_group(value, group)
+        for array, model, aval in zip(arrays, args[len(arrays) :], ctx.avals_in[len(arrays) :], strict=True):
+            if array.type.shape == model.type.shape and (
+                aval.sharding.mesh.empty or aval.sharding.mesh.auto_axes
+            ):
+                group = next(_group_ids)
+                sdy.sharding_group(array, group)
+                sdy.sharding_group(model, group)
     return arrays
 
 
@@ -71,24 +74,30 @@ def keep_shardings(arrays: PyTree, models: PyTree) -> PyTree:
     """
     leaves, treedef = jax.tree.flatten(arrays)
     others = jax.tree.leaves(models)
-    automatic = []
+    pairs = []
     for i, model in enumerate(others):
-        if not isinstance(model, jax.core.Tracer) or model.shape != leaves[i].shape:
+        if not isinstance(model, jax.core.Tracer):
             continue
-        leaves[i] = resharded_like(leaves[i], model)
-        if (mesh := jax.typeof(model).sharding.mesh).empty or mesh.auto_axes:
-            automatic.append(i)
-    if automatic:
-        tied = _alike_p.bind(*(leaves[i] for i in automatic), *(others[i] for i in automatic))
-        for i, array in zip(automatic, tied, strict=True):
+        if model.shape == leaves[i].shape:
+            leaves[i] = resharded_like(leaves[i], model)
+        # Even where no sharding is passed on, this keeps jit from dropping a model whose values are not
+        # read, and with it the devices to run on.
+        if (mesh := jax.typeof(model).sharding.mesh).empty or not mesh.are_all_axes_manual:
+            pairs.append(i)
+    if pairs:
+        tied = _alike_p.bind(*(leaves[i] for i in pairs), *(others[i] for i in pairs))
+        for i, array in zip(pairs, tied, strict=True):
             leaves[i] = array
     return jax.tree.unflatten(treedef, leaves)
 
 
 def replicated_beside(tree: PyTree, params: Sequence[Any]) -> PyTree:
-    """Replicates small arrays over the devices of concrete parameters, where a step would leave them."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in (*params, *jax.tree.leaves(tree))):
-        return tree
+    """Replicates small arrays over the devices of the parameters, where a step would leave them."""
+    leaves, treedef = jax.tree.flatten(tree)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in (*params, *leaves)):
+        if params and leaves:  # one tie is enough for jit to run on the parameters' devices
+            leaves[0] = keep_shardings(leaves[0], params[0])
+        return jax.tree.unflatten(treedef, leaves)
     for param in params:
         if isinstance(param, jax.Array) and param.committed:
             sharding = param.sharding

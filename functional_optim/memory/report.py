@@ -114,7 +114,8 @@ def _buffers(traced: Any, compiled: Any, given: Sequence[Any]) -> tuple[Any, Any
         return Buffer(name, shape, dtype, size, var, donated)
 
     jaxpr = traced.jaxpr.jaxpr
-    infos, in_tree = jax.tree.flatten(traced.args_info)
+    in_tree: Any = jax.tree.structure(traced.args_info)
+    infos = jax.tree.leaves(traced.args_info)
     names = jaxpr.debug_info.arg_names or [""] * len(infos)
     # The program drops an argument that it does not read, but the caller still holds it.
     supply = (leaf for leaf in jax.tree.leaves(given) if hasattr(leaf, "shape"))
@@ -124,7 +125,7 @@ def _buffers(traced: Any, compiled: Any, given: Sequence[Any]) -> tuple[Any, Any
     ):
         original = next((leaf for leaf in supply if leaf.shape), None) if var.aval.shape else None
         inputs.append(buffer(name, var, sharding or getattr(original, "sharding", None), info.donated))
-    out_tree = jax.tree.structure(traced.out_info)
+    out_tree: Any = jax.tree.structure(traced.out_info)
     shardings = out_tree.flatten_up_to(compiled.output_shardings)
     outputs = [buffer("", *pair) for pair in zip(jaxpr.outvars, shardings, strict=True)]
     return in_tree.unflatten(inputs), out_tree.unflatten(outputs)
@@ -138,9 +139,10 @@ def _advice(roles: Roles, reused: int) -> Iterable[str]:
     if not roles.trains:
         return
     if roles.gradients_out:
+        size = _readable(_bytes(roles.gradients_out))
         source = f" in {_names(roles.gradients_in)}" if roles.gradients_in else ""
         yield (
-            f"{_readable(_bytes(roles.gradients_out))} of gradient buffers are carried between steps{source}. "
+            f"{size} of gradient buffers are carried between steps{source}. "
             "Unless they are being accumulated, return none: fo.zero_grad(grads) gives None for each."
         )
     # A GradScaler's state is eight bytes, which are not worth a warning.

@@ -113,14 +113,19 @@ def _trained_by(state: State, part: Part) -> bool:
     return True
 
 
-def _parameters(arguments: Sequence[PyTree], states: Sequence[Part]) -> list[Part]:
+def _parameters(arguments: Sequence[PyTree], states: Sequence[Part], results: PyTree) -> list[Part]:
     """For each `fo.State`, the tree that it was made for. Failing that, the likeliest tree by its name."""
+    returned = {buffer.shape for buffer in jax.tree.leaves(results)}
+
+    def doubt(part: Part) -> tuple[bool, bool]:
+        named = re.search(r"(?<!\w)(params?|model)\b", part.name)
+        return not named, any(buffer.shape not in returned for buffer in part.buffers)
 
     def likeliest(wanted: Callable[[Part], bool]) -> list[Part]:
         parts = [
             part for part in _find(arguments, wanted, [*states, *found]) if not _GRADIENT.search(part.name)
         ]
-        return sorted(parts, key=lambda part: not re.search(r"(?<!\w)(params?|model)\b", part.name))[:1]
+        return sorted(parts, key=doubt)[:1]
 
     found: list[Part] = []
     for part in _find([state.tree for state in states], lambda part: isinstance(part.tree, State)):
@@ -149,7 +154,7 @@ def roles_of(jaxpr: Any, arguments: Sequence[PyTree], results: PyTree) -> Roles:
     and yet has no effect on the update, like a moving average.
     """
     states, new_states = _find(arguments, _is_state), _find([results], _is_state)
-    parameters = _parameters(arguments, states)
+    parameters = _parameters(arguments, states, results)
     layouts = [_shapes(part.tree) or {} for part in parameters]
 
     def mirrors(part: Part) -> bool:

@@ -24,7 +24,12 @@ from functional_optim.schedulers.arithmetic import call, cosine_rise, power, rea
 from functional_optim.schedulers.curve import Curve, Values, select
 
 _EACH = ForEachGroup(scalar(NON_NEGATIVE))
-_SHARED = {"max_lr": _EACH, "cycle_momentum": boolean, "base_momentum": _EACH, "max_momentum": _EACH}
+_SHARED: dict[str, Domain] = {
+    "max_lr": _EACH,
+    "cycle_momentum": boolean,
+    "base_momentum": _EACH,
+    "max_momentum": _EACH,
+}
 
 
 class _Cycle(Curve):

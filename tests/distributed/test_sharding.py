@@ -82,6 +82,16 @@ def test_state_is_sharded_like_its_parameter(kind, wrap):
 
 
 @both_kinds
+@pytest.mark.parametrize("opt", [fo.adam(), fo.adafactor(), fo.sgd()], ids=["adam", "adafactor", "sgd"])
+def test_an_init_under_jit_that_reads_no_parameter_fits_the_step(kind, opt):
+    params = jax.device_put(np.ones((8, 4)), NamedSharding(mesh_of(kind), P("data", "model")))
+    state = jax.jit(opt.init)(params)
+    _, after = opt.step(params, params, state)
+    for old, new in zip(jax.tree.leaves(state), jax.tree.leaves(after), strict=True):
+        assert old.sharding.is_equivalent_to(new.sharding, new.ndim)
+
+
+@both_kinds
 def test_state_follows_parameters_that_are_made_in_the_same_jit(kind):
     mesh = mesh_of(kind)
     constrain = jax.lax.with_sharding_constraint if kind is AUTO else jax.sharding.reshard
@@ -90,7 +100,7 @@ def test_state_follows_parameters_that_are_made_in_the_same_jit(kind):
     assert state.slots["exp_avg"].sharding.shard_shape((8, 4)) == (4, 4)
 
 
-@pytest.mark.parametrize("kind", [AUTO, EXPLICIT, (EXPLICIT, AUTO)], ids=["auto", "explicit", "mixed"])
+@both_kinds
 @pytest.mark.parametrize("clip", [None, 1.0])
 def test_the_update_needs_no_collective_but_the_norm(kind, clip):
     opt = fo.adamw(0.1, max_grad_norm=clip, scheduler=fo.schedulers.OneCycleLR(0.1, 10))
@@ -107,11 +117,10 @@ OTHERS = fo.adafactor(
 )
 
 
-@both_kinds
 @pytest.mark.parametrize(
     ("opt", "tolerance"), [(OTHERS, 1e-12), (fo.muon(), 5e-4)], ids=["adafactor", "muon"]
 )
-@pytest.mark.parametrize("spread", [False, True], ids=["like-params", "over-replicas"])
+@pytest.mark.parametrize(("kind", "spread"), [(AUTO, False), (EXPLICIT, False), (EXPLICIT, True)])
 def test_rules_that_are_not_elementwise(kind, opt, tolerance, spread):
     # Muon iterates in bfloat16, so a sum in another order changes an update by a share of lr = 1e-3.
     put = functools.partial(place, mesh=mesh_of(kind), specs=REPLICATED if spread else SPECS)

@@ -106,6 +106,14 @@ def test_copies_of_the_weights_are_not_gradients():
     assert (report.gradients, report.other_inputs, report.warnings) == (0, 2 * SIZE + nbytes(BATCH), ())
 
 
+def test_one_bare_array_of_parameters_after_the_batch():
+    def step(x, w, state):
+        return OPT.step(w, fo.grad(lambda w: jnp.sum(x @ w))(w), state)
+
+    report = report_on(step, BATCH, PARAMS["first"], state_of(PARAMS["first"]), donate_argnums=(1, 2))
+    assert (report.parameters, report.warnings) == (SIZE // 2, ())
+
+
 def test_static_and_keyword_arguments_with_a_scaler_and_a_key():
     scaler = fo.GradScaler()
 

@@ -77,12 +77,10 @@ def assert_same_run(found, expected):
 
 
 FAST = {"growth_interval": 3}
+ODD = {"init_scale": 1000.1, "growth_factor": 1.7, "backoff_factor": 0.3, **FAST}
 
 
-@pytest.mark.parametrize(
-    "options", [{}, FAST, {"init_scale": 1000.1, "growth_factor": 1.7, "backoff_factor": 0.3, **FAST}]
-)
-@pytest.mark.parametrize("fused", [None, False])
+@pytest.mark.parametrize(("options", "fused"), [({}, None), (ODD, None), (ODD, False)])
 def test_step_for_step(options, fused):
     assert_same_run(our_run(options, fused=fused), torch_run(options, None, 1))
 

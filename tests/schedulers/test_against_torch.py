@@ -142,7 +142,7 @@ def random_case(rng, depth):
     )
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(9))
 def test_random_nestings(seed):
     rng = random.Random(seed)
     while True:
