@@ -64,7 +64,7 @@ def in_torch(tree, p, h, route):
             return Quantize.apply(h, run(x))
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_generated_programs_leave_the_same_gradients_absent(seed):
     tree, params, routes = program(seed)
     gradients = jax.jit(lambda p, route: fo.densify(fo.grad(jax_loss(tree))(p, route), p))

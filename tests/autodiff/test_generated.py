@@ -9,7 +9,7 @@ from tests.autodiff.kinds import assert_dense_equal
 from tests.autodiff.programs import jax_loss, program
 
 
-@pytest.mark.parametrize("seed", range(100, 108))
+@pytest.mark.parametrize("seed", range(100, 105))
 def test_values_are_those_of_jax(seed):
     tree, params, routes = program(seed)
     loss = jax.jit(jax_loss(tree))

@@ -4,6 +4,8 @@ Each function takes an optax transformation and returns the final parameters und
 weights laid out as PyTorch has them.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,9 +27,6 @@ START = {
 }
 TASKS = [0, 0, 1, 0, 0, 0, 1, 0]
 BATCHES = [(_rng.normal(size=(5, 3)), _rng.normal(size=(5, 1)), task) for task in TASKS]
-COUNTS = {
-    path: {"trunk": 8, "heads.0": 6, "heads.1": 2, "heads.2": 0}[path.rpartition(".")[0]] for path in START
-}
 
 
 def grouped_adamw():
@@ -191,6 +190,11 @@ def train_equinox(tx):
 
 
 FRAMEWORKS = {"nnx": train_nnx, "nnx state": train_nnx_state, "linen": train_linen, "equinox": train_equinox}
+
+
+@functools.cache
+def trained_in(framework):
+    return FRAMEWORKS[framework](grouped_adamw())
 
 
 def assert_same_parameters(found, expected):

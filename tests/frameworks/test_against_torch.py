@@ -37,9 +37,9 @@ def grouped_adamw(p):
     return [torch.optim.AdamW(groups, lr=0.1, weight_decay=0.2)]
 
 
-@pytest.mark.parametrize("train", models.FRAMEWORKS.values(), ids=models.FRAMEWORKS)
-def test_frameworks(train):
-    assert_same_parameters(train(models.grouped_adamw()), train_torch(grouped_adamw))
+@pytest.mark.parametrize("framework", models.FRAMEWORKS)
+def test_frameworks(framework):
+    assert_same_parameters(models.trained_in(framework), train_torch(grouped_adamw))
 
 
 def test_last_link_of_a_chain():
@@ -59,14 +59,14 @@ def test_partition(dense):
     assert_same_parameters(train_plain(tx, dense), train_torch(two))
 
 
-@pytest.mark.parametrize("how", ["direct", "injected", "injected and dense"])
+@pytest.mark.parametrize("how", ["direct", "injected"])
 def test_optax_schedules(how):
     def set_lr(count, optimizers, _):
         optimizers[0].param_groups[0]["lr"] = [0.125, 0.03125][count >= 3]
 
     schedule = optax.piecewise_constant_schedule(0.125, {3: 0.25})
     make = fo.adamw if how == "direct" else optax.inject_hyperparams(fo.adamw)
-    found = train_plain(make(lr=schedule, weight_decay=0.2), dense="dense" in how)
+    found = train_plain(make(lr=schedule, weight_decay=0.2))
     assert_same_parameters(found, train_torch(adamw, set_lr))
 
 

@@ -20,9 +20,9 @@ def mesh():
     )
 
 
-@pytest.mark.parametrize("train", models.FRAMEWORKS.values(), ids=models.FRAMEWORKS)
-def test_the_same_patterns_give_the_same_run(train, expected):
-    assert_same_parameters(train(models.grouped_adamw()), expected)
+@pytest.mark.parametrize("framework", models.FRAMEWORKS)
+def test_the_same_patterns_give_the_same_run(framework, expected):
+    assert_same_parameters(models.trained_in(framework), expected)
 
 
 def test_a_sharded_nnx_model(expected):
@@ -30,6 +30,16 @@ def test_a_sharded_nnx_model(expected):
         found = models.train_nnx(models.grouped_adamw(), out_sharding=(None, "model"))
     assert found["trunk.weight"].sharding.shard_shape((4, 3)) == (1, 3)
     assert_same_parameters(found, expected)
+
+
+def test_factored_moments_do_not_inherit_a_sharding_that_they_cannot_have():
+    specs = linen.get_partition_spec(jax.eval_shape(lambda: models.linen_state(fo.adafactor())))
+    assert specs.opt_state.slots["col_var"]["trunk"]["kernel"] == jax.P()
+    with jax.set_mesh(mesh()):
+        model = models.NnxModel(out_sharding=(None, "model"))
+        optimizer = nnx.Optimizer(model, fo.adafactor(), wrt=nnx.Param)
+        models.nnx_step(model, optimizer, BATCHES[0])
+    assert optimizer.opt_state.slots["row_var"]["trunk"]["kernel"][...].all()
 
 
 def test_the_state_inside_nnx_optimizer_can_be_read():

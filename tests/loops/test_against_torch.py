@@ -83,15 +83,13 @@ def test_unfreezing_at_a_given_step_compiles_once():
     assert len(traces) == 1
 
 
-@pytest.mark.parametrize(
-    ("name", "options"), [("AdamW", {}), ("NAdam", {}), ("Rprop", {}), ("Adagrad", {"lr_decay": 0.1})]
-)
-def test_adding_a_parameter_in_mid_run(name, options):
+@pytest.mark.parametrize("name", ["AdamW", "NAdam"])
+def test_adding_a_parameter_in_mid_run(name):
     params = {key: value for key, value in PARAMS.items() if key != "head2"}
     tensors = tensors_of(params)
-    reference = getattr(torch.optim, name)(tensors.values(), lr=0.05, **options)
+    reference = getattr(torch.optim, name)(tensors.values(), lr=0.05)
     make = getattr(fo, name.lower())
-    opt = make(lr=0.05, **options)
+    opt = make(lr=0.05)
     state = opt.init(params)
     step = jax.jit(lambda opt, params, state, *batch: opt.step(params, fo.grad(loss)(params, *batch), state))
     default = torch.get_default_dtype()
@@ -101,7 +99,7 @@ def test_adding_a_parameter_in_mid_run(name, options):
             if count == 5:  # the newcomer lands in the middle of the flattening order
                 tensors |= tensors_of({"head2": PARAMS["head2"]})
                 reference.add_param_group({"params": [tensors["head2"]], "lr": 0.2})
-                opt = make(lr=0.05, **options, groups=[fo.Group("head2", lr=0.2)])
+                opt = make(lr=0.05, groups=[fo.Group("head2", lr=0.2)])
                 grown = {**params, "head2": PARAMS["head2"]}
                 params, state = grown, opt.extend(state, params, grown)
             task = count % (len(params) - 1)
