@@ -88,8 +88,8 @@ class PerExample(Maybe):
     def __init__(self, parts: Sequence[Rows], shape: tuple[int, ...]) -> None:
         vars(self).update(parts=tuple(parts), shape=shape, present=True)
 
-    @property
-    def value(self) -> jax.Array:  # type: ignore[misc]
+    @property  # type: ignore[misc]
+    def value(self) -> jax.Array:
         """The unclipped gradients, with the examples along the first axis. Padding has zeros."""
         return jnp.concatenate([part.dense(self.shape) for part in self.parts])
 
