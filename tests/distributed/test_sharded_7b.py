@@ -1,6 +1,7 @@
 """The 7B model's sharded step, compiled for eight H100s. No GPU is needed."""
 
 import importlib.util
+import os
 import re
 import shutil
 
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.h100
 def test_each_device_holds_an_eighth_and_the_update_exchanges_only_the_norm():
     if importlib.util.find_spec("jax_cuda13_plugin") is None or shutil.which("nvcc") is None:
         missing("The cuda-compile extra, or nvcc,")
-    output = run_python("-m", "benchmarks.sharded_7b", "--layout", "sharded")
+    output = run_python("-m", "benchmarks.sharded_7b", "--layout", "sharded", env=dict(os.environ))
     count = int(re.search(r"([\d,]+) parameters", output)[1].replace(",", ""))
     gibibytes = {name: float(size) for name, size in re.findall(r"  (\w[\w ]*?) +([\d.]+) GiB", output)}
     assert gibibytes["optimizer state"] == pytest.approx(12 * count / 8 / 2**30, rel=0.01)
