@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the GPU
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # silences the profiler that counts torch's bytes
 
 import jax
 import jax.numpy as jnp
@@ -104,23 +105,24 @@ def _update(rounds: int) -> None:
     report("update and apply_updates, GPT-2 small", contenders, rounds, 28 * _size(shapes))
 
 
-def _compile_seconds(opt: Any, step: Callable[..., Any], leaves: int) -> float:
-    params = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in small_leaves(leaves)]
-    state = jax.eval_shape(opt.init, params)
-    jax.clear_caches()
-    start = time.perf_counter()
-    jax.jit(step, donate_argnums=0).lower((params, state), params).compile()
-    return time.perf_counter() - start
-
-
 def _compiling(_: int) -> None:
     opt, peer = fo.adamw(), optax_adamw()
-    print("\n### Trace and compile, small leaves\n\n| | leaves | s | ms a leaf |\n| --- | --- | --- | --- |")
-    runs = [("optax", peer, optax_step(peer), 1000)]
-    runs += [("fo.adamw", opt, lambda c, g: opt.step(c[0], g, c[1]), n) for n in (1000, 3000, 10_000)]
+    runs: list[tuple[str, Any, Callable[..., Any], int]] = [("optax", peer, optax_step(peer), 1000)]
+    for leaves in (1000, 3000, 10_000):
+        runs.append(("fo.adamw", opt, lambda carry, grads: opt.step(carry[0], grads, carry[1]), leaves))
+        runs.append(("returning the arguments", opt, lambda carry, _: carry, leaves))
+    print(f"\n### Compiling, small leaves\n\n| | leaves | trace and lower, s | XLA, s |\n|{' --- |' * 4}")
     for name, transformation, step, leaves in runs:
-        seconds = _compile_seconds(transformation, step, leaves)
-        print(f"| {name} | {leaves} | {seconds:.1f} | {seconds / leaves * 1e3:.2f} |", flush=True)
+        params = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in small_leaves(leaves)]
+        state = jax.eval_shape(transformation.init, params)
+        jax.clear_caches()
+        start = time.perf_counter()
+        lowered = jax.jit(step, donate_argnums=0, keep_unused=True).lower((params, state), params)
+        middle = time.perf_counter()
+        lowered.compile()
+        print(
+            f"| {name} | {leaves} | {middle - start:.1f} | {time.perf_counter() - middle:.1f} |", flush=True
+        )
 
 
 def _whole_step(title: str, model: training.Model, rounds: int) -> None:
@@ -161,8 +163,9 @@ def main() -> None:
     if jax.default_backend() == "gpu" and not torch.cuda.is_available():
         parser.error("JAX has a GPU but torch has none; install torch's CUDA build, or set JAX_PLATFORMS=cpu")
     print(
-        f"{jax.devices()[0].device_kind}, {os.cpu_count()} CPU cores; jax {jax.__version__}, optax {optax.__version__}, "
-        f"torch {torch.__version__}; path: {fo.adamw().active_path()} (CPU kernel: {fo.kernel_status().detail})"
+        f"{jax.devices()[0].device_kind}, {os.cpu_count()} CPU cores; jax {jax.__version__}, "
+        f"optax {optax.__version__}, torch {torch.__version__}; "
+        f"path: {fo.adamw().active_path()} (CPU kernel: {fo.kernel_status().detail})"
     )
     for name in args.cases:
         if name not in args.without:

@@ -39,7 +39,7 @@ def jitted(step: Callable[..., Any], carry: Any, *inputs: Any, steps: int = 1) -
 
 
 def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, float]:
-    """Returns the median seconds a step. Contenders take turns, so that the machine's drift hits all alike."""
+    """Returns the median seconds a step. Contenders take turns, so that drift hits all alike."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, contender in contenders.items():
@@ -56,9 +56,8 @@ def report(
     """Races the contenders and prints a table. The first is ours; GB/s counts `useful_bytes` for each."""
     seconds = race(contenders, rounds)
     ours = next(iter(seconds.values()))
-    print(
-        f"\n### {title}\n\n| | ms a step | ours / this | GB/s | compile, s | temporaries, MB |\n|{' --- |' * 6}"
-    )
+    print(f"\n### {title}\n")
+    print(f"| | ms a step | ours / this | GB/s | compile, s | temporaries, MB |\n|{' --- |' * 6}")
     for name, contender in contenders.items():
         cells = [
             name,

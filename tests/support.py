@@ -38,7 +38,8 @@ def assert_same_bits(found, expected):
 
 def run_python(*args, cwd=ROOT, env=None, timeout=300):
     """Runs a fresh interpreter that can import the checkout, and returns what it printed."""
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": path, **(env or {})}
     command = [sys.executable, *map(str, args)]
     result = subprocess.run(
         command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=timeout

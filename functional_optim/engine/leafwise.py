@@ -136,8 +136,10 @@ def update_group(
                 new_params[i], new_slots[i] = one_leaf(guard if guarded[i] else None, *own, *leaf)
         return new_params, new_slots
 
-    def in_kernel(arrays: Any, shared: Shared, *leaves: Any) -> Any:
-        return cpu.adam(joined(arrays), *shared, rows, *leaves)
+    def on_cpu(arrays: Any, shared: Shared, params: Any, grads: Any, slots: Any, *, order: Any) -> Any:
+        if not kernel:
+            return in_xla("branch", False, arrays, shared, params, grads, slots)
+        return cpu.adam(joined(arrays), *shared, rows, params, grads, slots, order=order[3])
 
     # A select fuses into one pass on an accelerator, where a branch can wait for the host. On the CPU a
     # select copies the state, and a branch works in place.
@@ -146,7 +148,7 @@ def update_group(
         like=(work.params, work.slots),
         portable=functools.partial(in_xla, "select", False),
         accelerator=functools.partial(in_xla, "select", True),
-        cpu=in_kernel if kernel else functools.partial(in_xla, "branch", False),
+        cpu=on_cpu,
     )
 
 
@@ -154,8 +156,8 @@ def _kernel_batches(params: Sequence[jax.Array], slots: Sequence[Slots]) -> Iter
     """Splits the leaves into batches of one shape, each small enough for one GPU kernel.
 
     XLA merges updates that read the same vectors until a kernel has 96 operands and results. If it stops in
-    the middle of a leaf, that leaf is read twice and copied. So each batch reads the vectors through a barrier
-    of its own.
+    the middle of a leaf, that leaf is read twice and copied. So each batch reads the vectors through a
+    barrier of its own.
     """
     alike = collections.defaultdict(list)
     for i, param in enumerate(params):

@@ -240,7 +240,7 @@ def _member(group: Group, rest: Member) -> Member:
         if config != Config((rest,)):
             raise ValueError(
                 f"In the group {group.pattern!r}: the optimizer is {group.optimizer!r}; expected only a "
-                "rule's own options. Give groups, the scheduler, clipping and the like to the outer optimizer."
+                "rule's own options. Give groups, the scheduler, clipping and the rest to the outer one."
             )
     return Member.checked(group.pattern, rest.rule, rest.options, group.options)
 
@@ -261,7 +261,8 @@ def _check_fused(config: Config) -> None:
         raise RuntimeError(f"fused=True, but {type(rule).__name__} has no one-pass path here: {reason}.")
 
 
-@functools.partial(jax.jit, static_argnums=4, inline=True)
+# Inlined while tracing, so that the CPU kernel sees in which order the caller computes the gradients.
+@functools.partial(jax.jit, static_argnums=4, inline=jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True)
 def _step(
     opt: Optimizer, params: PyTree, grads: PyTree, state: State, as_updates: bool
 ) -> tuple[PyTree, State]:

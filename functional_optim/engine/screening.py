@@ -42,7 +42,7 @@ def screen(
         (list(grads), present, unscale),
         like=(jnp.zeros((), dtype), jnp.ones((), bool)),
         portable=functools.partial(in_xla, together=1),
-        cpu=functools.partial(cpu.norms, dtype=dtype) if kernel else None,
+        cpu=(lambda grads, flags, factor, order: cpu.norms(grads, flags, factor, dtype)) if kernel else None,
         accelerator=functools.partial(in_xla, together=_LEAVES_PER_REDUCTION),
     )
     scale = unscale

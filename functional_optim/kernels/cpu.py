@@ -59,10 +59,11 @@ def supports(array: jax.Array) -> bool:
     return array.dtype.name in _DTYPES
 
 
-def _calls(arrays: Sequence[jax.Array], kinds: Sequence[Any]) -> Iterator[list[int]]:
-    """Splits the leaves into calls, each of one kind."""
+def _calls(arrays: Sequence[jax.Array], kinds: Sequence[Any], order: Sequence[int]) -> Iterator[list[int]]:
+    """Splits the leaves into calls, each of one kind, in the order in which their gradients are computed."""
     filling: dict[Any, list[int]] = {}
-    for index, kind in enumerate(kinds):
+    for index in sorted(range(len(arrays)), key=order.__getitem__):
+        kind = kinds[index]
         call = filling.setdefault(kind, [])
         call.append(index)
         if len(call) == _LEAVES_PER_CALL or sum(arrays[i].size for i in call) >= _ELEMENTS_PER_CALL:
@@ -84,8 +85,12 @@ def adam(
     params: Sequence[jax.Array],
     grads: Sequence[jax.Array],
     slots: Sequence[dict[str, jax.Array]],
+    order: Sequence[int],
 ) -> tuple[list[jax.Array], list[dict[str, jax.Array]]]:
-    """Updates the leaves in place and in one pass. `rows` are their places in `go` and the other vectors."""
+    """Updates the leaves in place and in one pass.
+
+    `rows` are the leaves' places in `go` and the other vectors, and `order` their gradients' in the program.
+    """
     values = {
         **values,
         "scale": (-1.0 if values.get("maximize") else 1.0) * (1.0 if scale is None else scale),
@@ -94,7 +99,11 @@ def adam(
     seeds = jnp.zeros(go.shape, jnp.uint32) if seeds is None else seeds
     kinds = [tuple(name for name in _SLOTS if name in leaf) for leaf in slots]
     new_params, new_slots = list(params), list(slots)
-    for call in _calls(params, kinds):
+    calls = sorted(_calls(params, kinds, order), key=lambda call: order[call[-1]])
+    for call, following in zip(calls, [*calls[1:], calls[-1]], strict=True):
+        # The backward pass still reads a weight after it has computed that weight's gradient, and XLA copies
+        # the weight unless the call provably comes later. So the call also takes a later gradient, unread.
+        later = [grads[following[-1]]] if order[following[-1]] > order[call[-1]] else []
         names = kinds[call[0]]
         written = [array for i in call for array in (params[i], *(slots[i][name] for name in names))]
         read = [table, go, seeds, *(_readable(grads[i], params[i]) for i in call)]
@@ -105,6 +114,7 @@ def adam(
         )(
             *read,
             *written,
+            *later,
             rows=np.array([rows[i] for i in call], np.int32),
             amsgrad="max_exp_avg_sq" in names,
             master="master" in names,

@@ -18,10 +18,11 @@ INTRODUCTION = f"""\
 `python -m tests.equivalence.parity > docs/parity.md` wrote this page, with torch {torch.__version__} and jax
 {jax.__version__} on a CPU.
 
-An optimizer's row is the largest distance in any parameter or slot over {STEPS} steps, for each configuration in
-the test suite. Both sides get the same gradients, which are often absent and sometimes zero. A scheduler's row is
-the largest distance in the learning rates, momenta and parameters of two groups. Distances are relative for values
-above 1. The tests hold float64 to the tolerance shown, and float32 to 8 roundings for each operation so far.
+An optimizer's row is the largest distance in any parameter or slot over {STEPS} steps, across the test
+suite's configurations. Both sides get the same gradients, which are often absent and sometimes zero. A
+scheduler's row is the largest distance in the learning rates, momenta and parameters of two groups. Distances
+are relative for values above 1. The tests hold float64 to the tolerance shown, and float32 to 8 roundings for
+each operation so far.
 
 | torch | here | float64 | tolerance | float32 |
 | --- | --- | --- | --- | --- |"""
@@ -29,12 +30,12 @@ NOTES = """\
 | `SparseAdam` | not offered: gradients here are dense | | | |
 | `LBFGS` | not offered: see `optax.lbfgs` | | | |
 
-- Muon orthogonalises in bfloat16, in torch and here, so another order of summation can tip a rounding. Its momentum
-  buffer is held to 1e-12.
-- torch keeps NAdam's `mu_product` and ASGD's `eta` and `mu` in its default dtype. The float64 figures are under
-  `torch.set_default_dtype(torch.float64)`.
-- Apex needs CUDA, so `fo.fused_adam` is checked against torch's Adam and AdamW where they agree, and against worked
-  values elsewhere."""
+- Muon orthogonalises in bfloat16, in torch and here, so another order of summation can tip a rounding. Its
+  momentum buffer is held to 1e-12.
+- torch keeps NAdam's `mu_product` and ASGD's `eta` and `mu` in its default dtype. The float64 figures are
+  under `torch.set_default_dtype(torch.float64)`.
+- Apex needs CUDA, so `fo.fused_adam` is checked against torch's Adam and AdamW where they agree, and
+  against worked values elsewhere."""
 
 
 def largest_distance(case, dtype):
@@ -58,9 +59,8 @@ def main():
         bound = "`lr / 32` a step" if name == "Muon" else "1e-12"
         print(f"| `{name}` | `fo.{name.lower()}` | {double:.0e} | {bound} | {single:.0e} |")
     for case in schedulers.CASES:
-        print(
-            f"| `{case.name}` | `fo.schedulers.{case.name}` | {schedulers.largest_difference(case):.0e} | 1e-12 | |"
-        )
+        distance = schedulers.largest_difference(case)
+        print(f"| `{case.name}` | `fo.schedulers.{case.name}` | {distance:.0e} | 1e-12 | |")
     print(NOTES)
 
 

@@ -31,7 +31,8 @@ def uses_kernel(function, *args, **options):
 
 
 def step_on_both_paths(params, grads, **options):
-    opts = [fo.adam(0.1, weight_decay=0.1, fused=fused, **options) for fused in (None, False)]
+    # Among so many elements an L2 penalty would cancel some gradient, and Adam magnify the rounding left.
+    opts = [fo.adamw(0.1, weight_decay=0.1, fused=fused, **options) for fused in (None, False)]
     state = opts[0].step(params, grads, opts[0].init(params))[1]
     return [opt.step(params, grads, state) for opt in opts]
 
@@ -54,9 +55,6 @@ def test_both_paths_round_alike(master_weights, moment_dtype, x32):
     ]
     params, grads = (random_like([np.empty((70, 1001), jnp.dtype(x[i])) for x in pairs], i) for i in (0, 1))
     options = {"master_weights": master_weights, "moment_dtype": moment_dtype, "amsgrad": True}
-    options["decoupled_weight_decay"] = (
-        True  # a penalty can cancel a gradient, and Adam then magnifies the rest
-    )
     for kernel, xla in zip(*map(jax.tree.leaves, step_on_both_paths(params, grads, **options)), strict=True):
         if kernel.itemsize == 2:  # XLA's fused multiply-adds tip a rare value over to its neighbour
             assert np.mean(np.asarray(kernel) != np.asarray(xla)) < 2e-3
@@ -102,6 +100,30 @@ def test_the_kernel_works_in_place():
     assert lowered.compile().memory_analysis().temp_size_in_bytes < 1 << 16
 
 
+@pytest.mark.parametrize("fused", [None, False])
+@pytest.mark.parametrize("key", ["{layer:02}.{name}", "{name}{layer}"], ids=["by layer", "by kind"])
+def test_gradients_are_freed_as_the_backward_pass_goes(key, fused, x32):
+    layers = [{name: key.format(layer=layer, name=name) for name in "wb"} for layer in range(24)]
+    shapes = {"w": (1024, 1024), "b": (1024,)}
+    params = {
+        path: jax.ShapeDtypeStruct(shapes[name], "float32")
+        for layer in layers
+        for name, path in layer.items()
+    }
+    opt = fo.adamw(fused=fused)
+
+    def loss(params, x):
+        for layer in layers:
+            x = jnp.tanh(x @ params[layer["w"]] + params[layer["b"]])
+        return jnp.mean(x * x)
+
+    step = jax.jit(lambda p, s, x: opt.step(p, fo.grad(loss)(p, x), s), donate_argnums=(0, 1))
+    batch = jax.ShapeDtypeStruct((256, 1024), "float32")
+    memory = step.lower(params, jax.eval_shape(opt.init, params), batch).compile().memory_analysis()
+    total = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    assert total + memory.temp_size_in_bytes <= 3.5 * sum(4 * param.size for param in params.values())
+
+
 def test_batched_differentiated_and_sharded_calls_fall_back():
     opt, params = fo.adamw(max_grad_norm=1.0), jnp.ones((4, 8))
 
@@ -129,7 +151,8 @@ DIGEST = """
 import hashlib, jax, jax.numpy as jnp, numpy as np, functional_optim as fo
 jax.config.update("jax_enable_x64", True)
 values = np.random.default_rng(0).standard_normal((2, 1003))
-params, grads = ([x.astype(jnp.dtype(d)) for d in ("float16", "bfloat16", "float32", "float64")] for x in values)
+dtypes = ("float16", "bfloat16", "float32", "float64")
+params, grads = ([x.astype(jnp.dtype(d)) for d in dtypes] for x in values)
 digest = hashlib.sha256()
 for options in ({}, {"master_weights": True, "moment_dtype": "bfloat16", "amsgrad": True}):
     opt = fo.adam(0.1, weight_decay=0.1, skip_nonfinite=True, fused=True, **options)

@@ -37,13 +37,13 @@ double Number(const ffi::AnyBuffer& buffer, size_t index) {
                                            : static_cast<const float*>(data)[index];
 }
 
-// `args` starts with one gradient for each row. `results` are aliased to the rest of `args`, so they already
+// `args` starts with one gradient for each row. `results` are aliased to the next `args`, so they already
 // hold each leaf's parameter and slots, and an absent leaf needs no work at all.
 ffi::Error Adam(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::Buffer<ffi::PRED> go, ffi::Buffer<ffi::U32> seeds,
                 ffi::RemainingArgs args, ffi::RemainingRets results, ffi::Span<const int32_t> rows, bool amsgrad,
                 bool master) {
   const size_t arrays = 3 + amsgrad + master;
-  if (results.size() != rows.size() * arrays || args.size() != rows.size() + results.size()) {
+  if (results.size() != rows.size() * arrays || args.size() < rows.size() + results.size()) {
     return ffi::Error::InvalidArgument("functional_optim_adam got operands that do not fit its rows");
   }
   std::vector<Leaf> leaves(rows.size());
