@@ -44,10 +44,10 @@ FO_INLINE U32 ToHalf(F32 value) {
   return half | ((U32)value >> 16 & 0x8000u);
 }
 
-// Adds `carry`, which is below 2^16, to the bits that bfloat16 drops.
+// Adds `carry`, which is below 2^16, to the bits that bfloat16 drops. A NaN is only cut short: arithmetic
+// gives quiet ones, which that leaves NaN.
 FO_INLINE U32 ToBrain(F32 value, U32 carry) {
-  U32 bits = (U32)value;
-  return ((bits & 0x7FFFFFFFu) > 0x7F800000u ? bits | 0x400000u : bits + carry) >> 16;
+  return ((U32)value + (carry & (U32)(value == value))) >> 16;
 }
 
 template <Type kType>
