@@ -57,10 +57,10 @@ def main():
         with jax.enable_x64(False):
             single = max(largest_distance(case, np.float32) for case in cases)
         bound = "`lr / 32` a step" if name == "Muon" else "1e-12"
-        print(f"| `{name}` | `fo.{name.lower()}` | {double:.0e} | {bound} | {single:.0e} |")
+        print(f"| `{name}` | `fo.{name.lower()}` | {double:.1g} | {bound} | {single:.1g} |")
     for case in schedulers.CASES:
         distance = schedulers.largest_difference(case)
-        print(f"| `{case.name}` | `fo.schedulers.{case.name}` | {distance:.0e} | 1e-12 | |")
+        print(f"| `{case.name}` | `fo.schedulers.{case.name}` | {distance:.1g} | 1e-12 | |")
     print(NOTES)
 
 
