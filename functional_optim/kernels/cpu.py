@@ -59,14 +59,14 @@ def supports(array: jax.Array) -> bool:
     return array.dtype.name in _DTYPES
 
 
-def _calls(arrays: Sequence[jax.Array], kinds: Sequence[Any], order: Sequence[int]) -> Iterator[list[int]]:
+def _calls(sizes: Sequence[int], kinds: Sequence[Any], order: Sequence[int]) -> Iterator[list[int]]:
     """Splits the leaves into calls, each of one kind, in the order in which their gradients are computed."""
     filling: dict[Any, list[int]] = {}
-    for index in sorted(range(len(arrays)), key=order.__getitem__):
+    for index in sorted(range(len(sizes)), key=order.__getitem__):
         kind = kinds[index]
         call = filling.setdefault(kind, [])
         call.append(index)
-        if len(call) == _LEAVES_PER_CALL or sum(arrays[i].size for i in call) >= _ELEMENTS_PER_CALL:
+        if len(call) == _LEAVES_PER_CALL or sum(sizes[i] for i in call) >= _ELEMENTS_PER_CALL:
             yield filling.pop(kind)
     yield from filling.values()
 
@@ -99,7 +99,7 @@ def adam(
     seeds = jnp.zeros(go.shape, jnp.uint32) if seeds is None else seeds
     kinds = [tuple(name for name in _SLOTS if name in leaf) for leaf in slots]
     new_params, new_slots = list(params), list(slots)
-    calls = sorted(_calls(params, kinds, order), key=lambda call: order[call[-1]])
+    calls = sorted(_calls([param.size for param in params], kinds, order), key=lambda call: order[call[-1]])
     for call, following in zip(calls, [*calls[1:], calls[-1]], strict=True):
         # The backward pass still reads a weight after it has computed that weight's gradient, and XLA copies
         # the weight unless the call provably comes later. So the call also takes a later gradient, unread.

@@ -31,6 +31,12 @@ namespace {
 
 constexpr int kPrefetchBytes = 512;
 
+// Keeps a comparison's result in a register. The compiler would repeat it in a loop, on the vector units.
+FO_INLINE bool Decided(bool condition) {
+  asm("" : "+r"(condition));
+  return condition;
+}
+
 // SSE2 and NEON, which every x86-64 and every 64-bit Arm processor has.
 namespace baseline {
 FO_VECTOR_TYPES(16);

@@ -5,13 +5,13 @@
 template <Type kGrad, Type kParam, Type kMoment, bool kMaster>
 void Adam(const Leaf leaf, int64_t at, int64_t end) {
   const Coefficients& c = leaf.c;
-  const bool from_moment = c.weight1 < 0.5;
+  const bool from_moment = Decided(c.weight1 < 0.5), penalised = Decided(c.l2 != 0);
   const Real<kParam> scale = c.scale, l2 = c.l2, shrink = c.shrink, beta2 = c.beta2, weight2 = c.weight2,
                      pull = from_moment ? c.weight1 : c.weight1 - 1, step_size = c.step_size,
                      root_correction = c.root_correction, eps = c.eps;
-  const bool penalised = l2 != 0;
+  U32 index = Indices(leaf.seed + static_cast<uint32_t>(at));
 #pragma GCC unroll 4
-  for (; at < end; at += kLanes<kParam>) {
+  for (; at < end; at += kLanes<kParam>, index += kLanes<kParam>) {
     Vector<kParam> g = Load<kGrad>(leaf.grad, at) * scale, p;
     if constexpr (kMaster) {
       p = Load<Type::kF32>(leaf.master, at);
@@ -23,15 +23,14 @@ void Adam(const Leaf leaf, int64_t at, int64_t end) {
     if (penalised) g += l2 * p;
     m = (from_moment ? m : g) + pull * (g - m);
     v = beta2 * v + weight2 * g * g;
-    const uint32_t first = leaf.seed + static_cast<uint32_t>(at);
-    const U32 noise = Noise(first);
+    const U32 noise = Noise(index);
     StoreMoment<kMoment>(m, noise, leaf.exp_avg, at);
     StoreMoment<kMoment>(v, noise >> 16, leaf.exp_avg_sq, at);
     if (leaf.max_exp_avg_sq.data) {
       const Vector<kParam> top = Load<kMoment>(leaf.max_exp_avg_sq, at);
       v = v <= top ? top : v;
       v = top == top ? v : top;  // a NaN on either side stays
-      StoreMoment<kMoment>(v, Noise(first + 0x9E3779B9u), leaf.max_exp_avg_sq, at);
+      StoreMoment<kMoment>(v, Noise(index + 0x9E3779B9u), leaf.max_exp_avg_sq, at);
     }
     p = p * shrink - step_size * m / (Sqrt(v) * root_correction + eps);
     Store<kParam>(p, leaf.param, at);

@@ -73,10 +73,13 @@ FO_INLINE void Store(Vector<kType> value, const Array& array, int64_t at) {
   }
 }
 
-// The hash of rounding.py, for the elements from `first` on.
-FO_INLINE U32 Noise(uint32_t first) {
+FO_INLINE U32 Indices(uint32_t first) {
   static constexpr uint32_t kOffsets[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  U32 bits = Read<U32>(kOffsets) + first;
+  return Read<U32>(kOffsets) + first;
+}
+
+// The hash of rounding.py.
+FO_INLINE U32 Noise(U32 bits) {
   bits = (bits ^ bits >> 16) * 0x85EBCA6Bu;
   bits = (bits ^ bits >> 13) * 0xC2B2AE35u;
   return bits ^ bits >> 16;
