@@ -4,9 +4,7 @@ import argparse
 import gc
 import math
 import os
-import time
 from collections.abc import Callable
-from typing import Any
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the GPU
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # silences the profiler that counts torch's bytes
@@ -17,12 +15,11 @@ import optax
 import torch
 
 import functional_optim as fo
-from benchmarks import training
+from benchmarks import compiling, training
 from benchmarks.contenders import (
     DECAY,
     LR,
     optax_adamw,
-    optax_step,
     ours,
     ours_scaled,
     pytorch,
@@ -105,26 +102,6 @@ def _update(rounds: int) -> None:
     report("update and apply_updates, GPT-2 small", contenders, rounds, 28 * _size(shapes))
 
 
-def _compiling(_: int) -> None:
-    opt, peer = fo.adamw(), optax_adamw()
-    runs: list[tuple[str, Any, Callable[..., Any], int]] = [("optax", peer, optax_step(peer), 1000)]
-    for leaves in (1000, 3000, 10_000):
-        runs.append(("fo.adamw", opt, lambda carry, grads: opt.step(carry[0], grads, carry[1]), leaves))
-        runs.append(("returning the arguments", opt, lambda carry, _: carry, leaves))
-    print(f"\n### Compiling, small leaves\n\n| | leaves | trace and lower, s | XLA, s |\n|{' --- |' * 4}")
-    for name, transformation, step, leaves in runs:
-        params = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in small_leaves(leaves)]
-        state = jax.eval_shape(transformation.init, params)
-        jax.clear_caches()
-        start = time.perf_counter()
-        lowered = jax.jit(step, donate_argnums=0, keep_unused=True).lower((params, state), params)
-        middle = time.perf_counter()
-        lowered.compile()
-        print(
-            f"| {name} | {leaves} | {middle - start:.1f} | {time.perf_counter() - middle:.1f} |", flush=True
-        )
-
-
 def _whole_step(title: str, model: training.Model, rounds: int) -> None:
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(model[1]()))
     report(
@@ -146,7 +123,7 @@ CASES: dict[str, Callable[[int], None]] = {
     "update": _update,
     "transformer": lambda rounds: _whole_step("small transformer", training.transformer(), 2 * rounds),
     "mlp": lambda rounds: _whole_step("deep MLP", training.deep_mlp(), rounds),
-    "compile": _compiling,
+    "compile": lambda _: compiling.report(),
 }
 
 
