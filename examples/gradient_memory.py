@@ -11,9 +11,12 @@ import contextlib
 import functools
 import io
 import itertools
+import os
 import warnings
 from collections.abc import Callable
 from typing import Any
+
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # silences the profiler that counts torch's bytes
 
 import jax
 import jax.numpy as jnp
