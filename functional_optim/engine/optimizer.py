@@ -240,7 +240,7 @@ def _member(group: Group, rest: Member) -> Member:
         if config != Config((rest,)):
             raise ValueError(
                 f"In the group {group.pattern!r}: the optimizer is {group.optimizer!r}; expected only a "
-                "rule's own options. Give groups, the scheduler, clipping and the rest to the outer one."
+                "rule's own options. Give groups, the scheduler, clipping and so on to the outer optimizer."
             )
     return Member.checked(group.pattern, rest.rule, rest.options, group.options)
 
