@@ -21,7 +21,7 @@ import optax
 from jax.experimental import topologies
 
 import functional_optim as fo
-from benchmarks.models import gpt2_small
+from benchmarks.models import Shapes, gpt2_small, small_leaves
 
 # NVIDIA's published figures for the H100 SXM, under the names of XLA's target description.
 _DEVICE = {
@@ -82,9 +82,9 @@ def launches(compiled: jax.stages.Compiled) -> dict[str, int]:
     }
 
 
-def _ours(dtype: Any = jnp.float32, **options: Any) -> tuple[Any, ...]:
+def _ours(dtype: Any = jnp.float32, shapes: Shapes | None = None, **options: Any) -> tuple[Any, ...]:
     opt = fo.adamw(**options)
-    params = [jax.ShapeDtypeStruct(shape, dtype) for shape in gpt2_small()]
+    params = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes or gpt2_small()]
     grads = [fo.Maybe(param, jax.ShapeDtypeStruct((), bool)) for param in params]
     return opt.step, params, grads, jax.eval_shape(opt.init, params)
 
@@ -111,12 +111,13 @@ STEPS: dict[str, Callable[[], tuple[Any, ...]]] = {
     "master-weights": lambda: _ours(jnp.bfloat16, master_weights=True),
     "bfloat16-moments": lambda: _ours(moment_dtype=jnp.bfloat16),
     "loss-scaled": _scaled,
+    "300-small-leaves": lambda: _ours(shapes=small_leaves(300)),
     "optax": _optax,
 }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Compiles steps on GPT-2 small's shapes for an H100.")
+    parser = argparse.ArgumentParser(description="Compiles steps for an H100, most on GPT-2 small's shapes.")
     parser.add_argument("steps", nargs="*", default=list(STEPS), help=f"any of {', '.join(STEPS)}")
     for name in parser.parse_args().steps:
         print(json.dumps({"step": name, **launches(compile_step(*STEPS[name]()))}), flush=True)

@@ -1,14 +1,14 @@
 """Applying a rule to the leaves of one group, in XLA or through a kernel."""
 
-import collections
 import functools
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from functional_optim.engine.entries import entries, for_merged_kernels, hidden
 from functional_optim.engine.placement import partitioned_by_compiler, resharded_like
 from functional_optim.engine.rule import Rule, Slots
 from functional_optim.engine.state import MASTER
@@ -16,8 +16,6 @@ from functional_optim.gradients.leaves import working_dtype
 from functional_optim.kernels import cpu
 from functional_optim.kernels.dispatch import dispatch
 from functional_optim.kernels.rounding import round_stochastically
-
-_OPERANDS_FOR_LEAVES = 84  # leaves 12 for the vectors
 
 
 class Shared(NamedTuple):
@@ -122,53 +120,37 @@ def update_group(
         taken = take(jnp.where(shared.go, grad, 0))
         return jax.tree.map(functools.partial(jnp.where, shared.go), taken, leave(grad))
 
-    def in_xla(
-        guard: str, batched: bool, arrays: Any, shared: Shared, params: Any, grads: Any, slots: Any
-    ) -> Any:
+    def in_xla(target: str, arrays: Any, shared: Shared, params: Any, grads: Any, slots: Any) -> Any:
+        vectors = arrays, shared
+        if target == "accelerator":
+            leaves = for_merged_kernels(vectors, rows, params, slots)
+        else:
+            hide = [target == "cpu" and not guard for guard in guarded]  # a branch hides its operands itself
+            leaves = (
+                (i, params[i], entries(vectors, hidden(row) if hide[i] else row))
+                for i, row in enumerate(rows)
+            )
+        # A select fuses into one pass on an accelerator, where a branch can wait for the host. On the CPU a
+        # select copies the state, and a branch works in place.
+        guard = "branch" if target == "cpu" else "select"
         new_params, new_slots = list(params), list(slots)
-        for batch in _kernel_batches(params, slots) if batched else [range(len(params))]:
-            vectors = arrays, shared
-            if batched:  # the parameter makes each barrier unique; XLA would merge equal ones
-                vectors, new_params[batch[0]] = jax.lax.optimization_barrier((vectors, params[batch[0]]))
-            for i in batch:
-                own = jax.tree.map(functools.partial(_entry, rows[i]), vectors)
-                leaf = new_params[i], grads[i], slots[i]
-                new_params[i], new_slots[i] = one_leaf(guard if guarded[i] else None, *own, *leaf)
+        for i, param, own in leaves:
+            leaf = param, grads[i], slots[i]
+            new_params[i], new_slots[i] = one_leaf(guard if guarded[i] else None, *own, *leaf)
         return new_params, new_slots
 
     def on_cpu(arrays: Any, shared: Shared, params: Any, grads: Any, slots: Any, *, order: Any) -> Any:
         if not kernel:
-            return in_xla("branch", False, arrays, shared, params, grads, slots)
+            return in_xla("cpu", arrays, shared, params, grads, slots)
         return cpu.adam(joined(arrays), *shared, rows, params, grads, slots, order=order[3])
 
-    # A select fuses into one pass on an accelerator, where a branch can wait for the host. On the CPU a
-    # select copies the state, and a branch works in place.
     return dispatch(
         (arrays, shared, work.params, work.grads, work.slots),
         like=(work.params, work.slots),
-        portable=functools.partial(in_xla, "select", False),
-        accelerator=functools.partial(in_xla, "select", True),
+        portable=functools.partial(in_xla, "any"),
+        accelerator=functools.partial(in_xla, "accelerator"),
         cpu=on_cpu,
     )
-
-
-def _kernel_batches(params: Sequence[jax.Array], slots: Sequence[Slots]) -> Iterator[list[int]]:
-    """Splits the leaves into batches of one shape, each small enough for one GPU kernel.
-
-    XLA merges updates that read the same vectors until a kernel has 96 operands and results. If it stops in
-    the middle of a leaf, that leaf is read twice and copied. So each batch reads the vectors through a
-    barrier of its own.
-    """
-    alike = collections.defaultdict(list)
-    for i, param in enumerate(params):
-        alike[param.shape, len(slots[i])].append(i)
-    for (_, slot_count), leaves in alike.items():
-        size = max(1, _OPERANDS_FOR_LEAVES // (3 + 2 * slot_count))
-        yield from (leaves[at : at + size] for at in range(0, len(leaves), size))
-
-
-def _entry(row: int, array: jax.Array) -> jax.Array:
-    return jax.lax.index_in_dim(array, row, keepdims=False) if array.ndim else array
 
 
 def no_update(param: jax.Array) -> jax.Array:
