@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
 
 from functional_optim.gradients.clipping import widened
+from functional_optim.gradients.flow import bind
 from functional_optim.gradients.leaves import PyTree, describe, is_numeric
 from functional_optim.gradients.paths import Flat
 from functional_optim.privacy import windows
@@ -93,8 +94,7 @@ def _apply(eqn: JaxprEqn, inputs: list[Any], per_example: list[bool]) -> list[An
             return [outer]
         if (faster := windows.equivalent(eqn, per_example)) is not None:
             return [faster(*map(_dense, inputs))]
-    result = eqn.primitive.bind(*map(_dense, inputs), **eqn.primitive.get_bind_params(eqn.params))
-    return result if eqn.primitive.multiple_results else [result]
+    return bind(eqn, list(map(_dense, inputs)))
 
 
 def _replay(closed: Any, args: Sequence[Any], per_example: Sequence[bool]) -> list[Any]:

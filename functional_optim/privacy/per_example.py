@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from functional_optim.gradients.clipping import widened
+from functional_optim.gradients.clipping import squared_magnitude, widened
 from functional_optim.gradients.leaves import Maybe
 
 
@@ -68,9 +68,7 @@ def only_rows(keep: jax.Array, rows: jax.Array) -> jax.Array:
 
 
 def _squares(rows: jax.Array) -> jax.Array:
-    rows = widened(rows)
-    parts = (rows.real, rows.imag) if jnp.iscomplexobj(rows) else (rows,)
-    return jnp.asarray(sum(jnp.sum(jnp.square(part), axis=range(1, rows.ndim)) for part in parts))
+    return jnp.sum(squared_magnitude(widened(rows)), axis=range(1, rows.ndim))
 
 
 @jax.tree_util.register_pytree_node_class

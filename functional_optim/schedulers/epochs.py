@@ -64,9 +64,6 @@ class PerEpoch(Curve):
     def check(self, groups: Sequence[Options]) -> None:
         self.scheduler.check(groups)
 
-    def init(self, groups: Sequence[Options]) -> dict[str, Any]:
-        return self.extend(groups, jnp.zeros((), jnp.int32), {})
-
     def overrides(
         self, groups: Sequence[Options], indices: Sequence[int], count: jax.Array, state: Any
     ) -> list[Options]:
