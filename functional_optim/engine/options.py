@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from functional_optim.gradients.leaves import widest_float
 
@@ -114,7 +115,7 @@ def fingerprint(value: Any) -> Any:
     """A stand-in for `value` that is equal and hashable by value; a traced array stands for itself."""
     if isinstance(value, Mapping):
         return tuple((key, fingerprint(value[key])) for key in sorted(value))
-    if isinstance(value, tuple | list):
+    if isinstance(value, tuple | list) and not isinstance(value, optax.GradientTransformation):
         return tuple(map(fingerprint, value))
     if isinstance(value, jax.core.Tracer):
         return ("traced", id(value))
