@@ -11,19 +11,18 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 
+from functional_optim.base.messages import describe, listing
+from functional_optim.base.paths import Flat, PyTree, flatten, flatten_params
 from functional_optim.engine.optimizer import Optimizer, config_of
 from functional_optim.engine.state import State
 from functional_optim.gradients.leaves import (
     Gradient,
     Maybe,
-    PyTree,
     check_gradient,
-    describe,
     is_gradient,
     value_of,
     value_or_zeros,
 )
-from functional_optim.gradients.paths import Flat, flatten, flatten_params, listing
 
 __all__ = ["all_reduce", "init_sharded"]
 

@@ -7,22 +7,20 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from functional_optim.base.dtypes import widened, widest_float
+from functional_optim.base.messages import describe
+from functional_optim.base.paths import PyTree, flatten
 from functional_optim.engine.optimizer import Optimizer, config_of
 from functional_optim.engine.options import Range, boolean
 from functional_optim.engine.state import State
 from functional_optim.engine.step import take_step
-from functional_optim.gradients.clipping import widened
 from functional_optim.gradients.leaves import (
-    PyTree,
     check_gradient,
-    describe,
     is_gradient,
     map_values,
     value_of,
     value_or_zeros,
-    widest_float,
 )
-from functional_optim.gradients.paths import flatten
 
 # XLA flushes subnormal numbers to zero. These bounds keep the scale, its inverse, and the inverse times a
 # clipping factor clear of them.

@@ -7,11 +7,11 @@ from typing import Any, ParamSpec, TypedDict
 
 import jax
 
+from functional_optim.base.messages import listing, suggestion
 from functional_optim.engine.groups import Group
 from functional_optim.engine.optimizer import Optimizer
 from functional_optim.engine.options import Hyperparameter
 from functional_optim.engine.schedule import Scheduler
-from functional_optim.gradients.paths import listing, suggestion
 
 P = ParamSpec("P")
 

@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from functional_optim.base.messages import listing
+from functional_optim.base.paths import PyTree, flatten, flatten_params
 from functional_optim.engine.config import Config
 from functional_optim.engine.groups import assign
 from functional_optim.engine.placement import replicated_beside
 from functional_optim.engine.state import State, check_layout, init_state, read_slots
-from functional_optim.gradients.leaves import PyTree
-from functional_optim.gradients.paths import flatten, flatten_params, listing
 
 
 def extend_state(config: Config, state: State, old_params: PyTree, params: PyTree) -> State:

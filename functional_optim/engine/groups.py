@@ -6,9 +6,11 @@ import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from functional_optim.base.messages import listing, suggestion
+from functional_optim.base.paths import Flat
+from functional_optim.base.patterns import Pattern, check_pattern, matches
 from functional_optim.engine.options import ByValue, Options, anything
 from functional_optim.engine.rule import Rule
-from functional_optim.gradients.paths import Flat, Pattern, check_pattern, listing, matches, suggestion
 
 if TYPE_CHECKING:
     from functional_optim.engine.optimizer import Optimizer

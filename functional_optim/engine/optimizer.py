@@ -9,6 +9,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from functional_optim.base.messages import describe
+from functional_optim.base.paths import PyTree, flatten
+from functional_optim.base.patterns import check_pattern
 from functional_optim.engine.config import Config
 from functional_optim.engine.extension import extend_state
 from functional_optim.engine.groups import Group, Member
@@ -18,8 +21,6 @@ from functional_optim.engine.schedule import Scheduler
 from functional_optim.engine.state import State, check_layout, init_state, trained_part
 from functional_optim.engine.step import take_step
 from functional_optim.gradients import lifecycle
-from functional_optim.gradients.leaves import PyTree, describe
-from functional_optim.gradients.paths import check_pattern, flatten
 from functional_optim.kernels import cpu
 
 

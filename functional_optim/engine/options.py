@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from functional_optim.gradients.leaves import widest_float
+from functional_optim.base.dtypes import widest_float
 
 Hyperparameter: TypeAlias = float | jax.Array | Callable[[Any], Any]
 """A number, a scalar array (which may be traced), or a function of the count."""

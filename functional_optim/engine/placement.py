@@ -10,7 +10,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding
 from jaxlib.mlir.dialects import sdy
 
-from functional_optim.gradients.leaves import PyTree
+from functional_optim.base.paths import PyTree
 
 # Takes n arrays and then n models, returns the arrays, and tells the partitioner to shard each pair alike.
 # JAX has had no function for this since 0.11.

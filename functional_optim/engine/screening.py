@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from functional_optim.gradients.clipping import clip_factor, root, squared_magnitude, widened
-from functional_optim.gradients.leaves import working_dtype
+from functional_optim.base.dtypes import widened, working_dtype
+from functional_optim.gradients.clipping import clip_factor, root, squared_magnitude
 from functional_optim.kernels import cpu
 from functional_optim.kernels.dispatch import dispatch
 

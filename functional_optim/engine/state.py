@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from functional_optim.base.dtypes import widest_float, working_dtype
+from functional_optim.base.messages import describe, listing
+from functional_optim.base.paths import Flat, PyTree, flatten, flatten_params, unbox_reshaped
 from functional_optim.engine.config import Config
 from functional_optim.engine.groups import assign
 from functional_optim.engine.options import Options
 from functional_optim.engine.placement import keep_shardings, replicated_beside
 from functional_optim.engine.rule import Rule, Slots
-from functional_optim.gradients.leaves import PyTree, describe, widest_float, working_dtype
-from functional_optim.gradients.paths import Flat, flatten, flatten_params, listing, unbox_reshaped
 
 FORMAT_VERSION = 1
 MASTER = "master"

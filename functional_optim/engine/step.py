@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from functional_optim.base.dtypes import widest_float
+from functional_optim.base.paths import PyTree, flatten_params
 from functional_optim.engine.config import Config
 from functional_optim.engine.groups import assign
 from functional_optim.engine.leafwise import Shared, Work, no_update, update_group
@@ -13,8 +15,8 @@ from functional_optim.engine.options import evaluate
 from functional_optim.engine.placement import keep_shardings
 from functional_optim.engine.screening import screen
 from functional_optim.engine.state import State, check_layout, read_slots, write_slots
-from functional_optim.gradients.leaves import Gradient, Maybe, PyTree, flag_of, value_of, widest_float
-from functional_optim.gradients.paths import align, flatten_params
+from functional_optim.gradients.alignment import align
+from functional_optim.gradients.leaves import Gradient, Maybe, flag_of, value_of
 from functional_optim.kernels import cpu
 from functional_optim.kernels.rounding import leaf_seeds
 

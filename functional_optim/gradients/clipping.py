@@ -7,23 +7,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from functional_optim.base.dtypes import widened
+from functional_optim.base.messages import describe
+from functional_optim.base.paths import PyTree, flatten
 from functional_optim.gradients.leaves import (
-    PyTree,
     check_gradient,
-    describe,
     flag_of,
     is_gradient,
     map_values,
     value_of,
     value_or_zeros,
-    working_dtype,
 )
-from functional_optim.gradients.paths import flatten
-
-
-def widened(value: Any) -> jax.Array:
-    """`value` in float32 or wider."""
-    return jnp.asarray(value, working_dtype(jnp.result_type(value)))
 
 
 def squared_magnitude(value: jax.Array) -> jax.Array:

@@ -11,10 +11,12 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import partial_eval
 
+from functional_optim.base.dtypes import is_numeric
+from functional_optim.base.messages import check_inexact, describe
+from functional_optim.base.paths import PyTree, flatten
 from functional_optim.gradients.flow import Plan, plan_of
-from functional_optim.gradients.leaves import Maybe, PyTree, check_inexact, describe, is_numeric
+from functional_optim.gradients.leaves import Maybe
 from functional_optim.gradients.lifecycle import accumulate
-from functional_optim.gradients.paths import flatten
 from functional_optim.gradients.reach import NEVER, SOMETIMES, runtime_reach, static_reach
 from functional_optim.gradients.recording import record
 

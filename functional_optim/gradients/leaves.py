@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-PyTree: TypeAlias = Any
+from functional_optim.base.dtypes import is_numeric
+from functional_optim.base.messages import check_inexact, describe
+from functional_optim.base.paths import PyTree
 
 
 @jax.tree_util.register_dataclass
@@ -59,37 +61,6 @@ def map_values(function: Callable[[Any], Any], grads: PyTree) -> PyTree:
         return None if grad is None else function(grad)
 
     return jax.tree.map(apply, grads, is_leaf=is_gradient)
-
-
-def working_dtype(dtype: Any) -> np.dtype:
-    """The dtype in which values of `dtype` are summed and updated: float32 or wider."""
-    dtype = jnp.dtype(dtype)
-    return dtype if dtype.itemsize >= 4 else jnp.dtype(jnp.float32)
-
-
-def widest_float() -> np.dtype:
-    """float64 where JAX has it enabled, and float32 otherwise."""
-    return jnp.result_type(float)
-
-
-def is_numeric(leaf: Any) -> bool:
-    """Whether `leaf` is an array, the outline of one, or a Python number."""
-    return isinstance(leaf, int | float | complex) or (
-        hasattr(leaf, "shape") and isinstance(getattr(leaf, "dtype", None), np.dtype)
-    )
-
-
-def describe(leaf: Any) -> str:
-    """A leaf's dtype and shape, or its type, for an error message."""
-    if hasattr(leaf, "shape") and is_numeric(leaf):
-        return f"{leaf.dtype.name}{list(leaf.shape)}"
-    return f"a value of type {type(leaf).__name__}"
-
-
-def check_inexact(leaf: Any, what: str, advice: str = "") -> None:
-    """Raises TypeError unless `leaf` is a floating-point or complex array."""
-    if not (is_numeric(leaf) and jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)):
-        raise TypeError(f"{what} is {describe(leaf)}; expected a floating-point or complex array.{advice}")
 
 
 def check_flag(flag: Any, what: str) -> None:

@@ -7,30 +7,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from functional_optim.base.dtypes import working_dtype
+from functional_optim.base.messages import describe, listing
+from functional_optim.base.paths import PyTree, dotted, flatten, flatten_params, lineage
+from functional_optim.base.patterns import Pattern, check_pattern, matches
+from functional_optim.gradients.alignment import align
 from functional_optim.gradients.leaves import (
     Gradient,
     Maybe,
-    PyTree,
     check_flag,
     check_gradient,
-    describe,
     flag_of,
     is_gradient,
     map_values,
     value_of,
     value_or_zeros,
-    working_dtype,
-)
-from functional_optim.gradients.paths import (
-    Pattern,
-    align,
-    check_pattern,
-    dotted,
-    flatten,
-    flatten_params,
-    lineage,
-    listing,
-    matches,
 )
 
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from functional_optim.base.messages import describe, listing
+from functional_optim.base.paths import PyTree
 from functional_optim.engine.optimizer import Optimizer
 from functional_optim.engine.state import State
-from functional_optim.gradients.leaves import PyTree, describe
-from functional_optim.gradients.paths import listing
 from functional_optim.interop.groups import is_optimizer_state
 from functional_optim.interop.reading import from_torch
 from functional_optim.interop.schedules import Resumed

@@ -7,9 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from functional_optim.base.messages import listing
+from functional_optim.base.paths import flatten
 from functional_optim.engine.groups import Member
 from functional_optim.engine.state import MASTER, State
-from functional_optim.gradients.paths import flatten, listing
 from functional_optim.interop.groups import TorchGroup
 from functional_optim.interop.kinds import (
     adagrad,

@@ -4,8 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from functional_optim.gradients.leaves import describe
-from functional_optim.gradients.paths import listing
+from functional_optim.base.messages import describe, listing
 from functional_optim.interop.numbering import by_names, by_shapes, shape_of
 from functional_optim.interop.weights import Weight, identity
 

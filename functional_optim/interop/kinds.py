@@ -5,10 +5,10 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
+from functional_optim.base.messages import listing
 from functional_optim.engine.constructor import TORCH_ONLY, Common
 from functional_optim.engine.optimizer import Optimizer, config_of
 from functional_optim.engine.rule import Rule
-from functional_optim.gradients.paths import listing
 from functional_optim.interop.groups import TorchGroup
 from functional_optim.interop.tensors import is_tensor
 from functional_optim.rules.adafactor import adafactor

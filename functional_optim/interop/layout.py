@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from functional_optim.gradients.leaves import PyTree, describe, is_numeric
-from functional_optim.gradients.paths import flatten, listing
+from functional_optim.base.dtypes import is_numeric
+from functional_optim.base.messages import describe, listing
+from functional_optim.base.paths import PyTree, flatten
 from functional_optim.interop.links import Link, placed, weight_writes
 from functional_optim.interop.matching import match
 from functional_optim.interop.tensors import to_numpy

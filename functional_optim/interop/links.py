@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from functional_optim.gradients.leaves import describe
+from functional_optim.base.messages import describe
 from functional_optim.interop.tensors import to_tensor
 from functional_optim.interop.weights import Loaded, Weight
 

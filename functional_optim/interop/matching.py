@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from functional_optim.gradients.paths import listing, matches, suggestion
+from functional_optim.base.messages import listing, suggestion
+from functional_optim.base.patterns import matches
 from functional_optim.interop.links import Link
 from functional_optim.interop.weights import Weight, class_names
 

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from functional_optim.gradients.paths import listing, suggestion
+from functional_optim.base.messages import listing, suggestion
 from functional_optim.interop.links import SCALARS
 from functional_optim.interop.tensors import is_tensor
 from functional_optim.interop.weights import Weight, unwrapped

@@ -7,14 +7,14 @@ from typing import Any, Literal, NamedTuple, cast
 import jax
 import numpy as np
 
+from functional_optim.base.messages import listing
+from functional_optim.base.paths import PyTree, flatten
 from functional_optim.engine.groups import Group, assign
 from functional_optim.engine.optimizer import Optimizer, config_of
 from functional_optim.engine.options import one_of
 from functional_optim.engine.rule import Rule, Slots
 from functional_optim.engine.schedule import Scheduler
 from functional_optim.engine.state import State
-from functional_optim.gradients.leaves import PyTree
-from functional_optim.gradients.paths import flatten, listing
 from functional_optim.interop import schedules
 from functional_optim.interop.entries import in_place_of, read_entries, steps_of
 from functional_optim.interop.groups import TorchGroup, read_groups

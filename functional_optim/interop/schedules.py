@@ -8,9 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from functional_optim import schedulers
+from functional_optim.base.messages import describe, listing
 from functional_optim.engine.schedule import Scheduler
-from functional_optim.gradients.leaves import describe
-from functional_optim.gradients.paths import listing
 from functional_optim.interop.kinds import plain
 from functional_optim.interop.links import Write
 

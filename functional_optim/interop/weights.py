@@ -4,8 +4,7 @@ import dataclasses
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from functional_optim.gradients.leaves import describe
-from functional_optim.gradients.paths import listing
+from functional_optim.base.messages import describe, listing
 from functional_optim.interop.tensors import is_tensor
 
 _WRAPPERS = ("DataParallel", "DistributedDataParallel")

@@ -6,12 +6,12 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from functional_optim.base.messages import listing
+from functional_optim.base.paths import PyTree, flatten_params
 from functional_optim.engine.config import Config
 from functional_optim.engine.groups import assign
 from functional_optim.engine.optimizer import Optimizer, config_of
 from functional_optim.engine.state import MASTER, State, check_layout, read_slots
-from functional_optim.gradients.leaves import PyTree
-from functional_optim.gradients.paths import flatten_params, listing
 from functional_optim.interop import schedules
 from functional_optim.interop.entries import entry_writes, like
 from functional_optim.interop.groups import TorchGroup, read_groups

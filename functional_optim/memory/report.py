@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from functional_optim.gradients.leaves import describe
+from functional_optim.base.messages import describe
 from functional_optim.memory.roles import Buffer, Part, Roles, roles_of
 
 

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from functional_optim.base.paths import PyTree, flatten
 from functional_optim.engine.state import State, check_layout
-from functional_optim.gradients.leaves import Maybe, PyTree, is_gradient, value_of
-from functional_optim.gradients.paths import flatten
+from functional_optim.gradients.leaves import Maybe, is_gradient, value_of
 
 _Kind = enum.IntEnum("_Kind", ["AVERAGE", "GRADIENT", "WEIGHTS", "UNKNOWN"])
 _GRADIENT = re.compile(r"grad", re.IGNORECASE)

@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functional_optim.gradients.leaves import PyTree, check_flag, describe, is_numeric
-from functional_optim.gradients.paths import flatten
+from functional_optim.base.dtypes import is_numeric
+from functional_optim.base.messages import describe
+from functional_optim.base.paths import PyTree, flatten
+from functional_optim.gradients.leaves import check_flag
 
 
 class Batch(NamedTuple):

@@ -16,10 +16,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
 
-from functional_optim.gradients.clipping import widened
+from functional_optim.base.dtypes import is_numeric, widened
+from functional_optim.base.messages import describe
+from functional_optim.base.paths import Flat, PyTree
 from functional_optim.gradients.flow import bind
-from functional_optim.gradients.leaves import PyTree, describe, is_numeric
-from functional_optim.gradients.paths import Flat
 from functional_optim.privacy import windows
 
 _RESHAPES = ("reshape", "squeeze", "broadcast_in_dim", "reduce_sum", "convert_element_type", "copy")

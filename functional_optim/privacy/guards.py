@@ -14,8 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functional_optim.gradients.leaves import Maybe, PyTree, describe, is_gradient
-from functional_optim.gradients.paths import Flat, flatten, listing, suggestion
+from functional_optim.base.messages import describe, listing, suggestion
+from functional_optim.base.paths import Flat, PyTree, flatten
+from functional_optim.gradients.leaves import Maybe, is_gradient
 from functional_optim.privacy.per_example import PerExample
 from functional_optim.privacy.state import PrivateState
 

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from functional_optim.base.messages import listing, suggestion
+from functional_optim.base.paths import PyTree, flatten, flatten_params, lineage
 from functional_optim.engine.optimizer import Optimizer
 from functional_optim.engine.placement import keep_shardings
 from functional_optim.engine.state import check_layout
 from functional_optim.engine.step import saturating_add
 from functional_optim.gradients.clipping import clip_factor
-from functional_optim.gradients.leaves import PyTree
-from functional_optim.gradients.paths import flatten, flatten_params, lineage, listing, suggestion
 from functional_optim.privacy.guards import Stamp, verdict
 from functional_optim.privacy.per_example import PerExample
 from functional_optim.privacy.state import PrivateState, noise_keys

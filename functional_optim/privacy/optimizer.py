@@ -11,19 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from functional_optim.base.dtypes import widened
+from functional_optim.base.messages import listing
+from functional_optim.base.paths import Flat, PyTree, flatten, flatten_params
+from functional_optim.base.patterns import Pattern, check_pattern, matches
 from functional_optim.engine.optimizer import Optimizer, config_of
 from functional_optim.engine.options import ByValue, Range, boolean, known
-from functional_optim.gradients.clipping import widened
-from functional_optim.gradients.leaves import PyTree
-from functional_optim.gradients.paths import (
-    Flat,
-    Pattern,
-    check_pattern,
-    flatten,
-    flatten_params,
-    listing,
-    matches,
-)
 from functional_optim.privacy import guards
 from functional_optim.privacy.accounting import POSITIVE, RATE, Accountant, constant, epsilon_of, whole
 from functional_optim.privacy.batches import Batch, checked_batch, poisson_batches

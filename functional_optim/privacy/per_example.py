@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from functional_optim.gradients.clipping import squared_magnitude, widened
+from functional_optim.base.dtypes import widened
+from functional_optim.gradients.clipping import squared_magnitude
 from functional_optim.gradients.leaves import Maybe
 
 

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from functional_optim.base.dtypes import working_dtype
+from functional_optim.base.messages import describe
+from functional_optim.base.paths import PyTree, flatten_params
 from functional_optim.engine.placement import keep_shardings, replicated_beside
 from functional_optim.engine.state import State
-from functional_optim.gradients.leaves import PyTree, describe, working_dtype
-from functional_optim.gradients.paths import flatten_params
 
 FORMAT_VERSION = 1
 LEDGER_ROWS = 64

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functional_optim.gradients.leaves import widest_float
+from functional_optim.base.dtypes import widest_float
 
 
 def real(value: Any) -> jax.Array:

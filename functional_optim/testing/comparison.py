@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from functional_optim.base.messages import describe, listing
+from functional_optim.base.paths import PyTree, flatten
 from functional_optim.engine.optimizer import Optimizer
 from functional_optim.engine.options import NON_NEGATIVE
 from functional_optim.gradients import differentiation
-from functional_optim.gradients.leaves import PyTree, describe
-from functional_optim.gradients.paths import flatten, listing
 from functional_optim.interop.groups import read_groups
 from functional_optim.interop.layout import Layout, filled, layout_or_flat, leaves_of
 from functional_optim.interop.links import Link

@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from functional_optim.base.paths import PyTree, flatten
 from functional_optim.engine.groups import assign
 from functional_optim.engine.optimizer import Optimizer, config_of
-from functional_optim.gradients.leaves import PyTree
-from functional_optim.gradients.paths import flatten
 from functional_optim.interop.groups import TorchGroup
 from functional_optim.interop.kinds import plain, torch_options
 from functional_optim.testing.causes import Cause, Evidence, diagnose

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from functional_optim.base.paths import PyTree, flatten
 from functional_optim.engine.optimizer import Optimizer
 from functional_optim.engine.state import State
-from functional_optim.gradients.leaves import Maybe, PyTree, is_gradient, value_of
-from functional_optim.gradients.paths import flatten
+from functional_optim.gradients.leaves import Maybe, is_gradient, value_of
 from functional_optim.interop.layout import Layout, links_of
 from functional_optim.interop.tensors import is_tensor, to_numpy, to_tensor
 from functional_optim.interop.weights import read_weights

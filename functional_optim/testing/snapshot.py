@@ -6,9 +6,11 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from functional_optim.base.messages import listing
+from functional_optim.base.paths import PyTree, flatten, flatten_params
 from functional_optim.engine.state import MASTER, State, check_layout
-from functional_optim.gradients.leaves import PyTree, flag_of, value_of
-from functional_optim.gradients.paths import align, flatten, flatten_params, listing
+from functional_optim.gradients.alignment import align
+from functional_optim.gradients.leaves import flag_of, value_of
 from functional_optim.interop.tensors import to_numpy
 
 Kind: TypeAlias = Literal["start", "loss", "presence", "gradient", "state", "update"]

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 import functional_optim as fo
-from functional_optim.gradients.paths import flatten
+from functional_optim.base.paths import flatten
 from tests.privacy.setups import compiled, private, start
 from tests.support import assert_same_bits, require, run_python
 

@@ -1,0 +1,1 @@
+"""What every layer uses: paths, patterns, dtypes and the wording of errors."""

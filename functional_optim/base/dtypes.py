@@ -1,0 +1,30 @@
+"""The dtypes that arithmetic is done in."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def working_dtype(dtype: Any) -> np.dtype:
+    """The dtype in which values of `dtype` are summed and updated: float32 or wider."""
+    dtype = jnp.dtype(dtype)
+    return dtype if dtype.itemsize >= 4 else jnp.dtype(jnp.float32)
+
+
+def widest_float() -> np.dtype:
+    """float64 where JAX has it enabled, and float32 otherwise."""
+    return jnp.result_type(float)
+
+
+def is_numeric(leaf: Any) -> bool:
+    """Whether `leaf` is an array, the outline of one, or a Python number."""
+    return isinstance(leaf, int | float | complex) or (
+        hasattr(leaf, "shape") and isinstance(getattr(leaf, "dtype", None), np.dtype)
+    )
+
+
+def widened(value: Any) -> jax.Array:
+    """`value` in float32 or wider."""
+    return jnp.asarray(value, working_dtype(jnp.result_type(value)))

@@ -1,0 +1,87 @@
+"""Names for the leaves of a tree."""
+
+import collections
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+
+from functional_optim.base.messages import check_inexact
+
+PyTree: TypeAlias = Any
+
+
+# Flax wraps an array in a box that carries its metadata. A box adds nothing to a path.
+_BOXES = (("flax.nnx", "Variable"), ("flax.core.meta", "AxisMetadata"))
+
+
+class Flat(NamedTuple):
+    """A flattened tree, with the dotted path of each leaf."""
+
+    paths: list[str]
+    leaves: list[Any]
+    treedef: Any
+
+    def by_path(self) -> dict[str, Any]:
+        """The leaves under their paths, in flattening order."""
+        return dict(zip(self.paths, self.leaves, strict=True))
+
+    def rebuild(self, leaves: Iterable[Any]) -> PyTree:
+        """The same tree around other leaves."""
+        return self.treedef.unflatten(leaves)
+
+
+def dotted(keys: Sequence[Any]) -> str:
+    """Joins JAX's path keys with dots."""
+    return jax.tree_util.keystr(tuple(keys), simple=True, separator=".")
+
+
+def _box_types() -> tuple[type, ...]:
+    return tuple(getattr(sys.modules[module], name) for module, name in _BOXES if module in sys.modules)
+
+
+def unbox_reshaped(tree: PyTree, params: PyTree) -> PyTree:
+    """Takes Flax's box off each array whose shape is not its parameter's, as the box's sharding is wrong."""
+    boxes = _box_types()
+
+    def fit(param: Any, node: Any) -> Any:
+        own, model = jax.tree.leaves(node), jax.tree.leaves(param)
+        return own[0] if len(own) == 1 and own[0].shape != getattr(model[0], "shape", ()) else node
+
+    return jax.tree.map(fit, params, tree, is_leaf=lambda node: isinstance(node, boxes)) if boxes else tree
+
+
+def _box_keys(tree: PyTree) -> set[tuple[Any, ...]]:
+    boxes = _box_types()
+    if not boxes:
+        return set()
+    nodes, _ = jax.tree.flatten_with_path(tree, is_leaf=lambda node: isinstance(node, boxes))
+    return {keys for keys, node in nodes if isinstance(node, boxes)}
+
+
+def flatten(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> Flat:
+    """Flattens `tree` and names its leaves. Two leaves with one path are an error."""
+    nodes, treedef = jax.tree.flatten_with_path(tree, is_leaf=is_leaf)
+    boxes = _box_keys(tree)
+    paths = [dotted(keys[:-1] if boxes and keys[:-1] in boxes else keys) for keys, _ in nodes]
+    if len(set(paths)) < len(paths):
+        path, times = collections.Counter(paths).most_common(1)[0]
+        raise ValueError(f"{times} leaves have the path {path!r}; expected one. Rename a key that has a dot.")
+    return Flat(paths, [leaf for _, leaf in nodes], treedef)
+
+
+def flatten_params(params: PyTree) -> Flat:
+    """Flattens parameters, all of which must be floating-point or complex arrays."""
+    flat = flatten(params)
+    for path, leaf in zip(flat.paths, flat.leaves, strict=True):
+        check_inexact(leaf, f"The parameter {path!r}", " Put None in its place if it is not trained.")
+    return flat
+
+
+def lineage(path: str) -> Iterator[str]:
+    """Yields `path`, then each of its ancestors, down to the root's empty path."""
+    while path:
+        yield path
+        path = path.rpartition(".")[0]
+    yield ""

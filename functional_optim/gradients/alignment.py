@@ -1,0 +1,62 @@
+"""Matching a tree of gradients to the parameters, by path."""
+
+from typing import Any
+
+import jax
+
+from functional_optim.base.messages import listing, suggestion
+from functional_optim.base.paths import Flat, PyTree, dotted, flatten, lineage
+from functional_optim.gradients.leaves import Gradient, check_gradient, is_gradient
+
+
+def align(grads: PyTree, params: Flat) -> list[Gradient]:
+    """Returns the checked gradient of each parameter, with `None` for those that have none."""
+    given = flatten(grads, is_gradient).by_path()
+    known = params.by_path()
+    if given.keys() != known.keys():
+        _check_keys(given, params)
+        _check_sequences(grads, given, params)
+    for path, grad in given.items():
+        if grad is not None:
+            check_gradient(grad, known[path], path)
+    return [given.get(path) for path in params.paths]
+
+
+def _check_keys(given: dict[str, Gradient], params: Flat) -> None:
+    # A None may stand for any subtree, or mirror a place where the parameters hold no leaf.
+    def is_end(node: Any) -> bool:
+        return not jax.tree.leaves(node)
+
+    places = flatten(params.rebuild(params.leaves), is_end)
+    inner = {ancestor for path in places.paths for ancestor in lineage(path)}
+    empty = {path for path, node in places.by_path().items() if is_end(node)}
+    leaves = set(params.paths)
+    for path, grad in given.items():
+        if path in leaves or (grad is None and (path in inner or not empty.isdisjoint(lineage(path)))):
+            continue
+        raise ValueError(
+            f"There is a gradient at {path!r}, but no such parameter.{suggestion(path, params.paths)} "
+            f"The parameters are {listing(params.paths)}."
+        )
+
+
+def _check_sequences(grads: PyTree, given: dict[str, Gradient], params: Flat) -> None:
+    # A missing key is an absent gradient, but a short list would shift gradients onto other parameters.
+    reached = {ancestor for path in given for ancestor in lineage(path)}
+    for keys, _ in jax.tree.flatten_with_path(params.rebuild(params.leaves))[0]:
+        for depth, key in enumerate(keys):
+            parent, child = dotted(keys[:depth]), dotted(keys[: depth + 1])
+            if parent in given or parent not in reached:
+                break
+            if isinstance(key, jax.tree_util.SequenceKey) and child not in reached:
+                if not _holds(grads, child):
+                    raise ValueError(
+                        f"The sequence of gradients has no entry {child!r}; expected one for each "
+                        "parameter. Put None in the place of an absent gradient."
+                    )
+                break
+
+
+def _holds(tree: PyTree, path: str) -> bool:
+    nodes = flatten(tree, lambda node: not isinstance(node, list | tuple) and not jax.tree.leaves(node))
+    return any(path in lineage(other) for other in nodes.paths)
