@@ -84,3 +84,26 @@ def check_gradient(grad: Any, like: Any, path: str, owner: str = "its parameter"
         )
     if jnp.iscomplexobj(value) and not jnp.iscomplexobj(like):
         raise TypeError(f"The gradient at {path!r} is {describe(value)}; expected a real one, like {owner}.")
+
+
+def zeroed_while_absent(value: jax.Array, present: jax.Array) -> Maybe:
+    """A `Maybe` for a `value` that holds another leaf's gradient while this one is absent.
+
+    Code that reads `.value` without the flag sees zeros. `unzeroed` goes back to `value` itself, so that a
+    compiled step never writes those zeros.
+    """
+    grad = Maybe(jnp.where(present, value, jnp.zeros_like(value)), present)
+    if isinstance(value, jax.core.Tracer):
+        vars(grad)["_unzeroed"] = value
+    return grad
+
+
+def unzeroed(grads: PyTree) -> PyTree:
+    """Undoes `zeroed_while_absent`, for code that always looks at the flag. Call it before any `jit`."""
+
+    def undo(grad: Gradient) -> Gradient:
+        return (
+            Maybe(vars(grad).get("_unzeroed", grad.value), grad.present) if isinstance(grad, Maybe) else grad
+        )
+
+    return jax.tree.map(undo, grads, is_leaf=is_gradient)
