@@ -5,12 +5,12 @@ from pathlib import Path
 import jaxlib
 from setuptools import Extension, setup
 
-NATIVE = Path("functional_optim/kernels/native")
+NATIVE = Path("functional_optim/backends/native")
 
 setup(
     ext_modules=[
         Extension(
-            "functional_optim.kernels._native",  # loaded with ctypes, so it fits every Python
+            "functional_optim.backends._native",  # loaded with ctypes, so it fits every Python
             sources=sorted(path.as_posix() for path in NATIVE.glob("*.cc")),
             depends=sorted(path.as_posix() for path in NATIVE.iterdir()),
             include_dirs=[str(Path(jaxlib.__file__).parent / "include")],

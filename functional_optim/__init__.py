@@ -1,6 +1,7 @@
 """PyTorch's optimizers and gradient life cycle for JAX."""
 
 from functional_optim import distributed, schedulers
+from functional_optim.backends.native_kernel import kernel_status
 from functional_optim.engine.groups import Group
 from functional_optim.engine.optimizer import Optimizer
 from functional_optim.engine.rule import Rule
@@ -9,7 +10,6 @@ from functional_optim.gradients.clipping import clip_grad_norm, clip_grad_value
 from functional_optim.gradients.differentiation import forward, grad, value_and_grad
 from functional_optim.gradients.leaves import Maybe
 from functional_optim.gradients.lifecycle import absent_like, accumulate, densify, freeze, mask, zero_grad
-from functional_optim.kernels.cpu import kernel_status
 from functional_optim.memory.report import MemoryReport, memory_report
 from functional_optim.rules.adafactor import adafactor
 from functional_optim.rules.adagrad import adadelta, adagrad, rmsprop

@@ -6,9 +6,9 @@ import numpy as np
 
 from functional_optim.base.messages import listing
 from functional_optim.base.paths import PyTree, flatten, flatten_params
+from functional_optim.base.sharding import replicated_beside
 from functional_optim.engine.config import Config
 from functional_optim.engine.groups import assign
-from functional_optim.engine.placement import replicated_beside
 from functional_optim.engine.state import State, check_layout, init_state, read_slots
 
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from functional_optim.backends import native_kernel as cpu
 from functional_optim.base.messages import describe
 from functional_optim.base.paths import PyTree, flatten
 from functional_optim.base.patterns import check_pattern
@@ -21,7 +22,6 @@ from functional_optim.engine.schedule import Scheduler
 from functional_optim.engine.state import State, check_layout, init_state, trained_part
 from functional_optim.engine.step import take_step
 from functional_optim.gradients import lifecycle
-from functional_optim.kernels import cpu
 
 
 @jax.tree_util.register_pytree_node_class

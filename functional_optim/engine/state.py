@@ -12,10 +12,10 @@ import numpy as np
 from functional_optim.base.dtypes import widest_float, working_dtype
 from functional_optim.base.messages import describe, listing
 from functional_optim.base.paths import Flat, PyTree, flatten, flatten_params, unbox_reshaped
+from functional_optim.base.sharding import keep_shardings, replicated_beside
 from functional_optim.engine.config import Config
 from functional_optim.engine.groups import assign
 from functional_optim.engine.options import Options
-from functional_optim.engine.placement import keep_shardings, replicated_beside
 from functional_optim.engine.rule import Rule, Slots
 
 FORMAT_VERSION = 1

@@ -6,19 +6,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from functional_optim.backends import native_kernel as cpu
 from functional_optim.base.dtypes import widest_float
 from functional_optim.base.paths import PyTree, flatten_params
+from functional_optim.base.sharding import keep_shardings
 from functional_optim.engine.config import Config
+from functional_optim.engine.grad_norm import screen
 from functional_optim.engine.groups import assign
-from functional_optim.engine.leafwise import Shared, Work, no_update, update_group
 from functional_optim.engine.options import evaluate
-from functional_optim.engine.placement import keep_shardings
-from functional_optim.engine.screening import screen
+from functional_optim.engine.rule_call import Shared, Work, no_update, update_group
 from functional_optim.engine.state import State, check_layout, read_slots, write_slots
+from functional_optim.engine.stochastic_rounding import leaf_seeds
 from functional_optim.gradients.alignment import align
 from functional_optim.gradients.leaves import Gradient, Maybe, flag_of, value_of
-from functional_optim.kernels import cpu
-from functional_optim.kernels.rounding import leaf_seeds
 
 
 def saturating_add(count: jax.Array, condition: Any) -> jax.Array:

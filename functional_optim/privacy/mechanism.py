@@ -10,8 +10,8 @@ import jax.numpy as jnp
 
 from functional_optim.base.messages import listing, suggestion
 from functional_optim.base.paths import PyTree, flatten, flatten_params, lineage
+from functional_optim.base.sharding import keep_shardings
 from functional_optim.engine.optimizer import Optimizer
-from functional_optim.engine.placement import keep_shardings
 from functional_optim.engine.state import check_layout
 from functional_optim.engine.step import saturating_add
 from functional_optim.gradients.clipping import clip_factor

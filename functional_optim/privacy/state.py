@@ -9,7 +9,7 @@ import numpy as np
 from functional_optim.base.dtypes import working_dtype
 from functional_optim.base.messages import describe
 from functional_optim.base.paths import PyTree, flatten_params
-from functional_optim.engine.placement import keep_shardings, replicated_beside
+from functional_optim.base.sharding import keep_shardings, replicated_beside
 from functional_optim.engine.state import State
 
 FORMAT_VERSION = 1

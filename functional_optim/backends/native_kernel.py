@@ -32,7 +32,7 @@ class KernelStatus(NamedTuple):
 @functools.cache
 def kernel_status() -> KernelStatus:
     """Says whether the C++ Adam kernel was built and loads. Without it, steps on the CPU use XLA."""
-    spec = importlib.util.find_spec("functional_optim.kernels._native")
+    spec = importlib.util.find_spec("functional_optim.backends._native")
     if spec is None or spec.origin is None:
         return KernelStatus(
             False, "the kernel was not built; install the package with a C++17 compiler at hand"

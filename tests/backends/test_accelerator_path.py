@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import functional_optim as fo
-from functional_optim.engine import entries, leafwise, screening
+from functional_optim.backends import accelerator as entries
+from functional_optim.engine import grad_norm as screening
+from functional_optim.engine import rule_call as leafwise
 from functional_optim.engine.step import take_step
 from tests.engine.optimizers import random_like
 

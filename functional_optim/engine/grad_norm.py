@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from functional_optim.backends import native_kernel as cpu
 from functional_optim.base.dtypes import widened, working_dtype
 from functional_optim.gradients.clipping import clip_factor, root, squared_magnitude
-from functional_optim.kernels import cpu
-from functional_optim.kernels.dispatch import dispatch
+from functional_optim.jax_compat.lowering import dispatch
 
 # A GPU launches a kernel or two for each reduction, so leaves of one shape are added up and reduced once.
 # On several devices they are not: they may be sharded differently.

@@ -176,7 +176,7 @@ def test_without_the_kernel_steps_use_xla(tmp_path):
     shutil.copytree(
         ROOT / "functional_optim", tmp_path / "functional_optim", ignore=shutil.ignore_patterns("_native*")
     )
-    (tmp_path / "functional_optim/kernels/_native.abi3.so").write_text("not a library")
+    (tmp_path / "functional_optim/backends/_native.abi3.so").write_text("not a library")
     script = """
 import functional_optim as fo, pytest
 opt = fo.adam(0.1)

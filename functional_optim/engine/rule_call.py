@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from functional_optim.backends import native_kernel as cpu
+from functional_optim.backends.accelerator import entries, for_merged_kernels, hidden
 from functional_optim.base.dtypes import working_dtype
-from functional_optim.engine.entries import entries, for_merged_kernels, hidden
-from functional_optim.engine.placement import partitioned_by_compiler, resharded_like
+from functional_optim.base.sharding import partitioned_by_compiler, resharded_like
 from functional_optim.engine.rule import Rule, Slots
 from functional_optim.engine.state import MASTER
-from functional_optim.kernels import cpu
-from functional_optim.kernels.dispatch import dispatch
-from functional_optim.kernels.rounding import round_stochastically
+from functional_optim.engine.stochastic_rounding import round_stochastically
+from functional_optim.jax_compat.lowering import dispatch
 
 
 class Shared(NamedTuple):
