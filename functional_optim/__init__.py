@@ -10,6 +10,7 @@ from functional_optim.gradients.clipping import clip_grad_norm, clip_grad_value
 from functional_optim.gradients.differentiation import forward, grad, value_and_grad
 from functional_optim.gradients.leaves import Maybe
 from functional_optim.gradients.lifecycle import absent_like, accumulate, densify, freeze, mask, zero_grad
+from functional_optim.gradients.rows import Rows
 from functional_optim.memory.report import MemoryReport, memory_report
 from functional_optim.rules.adafactor import adafactor
 from functional_optim.rules.adagrad import adadelta, adagrad, rmsprop
@@ -27,6 +28,7 @@ __all__ = [
     "Maybe",
     "MemoryReport",
     "Optimizer",
+    "Rows",
     "Rule",
     "ScalerState",
     "State",

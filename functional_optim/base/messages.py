@@ -8,6 +8,12 @@ import jax.numpy as jnp
 
 from functional_optim.base.dtypes import is_numeric
 
+NOT_TREE_MAP = (
+    " pmean, psum, jax.tree.map and optax's transformations also compute with the flag of a Maybe and the "
+    "indices of Rows. Use fo.distributed.all_reduce to average over replicas, fo.accumulate to add or "
+    "scale, and fo.densify to get plain arrays."
+)
+
 
 def describe(leaf: Any) -> str:
     """A leaf's dtype and shape, or its type, for an error message."""

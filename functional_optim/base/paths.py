@@ -1,6 +1,8 @@
 """Names for the leaves of a tree."""
 
+import bisect
 import collections
+import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -16,12 +18,27 @@ PyTree: TypeAlias = Any
 _BOXES = (("flax.nnx", "Variable"), ("flax.core.meta", "AxisMetadata"))
 
 
-class Flat(NamedTuple):
-    """A flattened tree, with the dotted path of each leaf."""
-
+class _Fields(NamedTuple):
     paths: list[str]
     leaves: list[Any]
     treedef: Any
+
+
+class Flat(_Fields):
+    """A flattened tree, with the dotted path of each leaf."""
+
+    @functools.cached_property
+    def _sorted(self) -> list[int]:
+        return sorted(range(len(self.paths)), key=self.paths.__getitem__)
+
+    def starting_with(self, prefix: str) -> list[int]:
+        """The indices of the leaves whose paths start with `prefix`, in the order of their paths."""
+
+        def head(index: int) -> str:
+            return self.paths[index][: len(prefix)]
+
+        start = bisect.bisect_left(self._sorted, prefix, key=head)
+        return self._sorted[start : bisect.bisect_right(self._sorted, prefix, start, key=head)]
 
     def by_path(self) -> dict[str, Any]:
         """The leaves under their paths, in flattening order."""

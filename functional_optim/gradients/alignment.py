@@ -3,14 +3,25 @@
 from typing import Any
 
 import jax
+import numpy as np
 
 from functional_optim.base.messages import listing, suggestion
 from functional_optim.base.paths import Flat, PyTree, dotted, flatten, lineage
-from functional_optim.gradients.leaves import Gradient, check_gradient, is_gradient
+from functional_optim.gradients.leaves import Gradient, Maybe, check_gradient, flag_of, is_gradient, is_sparse
+from functional_optim.gradients.rows import Rows, flattened
+from functional_optim.gradients.slices import check_declared, varying_axes
 
 
-def align(grads: PyTree, params: Flat) -> list[Gradient]:
-    """Returns the checked gradient of each parameter, with `None` for those that have none."""
+def align(grads: PyTree, params: Flat, *, parts: bool = False) -> list[Gradient]:
+    """Returns the checked gradient of each parameter, with `None` for those that have none.
+
+    `Rows` come back flattened and with their length, and a flag without trailing axes of size 1.
+
+    Args:
+        grads: A gradient tree.
+        params: The parameters.
+        parts: Whether the caller understands `Rows` and a flag for each slice. If not, they are refused.
+    """
     given = flatten(grads, is_gradient).by_path()
     known = params.by_path()
     if given.keys() != known.keys():
@@ -19,7 +30,29 @@ def align(grads: PyTree, params: Flat) -> list[Gradient]:
     for path, grad in given.items():
         if grad is not None:
             check_gradient(grad, known[path], path)
+            given[path] = _normalised(grad, np.shape(known[path]))
+            if not parts:
+                _check_whole(given[path], path)
     return [given.get(path) for path in params.paths]
+
+
+def _normalised(grad: Any, shape: tuple[int, ...]) -> Any:
+    if isinstance(grad, Rows):
+        return flattened(grad, shape[0])
+    if not isinstance(grad, Maybe):
+        return grad
+    if is_sparse(grad):
+        return Maybe(_normalised(grad.value, shape), grad.present)
+    rank = max(varying_axes(grad.present), default=-1) + 1
+    if rank == np.ndim(grad.present):
+        return grad
+    return Maybe(grad.value, grad.present.reshape(grad.present.shape[:rank]))
+
+
+def _check_whole(grad: Gradient, path: str) -> None:
+    if is_sparse(grad):
+        raise TypeError(f"The gradient at {path!r} is Rows; expected an array here. fo.densify makes one.")
+    check_declared(flag_of(grad), (), path)
 
 
 def _check_keys(given: dict[str, Gradient], params: Flat) -> None:

@@ -1,4 +1,4 @@
-"""The three kinds of gradient leaf: an array, `None` and `Maybe`."""
+"""The kinds of gradient leaf: an array, `None`, `Maybe` and `Rows`."""
 
 import dataclasses
 from collections.abc import Callable
@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from functional_optim.base.dtypes import is_numeric
-from functional_optim.base.messages import check_inexact, describe
-from functional_optim.base.paths import PyTree
+from functional_optim.base.messages import NOT_TREE_MAP, check_inexact, describe
+from functional_optim.base.paths import PyTree, flatten
+from functional_optim.gradients.rows import Rows, check_rows, flattened, kept, replaced
+from functional_optim.gradients.slices import padded, varying_axes
 
 
 @jax.tree_util.register_dataclass
@@ -19,25 +21,37 @@ class Maybe:
     """A gradient whose presence is decided at run time.
 
     Attributes:
-        value: The gradient. While it is absent, it affects no result, even if it is NaN.
-        present: A scalar boolean.
+        value: The gradient, as an array or `Rows`. What is absent affects no result, even if it is NaN.
+        present: A scalar boolean, or one for each slice of a stacked array. Its shape is then a prefix of
+            the array's, with 1 for an axis along which it does not vary.
     """
 
     value: Any
     present: Any
 
 
-Gradient: TypeAlias = jax.Array | Maybe | None
+Gradient: TypeAlias = jax.Array | Maybe | Rows | None
 
 
 def is_gradient(node: Any) -> bool:
-    """The `is_leaf` that stops at the two kinds of leaf that JAX would look inside."""
-    return node is None or isinstance(node, Maybe)
+    """The `is_leaf` that stops at the kinds of leaf that JAX would look inside."""
+    return node is None or isinstance(node, Maybe | Rows)
 
 
 def value_of(grad: Any) -> Any:
-    """The array of a leaf that is not `None`, present or not."""
+    """The array or `Rows` of a leaf that is not `None`, present or not."""
     return grad.value if isinstance(grad, Maybe) else grad
+
+
+def array_of(grad: Any) -> Any:
+    """The floating-point array of a leaf that is not `None`: for `Rows`, their values."""
+    value = value_of(grad)
+    return value.values if isinstance(value, Rows) else value
+
+
+def is_sparse(grad: Any) -> bool:
+    """Whether a leaf is `Rows`, or a `Maybe` of them."""
+    return isinstance(value_of(grad), Rows)
 
 
 def flag_of(grad: Gradient) -> Any:
@@ -45,45 +59,83 @@ def flag_of(grad: Gradient) -> Any:
     return grad.present if isinstance(grad, Maybe) else grad is not None
 
 
+def present_rows(grad: Any) -> Rows:
+    """The flattened `Rows` of a sparse leaf, with zeros at index -1 for whatever is unused or absent."""
+    return kept(flattened(value_of(grad)), flag_of(grad))
+
+
 def value_or_zeros(grad: Any) -> jax.Array:
-    """The array of a leaf that is not `None`, with zeros while it is absent."""
+    """`array_of`, with zeros for whatever is absent or unused."""
+    if is_sparse(grad):
+        return present_rows(grad).values
     if isinstance(grad, Maybe):
-        return jnp.where(grad.present, grad.value, jnp.zeros_like(grad.value))
+        value = shared_value(grad)
+        return jnp.where(padded(grad.present, np.ndim(value)), value, jnp.zeros_like(value))
     return jnp.asarray(grad)
 
 
 def map_values(function: Callable[[Any], Any], grads: PyTree) -> PyTree:
-    """Applies `function` to each gradient's array, and keeps each leaf's kind and flag."""
+    """Applies `function` to each gradient's array, and keeps each leaf's kind, flag and indices.
 
-    def apply(grad: Gradient) -> Gradient:
+    A buffer that several leaves share is mapped once, and they share the result.
+    """
+    mapped: dict[int, jax.Array] = {}
+
+    def apply(grad: Any) -> Any:
+        if is_shared(grad):
+            if (key := id(shared_value(grad))) not in mapped:
+                mapped[key] = function(shared_value(grad))
+            return zeroed_while_absent(mapped[key], grad.present)
         if isinstance(grad, Maybe):
-            return Maybe(function(grad.value), grad.present)
+            return Maybe(apply(grad.value), grad.present)
+        if isinstance(grad, Rows):
+            return replaced(grad, values=function(grad.values))
         return None if grad is None else function(grad)
 
     return jax.tree.map(apply, grads, is_leaf=is_gradient)
 
 
-def check_flag(flag: Any, what: str) -> None:
-    """Raises unless `flag` is a scalar boolean."""
+def check_flag(flag: Any, what: str, shape: tuple[int, ...] = (), advice: str = "") -> None:
+    """Raises unless `flag` is a scalar boolean, or has one for each slice of an array of `shape`."""
     if not is_numeric(flag) or jnp.result_type(flag) != jnp.bool_:
-        raise TypeError(f"{what} is {describe(flag)}; expected a scalar boolean.")
-    if np.shape(flag) != ():
-        raise ValueError(f"{what} has shape {np.shape(flag)}; expected a scalar boolean, one for the leaf.")
+        raise TypeError(
+            f"{what} is {describe(flag)}; expected a scalar boolean, or an array of them.{advice}"
+        )
+    found = np.shape(flag)
+    if len(found) > len(shape) or any(found[axis] != shape[axis] for axis in varying_axes(flag)):
+        slices = f", or one for each slice: a prefix of {shape}, with 1 where it does not vary"
+        raise ValueError(f"{what} has shape {found}; expected a scalar boolean{slices if shape else ''}.")
 
 
 def check_gradient(grad: Any, like: Any, path: str, owner: str = "its parameter") -> None:
-    """Raises unless `grad`, which is not `None`, can be the gradient of the array `like`."""
-    if isinstance(grad, Maybe):
-        check_flag(grad.present, f"The flag of the gradient at {path!r}")
+    """Raises unless `grad`, which is not `None`, can be the gradient of the array `like`.
+
+    With `like=None`, or its own value, the gradient only has to be well formed.
+    """
     value = value_of(grad)
-    check_inexact(value, f"The gradient at {path!r}")
-    if np.shape(value) != np.shape(like):
-        raise ValueError(
-            f"The gradient at {path!r} has shape {np.shape(value)}; "
-            f"expected {np.shape(like)}, the shape of {owner}."
-        )
-    if jnp.iscomplexobj(value) and not jnp.iscomplexobj(like):
-        raise TypeError(f"The gradient at {path!r} is {describe(value)}; expected a real one, like {owner}.")
+    alone = like is None or like is value
+    if isinstance(value, Rows):
+        check_rows(value, None if alone else np.shape(like), path, owner)
+    else:
+        check_inexact(value, f"The gradient at {path!r}")
+        if not alone and np.shape(value) != np.shape(like):
+            raise ValueError(
+                f"The gradient at {path!r} has shape {np.shape(value)}; "
+                f"expected {np.shape(like)}, the shape of {owner}."
+            )
+    if isinstance(grad, Maybe):
+        shape = () if isinstance(value, Rows) else np.shape(value)
+        check_flag(grad.present, f"The flag of the gradient at {path!r}", shape, NOT_TREE_MAP)
+    if not alone and jnp.iscomplexobj(array := array_of(grad)) and not jnp.iscomplexobj(like):
+        raise TypeError(f"The gradient at {path!r} is {describe(array)}; expected a real one, like {owner}.")
+
+
+def checked_leaves(grads: PyTree) -> dict[str, Any]:
+    """The leaves that are not `None`, under their paths, after checking that each is well formed."""
+    found = {path: grad for path, grad in flatten(grads, is_gradient).by_path().items() if grad is not None}
+    for path, grad in found.items():
+        check_gradient(grad, None, path)
+    return found
 
 
 def zeroed_while_absent(value: jax.Array, present: jax.Array) -> Maybe:
@@ -92,18 +144,26 @@ def zeroed_while_absent(value: jax.Array, present: jax.Array) -> Maybe:
     Code that reads `.value` without the flag sees zeros. `unzeroed` goes back to `value` itself, so that a
     compiled step never writes those zeros.
     """
-    grad = Maybe(jnp.where(present, value, jnp.zeros_like(value)), present)
+    grad = Maybe(value_or_zeros(Maybe(value, present)), present)
     if isinstance(value, jax.core.Tracer):
         vars(grad)["_unzeroed"] = value
     return grad
 
 
+def is_shared(grad: Any) -> bool:
+    """Whether a leaf came from `zeroed_while_absent` in this trace."""
+    return isinstance(grad, Maybe) and "_unzeroed" in vars(grad)
+
+
+def shared_value(grad: Maybe) -> Any:
+    """The value of a `Maybe`, for code that looks at the flag: the buffer behind its zeros, if it has one."""
+    return vars(grad).get("_unzeroed", grad.value)
+
+
 def unzeroed(grads: PyTree) -> PyTree:
     """Undoes `zeroed_while_absent`, for code that always looks at the flag. Call it before any `jit`."""
 
-    def undo(grad: Gradient) -> Gradient:
-        return (
-            Maybe(vars(grad).get("_unzeroed", grad.value), grad.present) if isinstance(grad, Maybe) else grad
-        )
+    def undo(grad: Any) -> Gradient:
+        return Maybe(shared_value(grad), grad.present) if is_shared(grad) else grad
 
     return jax.tree.map(undo, grads, is_leaf=is_gradient)

@@ -125,7 +125,7 @@ def test_the_norm_of_half_precision_gradients_is_summed_in_float32():
             "No flag covers the gradient at 'b'",
         ),
         (lambda: fo.mask({"a": 1.0}, {"a": 1}), TypeError, "flag at 'a'"),
-        (lambda: fo.mask({"a": np.ones(2)}, np.ones(2, bool)), ValueError, r"shape \(2,\)"),
+        (lambda: fo.mask({"a": np.ones(3)}, np.ones(2, bool)), ValueError, r"shape \(2,\)"),
         (
             lambda: fo.freeze({"enc": {"w": 1.0}, "x": None}, "enc"),
             ValueError,

@@ -1,0 +1,165 @@
+"""`Rows`, the gradient of some rows of a leaf, and the arithmetic on its indices."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from functional_optim.base.dtypes import is_numeric, widened
+from functional_optim.base.messages import NOT_TREE_MAP, check_inexact, describe
+
+UNUSED = -1
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, init=False)
+class Rows:
+    """A gradient for some indices of a leaf's axis 0: PyTorch's sparse gradient.
+
+    Attributes:
+        indices: Integers, of any shape. The values of a repeated index are summed. -1, like any index
+            outside the leaf, marks an unused entry, whose values affect no result even if they are NaN.
+        values: An array of shape `indices.shape + leaf.shape[1:]`.
+        length: The leaf's number of rows, if it is known. It is static. Calls that do not see the
+            parameters, such as `fo.grad_norm`, need it to tell that an index is too large.
+
+    Example:
+        >>> Rows([3, 0, 3], jnp.ones((3, 8))).indices.tolist()
+        [3, 0, 3]
+    """
+
+    indices: Any
+    values: Any
+    length: int | None
+
+    def __init__(self, indices: Any, values: Any, length: int | None = None) -> None:
+        if type(indices) in (list, tuple, range):
+            indices = jnp.asarray(indices, None if len(indices) else jnp.int32)
+        if isinstance(indices, int | np.integer | np.ndarray | jax.Array):
+            _check_not_from_the_end(indices)
+        if not (length is None or (isinstance(length, int | np.integer) and length >= 0)):
+            raise TypeError(f"length is {length!r}; expected the leaf's number of rows, or None.")
+        vars(self).update(indices=indices, values=values, length=length and int(length))
+
+    def tree_flatten_with_keys(self) -> tuple[Any, int | None]:
+        """The indices and the values are the leaves."""
+        key = jax.tree_util.GetAttrKey
+        return ((key("indices"), self.indices), (key("values"), self.values)), self.length
+
+    @classmethod
+    def tree_unflatten(cls, length: int | None, leaves: Any) -> Self:
+        """Undoes `tree_flatten_with_keys`, without reading the indices."""
+        rows = object.__new__(cls)
+        vars(rows).update(zip(("indices", "values"), leaves, strict=True), length=length)
+        return rows
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class RowBuffer(Rows):
+    """`Rows` with distinct indices, whose size stays the same when `fo.accumulate` adds to them."""
+
+
+def _check_not_from_the_end(indices: Any) -> None:
+    if isinstance(indices, jax.core.Tracer) or not getattr(indices, "is_fully_addressable", True):
+        return
+    known = np.asarray(jax.device_get(indices))
+    if known.dtype.kind == "i" and (lowest := known.min(initial=0)) < UNUSED:
+        raise ValueError(
+            f"Rows got the index {lowest}; expected indices from 0, or -1 for an unused entry. They do not "
+            "count from the end: pass indices % len(table) for that."
+        )
+
+
+def replaced(rows: Rows, **changes: Any) -> Rows:
+    """`rows` with other `indices`, `values` or `length`."""
+    fields = vars(rows) | changes
+    return rows.tree_unflatten(fields["length"], (fields["indices"], fields["values"]))
+
+
+def check_rows(rows: Rows, shape: tuple[int, ...] | None, path: str, owner: str) -> None:
+    """Raises unless `rows` are well formed, and fit a leaf of `shape` if that is given."""
+    if not (is_numeric(rows.indices) and jnp.issubdtype(jnp.result_type(rows.indices), jnp.integer)):
+        raise TypeError(
+            f"The indices of the Rows at {path!r} are {describe(rows.indices)}; expected integers."
+            + NOT_TREE_MAP
+        )
+    check_inexact(rows.values, f"The gradient at {path!r}")
+    count, found = np.shape(rows.indices), np.shape(rows.values)
+    if shape == ():
+        raise ValueError(f"The gradient at {path!r} is Rows; expected an array, as {owner} is a scalar.")
+    if found != (expected := count + (found[len(count) :] if shape is None else shape[1:])):
+        raise ValueError(
+            f"The values of the Rows at {path!r} have shape {found}; expected {expected}: the shape of the "
+            f"indices, then that of a row of {owner}."
+        )
+    if shape is not None and rows.length not in (None, shape[0]):
+        raise ValueError(
+            f"The Rows at {path!r} were made, or masked, for {rows.length} rows; expected {shape[0]}, "
+            f"the length of {owner}."
+        )
+
+
+def flattened(rows: Rows, length: int | None = None) -> Rows:
+    """`rows` with one axis of signed indices, and with `length` if that is given."""
+    indices, values = jnp.asarray(rows.indices), jnp.asarray(rows.values)
+    if indices.ndim != 1:
+        indices, values = indices.ravel(), values.reshape(indices.size, *values.shape[indices.ndim :])
+    indices = indices.astype(jnp.int64 if indices.dtype.itemsize == 8 else jnp.int32)
+    return replaced(rows, indices=indices, values=values, length=rows.length if length is None else length)
+
+
+def used(rows: Rows) -> jax.Array:
+    """Which entries of flattened `rows` count."""
+    return (rows.indices >= 0) & (rows.indices < _end(rows))
+
+
+def _end(rows: Rows) -> int:
+    return jnp.iinfo(rows.indices.dtype).max if rows.length is None else rows.length
+
+
+def kept(rows: Rows, keep: Any = True) -> Rows:
+    """Flattened `rows` in which the entries that are unused, or not to `keep`, are zeros at index -1."""
+    keep = used(rows) & keep
+    wide = keep.reshape(-1, *[1] * (rows.values.ndim - 1))
+    values = jnp.where(wide, rows.values, jnp.zeros_like(rows.values))
+    return replaced(rows, indices=jnp.where(keep, rows.indices, UNUSED), values=values)
+
+
+def add_at(table: jax.Array, indices: jax.Array, values: jax.Array) -> jax.Array:
+    """Adds `values` to rows of `table`, and drops those whose index is outside it."""
+    return table.at[indices].add(values.astype(table.dtype), mode="drop", wrap_negative_indices=False)
+
+
+def listed(rows: Rows) -> jax.Array:
+    """For each row of the leaf, whether flattened `rows` of a known length hold it."""
+    flags = jnp.zeros(rows.length, bool)
+    return flags.at[rows.indices].set(True, mode="drop", wrap_negative_indices=False)
+
+
+def _distinct(rows: Rows) -> tuple[jax.Array, jax.Array]:
+    """The sorted distinct indices, padded with `_end`, and each entry's place among them, or -1."""
+    size, end = len(rows.indices), _end(rows)
+    keys = jnp.where(used(rows), rows.indices, end)
+    keys, order = jax.lax.sort_key_val(keys, jnp.arange(size, dtype=jnp.int32), is_stable=False)
+    places = jnp.cumsum(keys != jnp.concatenate([keys[:1], keys[:-1]]), dtype=jnp.int32)
+    distinct = jnp.full_like(keys, end).at[places].set(keys)
+    return distinct, jnp.zeros_like(places).at[order].set(jnp.where(keys < end, places, UNUSED))
+
+
+def coalesced(rows: Rows) -> Rows:
+    """Sums the values of repeated indices, in float32 or wider. The number of entries stays.
+
+    The used entries come first, in the order of their indices, and the others hold zeros. If the length is
+    known, those get rising indices from it on, so all are sorted and unique, and `mode="drop"` drops them.
+    """
+    rows = flattened(rows)
+    distinct, places = _distinct(rows)
+    values = widened(rows.values)
+    spare = UNUSED if rows.length is None else rows.length + jnp.arange(len(places), dtype=distinct.dtype)
+    return replaced(
+        rows,
+        indices=jnp.where(distinct < _end(rows), distinct, spare),
+        values=add_at(jnp.zeros_like(values), places, values),
+    )
