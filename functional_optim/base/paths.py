@@ -69,6 +69,12 @@ def unbox_reshaped(tree: PyTree, params: PyTree) -> PyTree:
     return jax.tree.map(fit, params, tree, is_leaf=lambda node: isinstance(node, boxes)) if boxes else tree
 
 
+def unboxed(tree: PyTree) -> PyTree:
+    """`tree` without Flax's boxes."""
+    boxes = _box_types()
+    return jax.tree.map(lambda node: jax.tree.leaves(node)[0], tree, is_leaf=lambda n: isinstance(n, boxes))
+
+
 def _box_keys(tree: PyTree) -> set[tuple[Any, ...]]:
     boxes = _box_types()
     if not boxes:

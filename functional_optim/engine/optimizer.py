@@ -11,7 +11,7 @@ import optax
 
 from functional_optim.backends import native_kernel as cpu
 from functional_optim.base.messages import describe
-from functional_optim.base.paths import PyTree, flatten
+from functional_optim.base.paths import PyTree, flatten, unboxed
 from functional_optim.base.patterns import check_pattern
 from functional_optim.engine.config import Config
 from functional_optim.engine.extension import extend_state
@@ -133,8 +133,10 @@ class Optimizer(optax.GradientTransformationExtraArgs):
         config = self._config
         if config.scheduler is None:
             raise ValueError("This optimizer has no scheduler to step; pass scheduler= to its constructor.")
-        groups = config.unscheduled(state.count)
-        return state._replace(scheduler=config.scheduler.step(groups, state.count, state.scheduler, metric))
+        count, before = unboxed((state.count, state.scheduler))  # nnx.Optimizer boxes each array
+        after = flatten(config.scheduler.step(config.unscheduled(count), count, before, metric)).by_path()
+        stored = flatten(state.scheduler)
+        return state._replace(scheduler=stored.rebuild(after[path] for path in stored.paths))
 
     def hyperparams(self, state: State, group: Any = None) -> dict[str, Any]:
         """Returns the options that the next step will use, with schedules and the scheduler applied.
@@ -150,7 +152,7 @@ class Optimizer(optax.GradientTransformationExtraArgs):
             index = patterns.index(key)
         else:
             raise ValueError(f"group is {group!r}; expected None, or one of {patterns[:-1]} or its position.")
-        return dict(self._config.options_at([index], state.count, state.scheduler)[index])
+        return dict(self._config.options_at([index], *unboxed((state.count, state.scheduler)))[index])
 
     def learning_rate(self, state: State, group: Any = None) -> jax.Array | float:
         """Returns the `lr` of `hyperparams`."""

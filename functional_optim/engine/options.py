@@ -12,6 +12,7 @@ import numpy as np
 import optax
 
 from functional_optim.base.dtypes import widest_float
+from functional_optim.engine.user_functions import call
 
 Hyperparameter: TypeAlias = float | jax.Array | Callable[[Any], Any]
 """A number, a scalar array (which may be traced), or a function of the count."""
@@ -105,9 +106,7 @@ def evaluate(name: str, value: Any, count: jax.Array) -> Any:
     if isinstance(value, tuple):
         return tuple(evaluate(f"{name}[{i}]", item, count) for i, item in enumerate(value))
     if callable(value):
-        # JAX divides an int32 in float32 even where float64 is enabled.
-        value = hyperparameter(f"The schedule's {name}", value(jnp.asarray(count, jnp.result_type(int))))
-        return jnp.asarray(value, widest_float())
+        return call(value, count, f"The schedule's {name}").value
     return value.astype(widest_float()) if isinstance(value, jax.Array) else value
 
 

@@ -8,6 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from functional_optim.base.dtypes import widest_float
+from functional_optim.engine.user_functions import Result
+
+_GOLDEN_TURN = 0x9E3779B9  # 2**32 over the golden ratio
 
 
 def real(value: Any) -> jax.Array:
@@ -32,34 +35,17 @@ def cosine_rise(fraction: jax.Array) -> jax.Array:
     return jnp.square(jnp.sin(fraction * (math.pi / 2)))
 
 
-def call(function: Any, index: Any, name: str) -> Any:
-    """Calls a user's function of an integer, traced if it allows that, and otherwise on the host."""
-    if not isinstance(index, jax.core.Tracer):
-        with jax.ensure_compile_time_eval():
-            return _scalar(function(int(index)), name)
-    # A float comes first because it behaves like Python's int in `2 ** -index` and `index * index`.
-    for argument in (real(index), index):
-        try:
-            value = function(argument)
-        except (TypeError, IndexError, AttributeError):
-            continue
-        return _scalar(value, name)
-    call(function, 1, name)  # a fault that has nothing to do with tracing is raised here
-    dtype = widest_float()
+def compounded(lr: Any, factor: Result, epoch: Any) -> jax.Array:
+    """`lr` times a function's result, for a product that is repeated a million times.
 
-    def on_host(index: Any) -> np.ndarray:
-        # As bits, since this thread may not see the caller's float64 setting.
-        return np.array([float(function(int(index)))], dtype).view(np.uint32)
-
-    outline = jax.ShapeDtypeStruct((dtype.itemsize // 4,), np.uint32)
-    bits = jax.pure_callback(on_host, outline, index, vmap_method="sequential")
-    return jax.lax.bitcast_convert_type(bits, dtype).reshape(())
-
-
-def _scalar(value: Any, name: str) -> Any:
-    if isinstance(value, jax.Array) and value.size == 1:
-        return real(value).reshape(())
-    try:
-        return float(value)
-    except (TypeError, ValueError):
-        raise TypeError(f"{name} returned {value!r}; expected a number.") from None
+    In float32 a factor near 1 is rounded the same way for thousands of steps, or lost altogether. An offset
+    of under half a unit in the last place, which is spread evenly over the epochs, makes the errors cancel.
+    """
+    lr = real(lr)
+    change = lr * factor.less_one
+    if lr.dtype == jnp.float32:
+        turn = jnp.asarray(epoch).astype(jnp.uint32) * np.uint32(_GOLDEN_TURN)
+        offset = (real(turn >> 9) + 0.5) * 2.0**-23 - 0.5
+        product = jax.lax.stop_gradient(lr + change)
+        change += jnp.where(change == 0, 0, offset * (product - jnp.nextafter(product, 0)))
+    return jnp.where(jnp.abs(factor.less_one) < 0.1, lr + change, lr * factor.value)

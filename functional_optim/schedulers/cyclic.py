@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal, Self
 import jax.numpy as jnp
 
 from functional_optim.engine.options import BELOW_ONE, NON_NEGATIVE, Domain, Options, boolean, one_of
+from functional_optim.engine.user_functions import call
 from functional_optim.schedulers.arguments import (
     FRACTION,
     LONGEST,
@@ -20,7 +21,7 @@ from functional_optim.schedulers.arguments import (
     scalar,
     steps,
 )
-from functional_optim.schedulers.arithmetic import call, cosine_rise, power, real
+from functional_optim.schedulers.arithmetic import cosine_rise, power, real
 from functional_optim.schedulers.curve import Curve, Values, select
 
 _EACH = ForEachGroup(scalar(NON_NEGATIVE))
@@ -134,7 +135,7 @@ class CyclicLR(_Cycle):
         height = jnp.where(within <= up, real(within) / up, (real(up - within) + down) / (down or 1))
         if self.scale_fn is not None:
             index = jnp.asarray(cycles + 1, jnp.int32) if self.scale_mode == "cycle" else epoch
-            height *= call(self.scale_fn, index, "scale_fn")
+            height *= call(self.scale_fn, index, "scale_fn").value
         elif self.mode != "triangular":
             height *= power(0.5, cycles) if self.mode == "triangular2" else power(self.gamma, epoch)
         values = {"lr": _between(self.base_lr, self.max_lr, height)}

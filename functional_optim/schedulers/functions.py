@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 from functional_optim.engine.options import Domain
+from functional_optim.engine.user_functions import call
 from functional_optim.schedulers.arguments import ForEachGroup, function
-from functional_optim.schedulers.arithmetic import call, times
+from functional_optim.schedulers.arithmetic import compounded
 from functional_optim.schedulers.curve import Curve, Values
 
 Functions: TypeAlias = Callable[[Any], Any] | Sequence[Callable[[Any], Any]]
@@ -25,7 +26,7 @@ class LambdaLR(Curve):
     domains: ClassVar[Mapping[str, Domain]] = {"lr_lambda": ForEachGroup(function)}
 
     def multiplier(self, epoch: Any) -> Any:
-        return call(self.lr_lambda, epoch, "lr_lambda")
+        return call(self.lr_lambda, epoch, "lr_lambda").value
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,7 +43,7 @@ class MultiplicativeLR(Curve):
         return False
 
     def follow(self, values: Values, epoch: Any) -> Values:
-        return {**values, "lr": times(values["lr"], call(self.lr_lambda, epoch, "lr_lambda"))}
+        return {**values, "lr": compounded(values["lr"], call(self.lr_lambda, epoch, "lr_lambda"), epoch)}
 
     def begin(self, values: Values) -> Values:
         return values

@@ -96,7 +96,9 @@ class ReduceLROnPlateau(Checked):
         return {
             "best": jnp.where(better, metric, best),
             "scale": jnp.where(reduce & worthwhile, lowered, scale).astype(scale.dtype),
-            "cooldown_counter": jnp.where(reduce, self.cooldown, state["cooldown_counter"] - cooling),
+            "cooldown_counter": jnp.where(
+                reduce, self.cooldown, jnp.maximum(state["cooldown_counter"] - 1, 0)
+            ),
             "last_epoch": saturating_add(state["last_epoch"], True),
             "num_bad_epochs": jnp.where(reduce, 0, bad),
         }
