@@ -12,7 +12,7 @@ from functional_optim.base.messages import describe, listing
 from functional_optim.base.paths import PyTree
 from functional_optim.engine.optimizer import Optimizer
 from functional_optim.engine.state import State
-from functional_optim.interop.groups import is_optimizer_state
+from functional_optim.interop.param_groups import is_optimizer_state
 from functional_optim.interop.reading import from_torch
 from functional_optim.interop.schedules import Resumed
 from functional_optim.interop.tensors import is_tensor

@@ -9,8 +9,8 @@ import numpy as np
 from functional_optim.base.dtypes import is_numeric
 from functional_optim.base.messages import describe, listing
 from functional_optim.base.paths import PyTree, flatten
-from functional_optim.interop.links import Link, placed, weight_writes
-from functional_optim.interop.matching import match
+from functional_optim.interop.name_matching import match
+from functional_optim.interop.tensor_mapping import Link, placed, weight_writes
 from functional_optim.interop.tensors import to_numpy
 from functional_optim.interop.weights import Weight, read_weights
 

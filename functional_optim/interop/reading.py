@@ -16,11 +16,12 @@ from functional_optim.engine.rule import Rule, Slots
 from functional_optim.engine.schedule import Scheduler
 from functional_optim.engine.state import State
 from functional_optim.interop import schedules
-from functional_optim.interop.entries import in_place_of, read_entries, steps_of
-from functional_optim.interop.groups import TorchGroup, read_groups
-from functional_optim.interop.kinds import ENGINE_OPTIONS, Constructor, keeps_steps, muon, plain, translate
 from functional_optim.interop.layout import Layout, filled, layout_or_flat, links_of
-from functional_optim.interop.links import Link
+from functional_optim.interop.optimizer_options import ENGINE_OPTIONS, plain, translate
+from functional_optim.interop.optimizer_state import in_place_of, read_entries, steps_of
+from functional_optim.interop.param_groups import TorchGroup, read_groups
+from functional_optim.interop.tensor_mapping import Link
+from functional_optim.interop.torch_optimizers import Constructor, by_constructor
 from functional_optim.interop.weights import Weight, read_weights
 from functional_optim.schedulers import PerEpoch, ReduceLROnPlateau
 from functional_optim.schedulers.curve import Curve
@@ -128,7 +129,9 @@ def _parts(
     for origin, (group, (constructor, options)) in enumerate(zip(groups, kinds, strict=True)):
         for turned in (False, True):  # Muon scales by the outputs over the inputs, so it must know the layout
             own = [
-                links[w] for w in group.weights if (constructor is muon and links[w].is_transposed) == turned
+                links[w]
+                for w in group.weights
+                if (by_constructor(constructor).has_transposed and links[w].is_transposed) == turned
             ]
             if own:
                 extra = {"transposed": True} if turned else {}
@@ -193,7 +196,7 @@ def _schedule(
     if isinstance(ours, ReduceLROnPlateau):
         return ours, saved
     index, steps = schedules.position(saved), _largest_step(groups)
-    counted = any(map(keeps_steps, groups))
+    counted = any(group.record.keeps_steps for group in groups)
     if interval is None and (index < steps or (index and not counted)):
         evidence = f"the optimizer {steps} times" if counted else "this optimizer does not count its steps"
         raise ValueError(
@@ -210,7 +213,11 @@ def _count(opt: Optimizer, groups: Sequence[TorchGroup], saved: Any, options: Ma
         return max(schedules.position(saved) - scheduler.start, 0)
     follows = follows and getattr(scheduler, "steps_per_epoch", 1) is not None
     steps = _largest_step(groups)
-    if steps and not any(map(keeps_steps, groups)) and (follows or any(map(callable, options.values()))):
+    if (
+        steps
+        and not any(group.record.keeps_steps for group in groups)
+        and (follows or any(map(callable, options.values())))
+    ):
         raise ValueError("This optimizer does not count its steps, and the schedule needs them. Pass count=.")
     return steps
 

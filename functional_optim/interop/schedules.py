@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from functional_optim import schedulers
 from functional_optim.base.messages import describe, listing
 from functional_optim.engine.schedule import Scheduler
-from functional_optim.interop.kinds import plain
-from functional_optim.interop.links import Write
+from functional_optim.interop.optimizer_options import plain
+from functional_optim.interop.tensor_mapping import Write
 
 PLATEAU_FIELDS = ("best", "cooldown_counter", "last_epoch", "num_bad_epochs")
 

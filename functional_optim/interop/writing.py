@@ -13,12 +13,12 @@ from functional_optim.engine.groups import assign
 from functional_optim.engine.optimizer import Optimizer, config_of
 from functional_optim.engine.state import MASTER, State, check_layout, read_slots
 from functional_optim.interop import schedules
-from functional_optim.interop.entries import entry_writes, like
-from functional_optim.interop.groups import TorchGroup, read_groups
-from functional_optim.interop.kinds import plain, torch_options
 from functional_optim.interop.layout import Layout, layout_or_flat, leaves_of
-from functional_optim.interop.links import Write, weight_writes
+from functional_optim.interop.optimizer_options import plain, torch_options
+from functional_optim.interop.optimizer_state import entry_writes, like
+from functional_optim.interop.param_groups import TorchGroup, read_groups
 from functional_optim.interop.reading import linked
+from functional_optim.interop.tensor_mapping import Write, weight_writes
 from functional_optim.interop.weights import read_weights
 from functional_optim.schedulers import CyclicLR, OneCycleLR, PerEpoch, ReduceLROnPlateau
 

@@ -66,7 +66,7 @@ class Muon(Rule):
         "ns_coefficients": tuple_of(NUMBER, NUMBER, NUMBER),
         "eps": NON_NEGATIVE,
         "ns_steps": _rounds,
-        "adjust_lr_fn": one_of(None, "original", "match_rms_adamw"),
+        "adjust_lr_fn": one_of(None, "original", "match_rms_adamw", "spectral_unclamped"),
         "transposed": boolean,
     }
 
@@ -85,6 +85,8 @@ class Muon(Rule):
         outputs, inputs = param.shape[::-1] if c.transposed else param.shape
         if c.adjust_lr_fn == "match_rms_adamw":
             gain = 0.2 * math.sqrt(max(outputs, inputs))
+        elif c.adjust_lr_fn == "spectral_unclamped":
+            gain = math.sqrt(outputs / max(inputs, 1))
         else:
             gain = math.sqrt(max(1, outputs / max(inputs, 1)))
         return param * (1 - c.lr * c.weight_decay) - c.lr * gain * direction, {"momentum_buffer": buffer}
@@ -99,7 +101,7 @@ def muon(
     ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
     eps: Hyperparameter = 1e-7,
     ns_steps: int = 5,
-    adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None,
+    adjust_lr_fn: Literal["original", "match_rms_adamw", "spectral_unclamped"] | None = None,
     *,
     transposed: bool = False,
     **common: Unpack[Common],

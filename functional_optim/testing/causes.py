@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from functional_optim.base.messages import listing
-from functional_optim.interop.kinds import plain
+from functional_optim.interop.optimizer_options import plain
 from functional_optim.testing.rounding import distance, magnitude
 from functional_optim.testing.snapshot import Difference, Snapshot, widened
 

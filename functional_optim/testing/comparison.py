@@ -11,10 +11,10 @@ from functional_optim.base.paths import PyTree, flatten
 from functional_optim.engine.optimizer import Optimizer
 from functional_optim.engine.options import NON_NEGATIVE
 from functional_optim.gradients import differentiation
-from functional_optim.interop.groups import read_groups
 from functional_optim.interop.layout import Layout, filled, layout_or_flat, leaves_of
-from functional_optim.interop.links import Link
+from functional_optim.interop.param_groups import read_groups
 from functional_optim.interop.reading import linked
+from functional_optim.interop.tensor_mapping import Link
 from functional_optim.interop.tensors import to_numpy
 from functional_optim.interop.weights import class_names, read_weights
 from functional_optim.testing.lockstep import Finding, Lockstep
@@ -22,7 +22,6 @@ from functional_optim.testing.report import Report
 from functional_optim.testing.rounding import Rounding, distance
 from functional_optim.testing.runs import JaxPort, TorchRun, plain_batch
 
-_MUON_RTOL = 2**-4  # it computes in bfloat16 at any precision, so the twin cannot measure its rounding
 _WHAT = {"start": "the parameters", "presence": "a gradient's presence", "state": "the optimizer's state"}
 
 
@@ -74,7 +73,8 @@ def compare(
         raise TypeError(f"opt is {describe(opt)}; expected one of our optimizers or an optax transformation.")
     weights = read_weights(model)
     layout = Layout(params) if layout is None and params is not None else layout_or_flat(layout, weights)
-    links = list(linked(layout, weights, read_groups(optimizer, weights)).values())
+    groups = read_groups(optimizer, weights)
+    links = list(linked(layout, weights, groups).values())
     params = filled(layout, links) if params is None else params
     real = _precision(links, leaves_of(links, params))
     other = np.dtype(np.float64 if real == np.float32 else np.float32)
@@ -84,7 +84,7 @@ def compare(
     default = differentiation.value_and_grad if isinstance(opt, Optimizer) else jax.value_and_grad
     port = JaxPort((value_and_grad or default)(jax_loss), opt)
     state = opt.init(params) if state is None else state
-    rounding = Rounding(real, max(rtol, _MUON_RTOL) if "Muon" in class_names(optimizer) else rtol)
+    rounding = Rounding(real, max(rtol, *(group.record.rtol for group in groups)))
     lockstep = Lockstep(reference, twin, torch_loss, before_step, port, params, state, rounding)
 
     def measure() -> tuple[float, float]:

@@ -15,8 +15,8 @@ import numpy as np
 from functional_optim.base.paths import PyTree, flatten
 from functional_optim.engine.groups import assign
 from functional_optim.engine.optimizer import Optimizer, config_of
-from functional_optim.interop.groups import TorchGroup
-from functional_optim.interop.kinds import plain, torch_options
+from functional_optim.interop.optimizer_options import plain, torch_options
+from functional_optim.interop.param_groups import TorchGroup
 from functional_optim.testing.causes import Cause, Evidence, diagnose
 from functional_optim.testing.rounding import Rounding, distance
 from functional_optim.testing.runs import JaxPort, TorchRun, plain_batch, port_snapshot, with_values

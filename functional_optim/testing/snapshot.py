@@ -11,12 +11,11 @@ from functional_optim.base.paths import PyTree, flatten, flatten_params
 from functional_optim.engine.state import MASTER, State, check_layout
 from functional_optim.gradients.alignment import align
 from functional_optim.gradients.leaves import flag_of, value_of
+from functional_optim.interop.param_groups import TorchGroup
 from functional_optim.interop.tensors import to_numpy
+from functional_optim.interop.torch_optimizers import NONZERO_START
 
 Kind: TypeAlias = Literal["start", "loss", "presence", "gradient", "state", "update"]
-
-# The state that does not start at zero, and so cannot be checked before torch has made its own.
-_STARTS_ELSEWHERE = frozenset({"step_size", "mu_product", "eta", "mu"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,9 +74,7 @@ class Difference:
 
 def torch_snapshot(parameters: Mapping[str, Any], optimizer: Any = None) -> Snapshot:
     """Captures named torch parameters, their `.grad`, and their state in `optimizer`."""
-    import torch
-
-    counts = optimizer is not None and not isinstance(optimizer, torch.optim.SGD | torch.optim.Muon)
+    counts = optimizer is not None and TorchGroup(optimizer, optimizer.defaults, []).record.keeps_steps
     snapshot = {}
     for name, param in parameters.items():
         state = {} if optimizer is None else optimizer.state.get(param, {})
@@ -145,7 +142,7 @@ def pairs(found: Snapshot, expected: Snapshot) -> Iterator[Difference]:
             yield Difference("state", path, "step", ours.step, theirs.step)
         for name, slot in theirs.slots.items():
             yield Difference("state", path, name, ours.slots.get(name), slot)
-        for name in sorted(ours.slots.keys() - theirs.slots.keys() - _STARTS_ELSEWHERE):
+        for name in sorted(ours.slots.keys() - theirs.slots.keys() - NONZERO_START):
             yield Difference("state", path, name, ours.slots[name], np.zeros_like(ours.slots[name]))
     for path, ours, theirs in leaves:
         yield Difference("update", path, "param", ours.param, theirs.param)

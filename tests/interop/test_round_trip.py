@@ -221,3 +221,23 @@ def test_the_state_takes_the_layouts_shardings():
     assert {leaf.sharding for leaf in jax.tree.leaves((params, state.slots))} == {sharding}
     assert state.steps.sharding.device_set == state.count.sharding.device_set == sharding.device_set
     runs.assert_moments(state, model, optimizer)
+
+
+def test_muons_unclamped_spectral_rate_loads_and_matches():
+    """torch 2.14 added it. An older Muon takes the same step on a wide matrix if its rate is scaled."""
+
+    def make(**options):
+        torch.manual_seed(0)
+        model = torch.nn.ModuleDict({"wide": torch.nn.Linear(8, 2, bias=False)})
+        return model, torch.optim.Muon(model.named_parameters(), weight_decay=0.0, **options)
+
+    options = {"lr": 0.02, "adjust_lr_fn": "spectral_unclamped"}
+    unbroken = make(**(options if torch.__version__ >= "2.14" else {"lr": 0.02 * (2 / 8) ** 0.5}))
+    runs.train_torch(*unbroken, range(2))
+    saved = copy.deepcopy({"model": unbroken[0].state_dict(), "optimizer": unbroken[1].state_dict()})
+    saved["optimizer"]["param_groups"][0].update(options)
+    params, opt, state = interop.from_checkpoint(saved, layout=flax_layout(unbroken[0]))
+    params, _ = runs.train_jax(params, opt, state, range(2, 5))
+    runs.train_torch(*unbroken, range(2, 5))
+    expected = unbroken[0]["wide"].weight.detach().T
+    np.testing.assert_allclose(params["wide"]["kernel"], expected, rtol=0, atol=2**-8 * 0.01)

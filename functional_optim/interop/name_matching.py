@@ -10,7 +10,7 @@ import numpy as np
 
 from functional_optim.base.messages import listing, suggestion
 from functional_optim.base.patterns import matches
-from functional_optim.interop.links import Link
+from functional_optim.interop.tensor_mapping import Link
 from functional_optim.interop.weights import Weight, class_names
 
 Shape = tuple[int, ...]

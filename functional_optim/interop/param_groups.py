@@ -1,11 +1,13 @@
 """The groups of a torch optimizer or of its state dict, with each parameter identified."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from functional_optim.base.messages import describe, listing
-from functional_optim.interop.numbering import by_names, by_shapes, shape_of
+from functional_optim.interop.parameter_ids import by_names, by_shapes, shape_of
+from functional_optim.interop.torch_optimizers import FUSED_ADAM, UNKNOWN, TorchOptimizer, by_class, by_keys
 from functional_optim.interop.weights import Weight, identity
 
 
@@ -32,6 +34,22 @@ class TorchGroup:
     def state(self) -> Any:
         """The whole optimizer's state, under the items of `options["params"]`."""
         return self.source.state if self.is_live else self.source["state"]
+
+    @functools.cached_property
+    def record(self) -> TorchOptimizer:
+        """The facts of its class, or of the one that it looks like. A saved AdamW looks like Adam."""
+        if self.is_live and (record := by_class(self.source)) is not UNKNOWN:
+            return record
+        return by_keys({*self.options, *self._any_entry})
+
+    @property
+    def counts_by_group(self) -> bool:
+        """Whether the step count is in the group, as in Apex. DeepSpeed's FusedAdam has it in the state."""
+        return self.record is FUSED_ADAM and "step" not in self._any_entry
+
+    @property
+    def _any_entry(self) -> Mapping[str, Any]:
+        return next(filter(None, self.state.values()), {})
 
     def entries(self) -> list[dict[str, Any]]:
         """Each parameter's state, which is empty if it never stepped."""

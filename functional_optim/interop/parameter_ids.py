@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from functional_optim.base.messages import listing, suggestion
-from functional_optim.interop.links import SCALARS
 from functional_optim.interop.tensors import is_tensor
+from functional_optim.interop.torch_optimizers import FACTORS, SCALARS
 from functional_optim.interop.weights import Weight, unwrapped
 
 Shape = tuple[int, ...] | None
@@ -43,9 +43,10 @@ def by_names(names: Sequence[str], weights: Sequence[Weight]) -> list[Weight]:
 
 def shape_of(entry: Mapping[str, Any]) -> Shape:
     """The shape of the parameter that a state entry belongs to, if it tells."""
-    if "row_var" in entry and "col_var" in entry:
-        return (*entry["row_var"].shape[:-1], entry["col_var"].shape[-1])
-    return next((tuple(x.shape) for name, x in entry.items() if name not in SCALARS and is_tensor(x)), None)
+    shapes = [tuple(x.shape) for name, x in entry.items() if name not in SCALARS and is_tensor(x)]
+    if not shapes or not entry.keys() & FACTORS.keys():
+        return next(iter(shapes), None)
+    return tuple(map(max, zip(*shapes, strict=False)))  # each factor has one axis reduced to 1
 
 
 def by_shapes(groups: Sequence[Sequence[Shape]], weights: Sequence[Weight]) -> list[Weight]:

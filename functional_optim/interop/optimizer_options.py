@@ -1,44 +1,25 @@
-"""Which of our optimizers a torch optimizer is, and with which options."""
+"""Translating the options of a torch group into one of our constructors with its arguments, and back."""
 
 import inspect
 import numbers
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Mapping
+from typing import Any
 
 from functional_optim.base.messages import listing
 from functional_optim.engine.constructor import TORCH_ONLY, Common
-from functional_optim.engine.optimizer import Optimizer, config_of
+from functional_optim.engine.optimizer import config_of
 from functional_optim.engine.rule import Rule
-from functional_optim.interop.groups import TorchGroup
+from functional_optim.interop.param_groups import TorchGroup
 from functional_optim.interop.tensors import is_tensor
-from functional_optim.rules.adafactor import adafactor
-from functional_optim.rules.adagrad import adadelta, adagrad, rmsprop
+from functional_optim.interop.torch_optimizers import (
+    ADAM,
+    ADAMW,
+    FUSED_ADAM,
+    RECORDS,
+    Constructor,
+    by_class,
+)
 from functional_optim.rules.adam import Adam, AdamW, FusedAdam, adam, adamw, fused_adam
-from functional_optim.rules.adam_variants import adamax, nadam, radam
-from functional_optim.rules.asgd import asgd
-from functional_optim.rules.muon import muon
-from functional_optim.rules.rprop import rprop
-from functional_optim.rules.sgd import sgd
-
-Constructor: TypeAlias = Callable[..., Optimizer]
-
-# A state dict does not name its class. The first of these keys that its groups or entries hold tells it.
-_MARKS: dict[str, Constructor] = {
-    "bias_correction": fused_adam,
-    "amsgrad": adam,
-    "momentum_decay": nadam,
-    "decoupled_weight_decay": radam,
-    "exp_inf": adamax,
-    "dampening": sgd,
-    "centered": rmsprop,
-    "lr_decay": adagrad,
-    "rho": adadelta,
-    "lambd": asgd,
-    "etas": rprop,
-    "beta2_decay": adafactor,
-    "ns_steps": muon,
-}
-_BY_CLASS = {constructor.__name__: constructor for constructor in (*_MARKS.values(), adamw)}
 
 # What torch, its schedulers and Apex keep in a group besides the rule's options.
 _BOOKKEEPING = {
@@ -58,38 +39,6 @@ def plain(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return tuple(map(plain, value))
     return value.item() if hasattr(value, "item") else value
-
-
-def class_of(group: TorchGroup) -> Constructor | None:
-    """Our constructor for a group's class or the one that it looks like. A saved AdamW looks like `adam`."""
-    if group.is_live and (constructor := _by_class(type(group.source))):
-        return constructor
-    keys = {*group.options, *next(filter(None, group.state.values()), ())}
-    return next((constructor for mark, constructor in _MARKS.items() if mark in keys), None)
-
-
-def _by_class(optimizer: type) -> Constructor | None:
-    for kind in optimizer.__mro__:
-        if kind.__module__.startswith("torch.optim"):
-            return _BY_CLASS.get(kind.__name__.lower())
-        if kind.__name__ == "FusedAdam":
-            return fused_adam
-        # torch gives every subclass a wrapper as its `step`, so look at what that wraps.
-        if "step" in vars(kind) and not inspect.unwrap(vars(kind)["step"]).__module__.startswith(
-            "torch.optim"
-        ):
-            return None
-    return None
-
-
-def keeps_steps(group: TorchGroup) -> bool:
-    """Whether torch counts the steps of this group's parameters."""
-    return class_of(group) not in (sgd, muon)
-
-
-def counts_by_group(group: TorchGroup) -> bool:
-    """Whether the step count is in the group, as Apex keeps it. DeepSpeed's FusedAdam has it in the state."""
-    return class_of(group) is fused_adam and not any("step" in entry for entry in group.state.values())
 
 
 def translate(
@@ -134,7 +83,7 @@ def _decays(groups: list[TorchGroup]) -> bool:
 
 
 def _recognized(group: TorchGroup, kin: list[TorchGroup], overrides: Mapping[str, Any]) -> Constructor:
-    constructor = _by_class(type(group.source)) if group.is_live else class_of(group)
+    constructor = (by_class(group.source) if group.is_live else group.record).constructor
     if constructor is None:
         found = (
             f"is a {type(group.source).__name__}"
@@ -142,7 +91,8 @@ def _recognized(group: TorchGroup, kin: list[TorchGroup], overrides: Mapping[str
             else f"has the options {listing(name for name in group.options if name not in _BOOKKEEPING)}"
         )
         raise ValueError(
-            f"The optimizer {found}; expected one that functional_optim has: {listing(_BY_CLASS, most=20)}. "
+            f"The optimizer {found}; expected one that functional_optim has: "
+            f"{listing((record.name for record in RECORDS), most=20)}. "
             "If its step is the same as one of these, name that with constructor=."
         )
     if constructor is not adam or group.is_live:
@@ -158,7 +108,7 @@ def _recognized(group: TorchGroup, kin: list[TorchGroup], overrides: Mapping[str
 
 
 def _of_apex(group: TorchGroup, kin: list[TorchGroup], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    options: dict[str, Any] = {"step_count": "per_group" if counts_by_group(group) else "per_parameter"}
+    options: dict[str, Any] = {"step_count": "per_group" if group.counts_by_group else "per_parameter"}
     if hasattr(group.source, "adam_w_mode"):
         options["adam_w_mode"] = bool(group.source.adam_w_mode)
     elif "decoupled_weight_decay" in group.options:
@@ -173,16 +123,16 @@ def _of_apex(group: TorchGroup, kin: list[TorchGroup], overrides: Mapping[str, A
 
 def torch_options(rule: Rule, options: Mapping[str, Any], group: TorchGroup, path: str) -> dict[str, Any]:
     """A leaf's current options as `group` spells them. Raises if torch would take another step with them."""
-    kind = class_of(group)
+    kind = group.record
     values = {
         name: plain(value) for name, value in options.items() if name not in ("transposed", "step_count")
     }
-    name = type(group.source).__name__ if group.is_live else getattr(kind, "__name__", "another optimizer")
+    name = type(group.source).__name__ if group.is_live else kind.name
     mismatch = f"The leaf {path!r} is trained by {type(rule).__name__}, and in torch by {name}"
-    if type(rule) not in (Adam, AdamW, FusedAdam) or kind not in (adam, adamw, fused_adam):
+    if type(rule) not in (Adam, AdamW, FusedAdam) or kind not in (ADAM, ADAMW, FUSED_ADAM):
         same = (
-            type(rule) is type(config_of(kind()).members[-1].rule)
-            if kind
+            type(rule) is type(config_of(kind.constructor()).members[-1].rule)
+            if kind.constructor
             else values.keys() <= group.options.keys()
         )
         if not same:
@@ -194,9 +144,9 @@ def torch_options(rule: Rule, options: Mapping[str, Any], group: TorchGroup, pat
             values.setdefault(switch, neutral)
         elif values.pop(switch, neutral) != neutral:
             raise ValueError(f"{mismatch}, which cannot have {switch}={not neutral}.")
-    fixed = True if kind is adamw else getattr(group.source, "adam_w_mode", None)
+    fixed = True if kind is ADAMW else getattr(group.source, "adam_w_mode", None)
     if fixed is not None and values["weight_decay"] and bool(fixed) != decoupled:
         raise ValueError(
             f"{mismatch}: one decouples the weight decay, and the other adds it to the gradient."
         )
-    return values | ({"decoupled_weight_decay": decoupled} if kind is adam else {})
+    return values | ({"decoupled_weight_decay": decoupled} if kind is ADAM else {})

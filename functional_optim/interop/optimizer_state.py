@@ -11,18 +11,11 @@ from functional_optim.base.messages import listing
 from functional_optim.base.paths import flatten
 from functional_optim.engine.groups import Member
 from functional_optim.engine.state import MASTER, State
-from functional_optim.interop.groups import TorchGroup
-from functional_optim.interop.kinds import (
-    adagrad,
-    asgd,
-    class_of,
-    counts_by_group,
-    fused_adam,
-    keeps_steps,
-    plain,
-)
-from functional_optim.interop.links import Link, Write, placed
+from functional_optim.interop.optimizer_options import plain
+from functional_optim.interop.param_groups import TorchGroup
+from functional_optim.interop.tensor_mapping import Link, Write, placed
 from functional_optim.interop.tensors import is_tensor, to_numpy, to_tensor
+from functional_optim.interop.torch_optimizers import UNKNOWN, slot_shape
 from functional_optim.interop.weights import Weight
 
 _LARGEST_COUNT = np.iinfo(np.int32).max
@@ -61,13 +54,17 @@ def read_entries(
                 raise ValueError(
                     f"torch's state of {weight.name!r} holds {listing(found)}; expected {listing(expected)}."
                 )
-            if "step" not in {*entry, *group.options} and class_of(group) and keeps_steps(group):
+            if (
+                "step" not in {*entry, *group.options}
+                and group.record is not UNKNOWN
+                and group.record.keeps_steps
+            ):
                 raise ValueError(f"torch's state of {weight.name!r} has no step; expected a step count.")
             for name in _scalar_names(members[link.path]):
                 scalars[name][rows[link.path]] = plain(entry[name])
             arrays = {name: to_numpy(entry[name]) for name in own}
             for name, array in arrays.items():
-                if array.shape != (shape := _torch_shape(name, weight.shape)):
+                if array.shape != (shape := slot_shape(name, weight.shape)):
                     raise ValueError(
                         f"torch's {name} of {weight.name!r} has shape {array.shape}; expected {shape}."
                     )
@@ -82,11 +79,6 @@ def read_entries(
 
 def _scalar_names(member: Member) -> list[str]:
     return list(member.rule.init_scalars(member.options))
-
-
-def _torch_shape(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-    factors = {"row_var": (*shape[:-1], 1), "col_var": (*shape[:-2], 1, *shape[-1:])}
-    return factors.get(name, shape)
 
 
 def in_place_of(old: jax.Array, new: np.ndarray) -> jax.Array:
@@ -104,8 +96,8 @@ def entry_writes(
     scalars = {name: np.asarray(vector).tolist() for name, vector in state.scalars.items()}
     writes: list[Write] = []
     for group in groups:
-        kind = class_of(group)
-        shared = counts_by_group(group)
+        kind = group.record
+        shared = group.counts_by_group
         counts = {steps[rows[links[weight].path]] for weight in group.weights}
         if shared and len(counts) > 1:
             raise ValueError(
@@ -122,18 +114,20 @@ def entry_writes(
             arrays = {
                 name: np.asarray(leaves[link.path]) for name, leaves in slots.items() if link.path in leaves
             }
-            if not arrays or not (steps[row] or kind is adagrad):  # Adagrad makes its state at once
+            if not arrays or not (steps[row] or kind.state_at_once):
                 writes.append(functools.partial(group.state.pop, key, None))
                 continue
             entry: dict[str, Any] = {}
-            if kind is fused_adam and not shared:
+            if kind.integer_steps and not shared:
                 entry["step"] = steps[row]
-            elif keeps_steps(group) and not shared:
-                entry["step"] = _scalar(group, weight, old.get("step"), steps[row], beside=kind is asgd)
+            elif kind.keeps_steps and not shared:
+                entry["step"] = _scalar(group, weight, old.get("step"), steps[row])
             for name in _scalar_names(members[link.path]):
-                entry[name] = _scalar(group, weight, old.get(name), scalars[name][row], beside=kind is asgd)
+                entry[name] = _scalar(group, weight, old.get(name), scalars[name][row])
             for name, array in link.slots(arrays, link.to_torch).items():
-                entry[name] = _moment(to_tensor(array), weight, cast=group.is_live and kind is not fused_adam)
+                entry[name] = _moment(
+                    to_tensor(array), weight, cast=group.is_live and not kind.float32_moments
+                )
             writes.append(functools.partial(group.state.__setitem__, key, entry))
     return writes
 
@@ -145,14 +139,18 @@ def like(old: Any, value: Any) -> Any:
     return old.new_full(old.shape, value) if is_tensor(old) else value
 
 
-def _scalar(group: TorchGroup, weight: Weight, old: Any, value: float, beside: bool) -> Any:
+def _scalar(group: TorchGroup, weight: Weight, old: Any, value: float) -> Any:
     import torch
 
     if is_tensor(old):
         return like(old, value)
     fused, capturable = group.options.get("fused"), group.options.get("capturable")
     double = torch.get_default_dtype() == torch.float64 and not fused
-    device = weight.tensor.device if group.is_live and (beside or fused or capturable) else "cpu"
+    device = (
+        weight.tensor.device
+        if group.is_live and (group.record.scalars_on_device or fused or capturable)
+        else "cpu"
+    )
     return torch.tensor(value, dtype=torch.float64 if double else torch.float32, device=device)
 
 

@@ -12,13 +12,11 @@ import numpy as np
 
 from functional_optim.base.messages import describe
 from functional_optim.interop.tensors import to_tensor
+from functional_optim.interop.torch_optimizers import FACTORS, SCALARS, transposed_name
 from functional_optim.interop.weights import Loaded, Weight
 
 Write: TypeAlias = Callable[[], Any]
 """A change to a torch object, which is prepared and checked but not yet made."""
-
-SCALARS = ("step", "mu_product", "eta", "mu")
-_FACTORS = {"row_var": "col_var", "col_var": "row_var"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,11 +61,11 @@ class Link:
         """Takes a leaf's state across with `move`, which is `to_jax` or `to_torch`."""
         moved = {}
         for name, slot in slots.items():
-            if name not in _FACTORS:
+            if name not in FACTORS:
                 is_scalar = name in SCALARS or slot.shape not in (self.shape, self.weight.shape)
                 moved[name] = slot if is_scalar else move(slot)
             elif self.is_transposed:
-                moved[_FACTORS[name]] = slot.swapaxes(-1, -2)
+                moved[transposed_name(name)] = slot.swapaxes(-1, -2)
             else:
                 moved[name] = slot
         return moved
