@@ -15,10 +15,12 @@ from functional_optim.base.dtypes import is_numeric
 from functional_optim.base.messages import check_inexact, describe
 from functional_optim.base.paths import PyTree, flatten
 from functional_optim.gradients.flow import Plan, plan_of
-from functional_optim.gradients.leaves import Maybe
+from functional_optim.gradients.leaves import Maybe, zeroed_while_absent
 from functional_optim.gradients.lifecycle import accumulate
-from functional_optim.gradients.reach import NEVER, SOMETIMES, runtime_reach, static_reach
+from functional_optim.gradients.reach import NEVER, SOMETIMES, forks, runtime_reach, static_reach
 from functional_optim.gradients.recording import record
+from functional_optim.gradients.structure import Described, described
+from functional_optim.jax_compat.mesh_axes import is_uniform
 
 
 @jax.tree_util.register_dataclass
@@ -32,6 +34,8 @@ class Backward:
         flags: The flag of each gradient that is a `Maybe`, under its leaf's position.
         reached: The positions of the leaves that get a gradient.
         treedef: The parameters' structure.
+        exclusive: The positions of the leaves that are absent unless the branch that uses them is taken.
+        axes: The named axes along which the flags were combined.
     """
 
     pull: Callable[[jax.Array], Any]
@@ -39,13 +43,28 @@ class Backward:
     flags: dict[int, jax.Array]
     reached: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     treedef: Any = dataclasses.field(metadata={"static": True})
+    exclusive: frozenset[int] = dataclasses.field(default=frozenset(), metadata={"static": True})
+    axes: frozenset[Any] = dataclasses.field(default=frozenset(), metadata={"static": True})
 
     def __call__(self, grads: PyTree = None) -> PyTree:
         """Returns `grads` with the loss's gradients added, as `fo.accumulate` adds them."""
         leaves: list[Any] = [None] * self.treedef.num_leaves
-        for position, value in zip(self.reached, self.pull(self.seed)[0], strict=True):
-            leaves[position] = Maybe(value, self.flags[position]) if position in self.flags else value
-        return accumulate(grads, self.treedef.unflatten(leaves))
+        if any(isinstance(self.flags[position], jax.core.Tracer) for position in self.exclusive):
+            found = described(jax.make_jaxpr(lambda: self.pull(self.seed))())
+        else:
+            found = [Described(value, None) for value in self.pull(self.seed)[0]]
+        for position, gradient in zip(self.reached, found, strict=True):
+            leaves[position] = self._leaf(position, gradient)
+        new = self.treedef.unflatten(leaves)
+        return new if grads is None else accumulate(grads, new)
+
+    def _leaf(self, position: int, gradient: Described) -> Any:
+        if position not in self.flags:
+            return gradient.dense
+        shared = gradient.shared
+        if shared and position in self.exclusive and is_uniform(shared.taken, self.axes):
+            return zeroed_while_absent(shared.value, self.flags[position])
+        return Maybe(gradient.dense, self.flags[position])
 
 
 def forward(
@@ -143,12 +162,15 @@ def _forward(f: Callable[[PyTree], Any], params: PyTree, has_aux: bool) -> tuple
     done = _run_directly(on_leaves, values) if traced is None else _run_traced(*traced, values)
     undecided = tuple(i for i, flag in enumerate(done.reach) if flag == SOMETIMES)
     flags = runtime_reach(done.plan, undecided, done.decisions) if undecided else []
+    forked = forks(done.plan) if undecided else []
     backward = Backward(
         done.pull,
         jax.lax.full_like(done.loss, 1),
         {positions[i]: flag for i, flag in zip(undecided, flags, strict=True)},
         tuple(positions[i] for i in _reached(done.reach)),
         flat.treedef,
+        frozenset(positions[i] for i in undecided if not forked[i]),
+        done.plan.axes,
     )
     return (done.loss, done.aux) if has_aux else done.loss, backward
 

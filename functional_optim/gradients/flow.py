@@ -1,6 +1,5 @@
 """Reading a jaxpr into a plan: which values hand a gradient on to which."""
 
-import contextlib
 import itertools
 import weakref
 from collections.abc import Iterator, Sequence
@@ -9,12 +8,14 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
-from jax.extend import core, source_info_util
+from jax.extend import core
+
+from functional_optim.jax_compat.control_flow import control_of
+from functional_optim.jax_compat.jaxprs import bind, opened
 
 NO_GRADIENT = 0
 """The number of every value that carries no gradient: literals, integers, booleans, keys and tokens."""
 
-_CALLS = {"jit", "remat2", "shard_map", "call", "closed_call", "eval_jaxpr"}
 # Result i of these depends, for its gradient, on operand i alone.
 _PAIRWISE = {"device_put", "optimization_barrier", "shard_alike", "sort", "psum", "psum_invariant", "pvary"}
 
@@ -63,32 +64,6 @@ class Plan(NamedTuple):
     decides: bool
     axes: frozenset[Any]
     custom: bool
-
-
-def opened(jaxpr: Any) -> Any:
-    """A jaxpr without its constants' values. JAX 0.10 has two types where later versions have one."""
-    return getattr(jaxpr, "jaxpr", jaxpr)
-
-
-def bodies_of(eqn: Any) -> Sequence[Any]:
-    """The jaxprs that a call, a scan or a branch runs."""
-    params = eqn.params
-    return params.get("branches") or [params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]]
-
-
-@contextlib.contextmanager
-def context_of(eqn: Any) -> Iterator[None]:
-    """Restores the settings, named scopes and source line under which an equation was traced."""
-    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
-        yield
-
-
-def bind(eqn: Any, operands: Sequence[Any]) -> list[Any]:
-    """Runs one equation."""
-    with context_of(eqn):
-        results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-    return results if eqn.primitive.multiple_results else [results]
 
 
 _plans: weakref.WeakKeyDictionary[Any, Plan] = weakref.WeakKeyDictionary()
@@ -150,7 +125,7 @@ class _Reader:
         )
 
     def step(self, eqn: Any) -> Step:
-        name, params = eqn.primitive.name, eqn.params
+        name = eqn.primitive.name
         operands, results = self.number(eqn.invars), self.number(eqn.outvars)
         if refs := self.number([atom for atom in eqn.invars if _is_ref(atom)]):
             return Step("all", operands, results + refs)  # a ref may be written, and so is a result too
@@ -160,27 +135,14 @@ class _Reader:
             return Step("pairs", operands, results)
         if name == "custom_vjp_call":
             return Step("all", tuple(itertools.compress(operands, self.served(eqn))), results)
-        if name == "while":
-            body, first = plan_of(params["body_jaxpr"]), params["cond_nconsts"]
-            return Step(
-                "while", operands[first:], results, (body,), False, params["body_nconsts"], len(results)
-            )
-        if name not in _CALLS and name not in ("cond", "scan"):
+        found = control_of(eqn)
+        if found is None or not isinstance(found[0].length, int):  # a length is symbolic under jax.export
             return Step("all", operands, results)
-        bodies = tuple(map(plan_of, bodies_of(eqn)))
-        if name == "cond":
-            return Step("branch", operands[1:], results, bodies, True)
-        if name in _CALLS:
-            return Step("call", operands, results, bodies, bodies[0].decides)
-        if "num_carry" in params:
-            consts, carry = params["num_consts"], params["num_carry"]
-        else:
-            consts, carry, _ = map(len, params["ft_in"].unpack())
-        length = params["length"]
-        if not isinstance(length, int):  # a symbolic length, under jax.export
-            return Step("all", operands, results)
-        decides = bodies[0].decides and length > 0
-        return Step("scan", operands, results, bodies, decides, consts, carry, length, params["reverse"])
+        control, bodies = found[0], tuple(map(plan_of, found[1]))
+        runs = control.kind == "call" or control.length > 0
+        decides = control.kind == "branch" or (runs and bodies[0].decides)
+        loop = control.consts, control.carry, control.length, control.reverse
+        return Step(control.kind, operands[control.first :], results, bodies, decides, *loop)
 
     def served(self, eqn: Any) -> list[bool]:
         """Which operands of a `custom_vjp` get anything but `None` from its backward rule."""

@@ -4,7 +4,7 @@ import collections
 import functools
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,48 @@ def runtime_reach(plan: Plan, inputs: tuple[int, ...], decisions: Any) -> list[j
     walk = _Walk()
     reached = walk.plan(plan, _from_loss(plan), decisions)
     return [walk.array(reached[i]) for i in inputs]
+
+
+def forks(plan: Plan) -> list[bool]:
+    """Whether each input may be reached although the branch that gives it its gradient is not taken.
+
+    That needs a second use, of slope zero for instance, on the way from the input to that branch.
+    """
+    return [bool(use and use.forks) for use in _uses(plan, [_Use()] * len(plan.outputs))]
+
+
+class _Use(NamedTuple):
+    """What becomes of a value: whether it goes on to a branch, and whether it is used twice before that."""
+
+    branches: bool = False
+    forks: bool = False
+
+
+def _uses(plan: Plan, outputs: Sequence[_Use | None]) -> list[Any]:
+    uses: dict[int, _Use] = {}
+
+    def hand_on(values: Sequence[int], found: Sequence[_Use | None]) -> None:
+        for value, use in zip(values, found, strict=True):
+            if use is not None and value != NO_GRADIENT:
+                branches = use.branches or (value in uses and uses[value].branches)
+                uses[value] = _Use(branches, branches) if value in uses else use
+
+    hand_on(plan.outputs, outputs)
+    for step in reversed(plan.steps):
+        results = [uses.get(value) for value in step.results]
+        if not any(results):
+            continue
+        if step.kind == "call":
+            hand_on(step.operands, _uses(step.bodies[0], results))
+        elif step.kind == "branch":
+            ends = [result and _Use() for result in results]
+            inside = zip(*(_uses(body, ends) for body in step.bodies), strict=True)
+            used = [[use for use in each if use] for each in inside]
+            hand_on(step.operands, [_Use(True, any(u.forks for u in us)) if us else None for us in used])
+        else:  # a gradient stays shared only through steps like a cast
+            single = len(step.operands) == len(results) == 1
+            hand_on(step.operands, results if single else [_Use()] * len(step.operands))
+    return [uses.get(value) for value in plan.inputs]
 
 
 def _from_loss(plan: Plan) -> list[int]:

@@ -1,0 +1,154 @@
+"""The equations that run other jaxprs: calls, branches and loops."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import jax
+from jax.sharding import NamedSharding
+
+Run: TypeAlias = Callable[..., tuple[list[Any], Any]]
+"""Stands in for a body. It returns the body's results, and notes: any pytree of arrays."""
+
+_CALLS = {"jit", "remat2", "shard_map", "call", "closed_call", "eval_jaxpr"}
+_BODIES = ("jaxpr", "call_jaxpr", "branches", "body_jaxpr", "cond_jaxpr")
+
+
+class Control(NamedTuple):
+    """How an equation runs its bodies. It holds no jaxpr, and is hashable.
+
+    Attributes:
+        kind: What sort of equation it is.
+        name: The primitive's name.
+        settings: Its other parameters.
+        first: How many operands only decide, and go to no body.
+        consts: How many of a loop's other operands come before the carry.
+        carry: How many values a loop carries.
+        length: A scan's number of iterations.
+        reverse: Whether a scan starts at the end.
+    """
+
+    kind: Literal["call", "branch", "scan", "while"]
+    name: str
+    settings: tuple[tuple[str, Any], ...]
+    first: int = 0
+    consts: int = 0
+    carry: int = 0
+    length: Any = 0
+    reverse: bool = False
+
+    @property
+    def manual_axes(self) -> frozenset[Any]:
+        """The mesh axes that a `shard_map` binds, and none for anything else."""
+        return dict(self.settings).get("newly_manual_axes", frozenset())
+
+    @property
+    def by_platform(self) -> bool:
+        """Whether a branch is chosen by the platform."""
+        return dict(self.settings).get("branches_platforms") is not None
+
+
+def control_of(eqn: Any) -> tuple[Control, Sequence[Any]] | None:
+    """Returns how an equation runs its bodies and those bodies, or `None` if it is no call, branch or loop."""
+    name, params = eqn.primitive.name, eqn.params
+    if name not in _CALLS and name not in ("cond", "scan", "while"):
+        return None
+    settings = tuple(item for item in params.items() if item[0] not in _BODIES)
+    if name == "cond":
+        return Control("branch", name, settings, 1), params["branches"]
+    if name == "while":
+        body = params["body_jaxpr"]
+        counts = params["cond_nconsts"], params["body_nconsts"], len(body.out_avals)
+        return Control("while", name, settings, *counts), [body]
+    bodies = [params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]]
+    if name != "scan":
+        return Control("call", name, settings), bodies
+    if "num_carry" in params:
+        consts, carry = params["num_consts"], params["num_carry"]
+    else:
+        consts, carry, _ = map(len, params["ft_in"].unpack())
+    return Control("scan", name, settings, 0, consts, carry, params["length"], params["reverse"]), bodies
+
+
+def allows_custom_rule(jaxpr: Any) -> bool:
+    """Whether JAX lets a function with a custom derivative have the effects of this jaxpr."""
+    allowed = ("DebugEffect", "OrderedDebugEffect", "NamedAxisEffect")
+    return all(type(effect).__name__ in allowed for effect in jaxpr.effects)
+
+
+def rerun_branch(control: Control, branches: Sequence[Callable[[], Any]], index: Any) -> Any:
+    """Runs the one of `branches` that the equation would."""
+    if not control.by_platform:
+        return jax.lax.switch(index, branches)
+    platforms = dict(control.settings)["branches_platforms"]  # a switch would compile the others' too
+    named = {name: branches[i] for i, names in enumerate(platforms) for name in names or ("default",)}
+    return jax.lax.platform_dependent(**named)
+
+
+def rerun(control: Control, run: Run, operands: Sequence[Any]) -> tuple[list[Any], Any]:
+    """Runs a call or a scan with `run` for its body.
+
+    A scan stacks the notes of its iterations, and a `shard_map` those of its devices.
+    """
+    return _RERUNS.get(control.name, _inline)(control, dict(control.settings), run, operands)
+
+
+def _inline(control: Control, params: dict[str, Any], run: Run, operands: Sequence[Any]) -> Any:
+    def constrained(values: Sequence[Any], key: str) -> list[Any]:
+        return [
+            jax.lax.with_sharding_constraint(value, sharding)
+            if isinstance(sharding, NamedSharding) and sharding.mesh.are_all_axes_auto
+            else value
+            for value, sharding in zip(values, params.get(key, [None] * len(values)), strict=True)
+        ]
+
+    results, notes = run(*constrained(operands, "in_shardings"))
+    return constrained(results, "out_shardings"), notes
+
+
+def _remat(control: Control, params: dict[str, Any], run: Run, operands: Sequence[Any]) -> Any:
+    prevent_cse = params["prevent_cse"]
+    if not params.get("differentiated"):
+        return jax.checkpoint(run, prevent_cse=prevent_cse, policy=params["policy"])(*operands)
+    # This is the recomputation, which JAX lowers to its body behind a barrier.
+    pinned = [prevent_cse] * len(operands) if isinstance(prevent_cse, bool) else prevent_cse
+    held = {i: operand for i, operand in enumerate(operands) if pinned[i]}
+    held = jax.lax.optimization_barrier(held) if held else held
+    return run(*(held.get(i, operand) for i, operand in enumerate(operands)))
+
+
+def _scan(control: Control, params: dict[str, Any], run: Run, operands: Sequence[Any]) -> Any:
+    start, end = control.consts, control.consts + control.carry
+
+    def iteration(carry: list[Any], slices: Sequence[Any]) -> Any:
+        results, notes = run(*operands[:start], *carry, *slices)
+        return results[: control.carry], (results[control.carry :], notes)
+
+    carry, (stacked, notes) = jax.lax.scan(
+        iteration,
+        list(operands[start:end]),
+        operands[end:],
+        control.length,
+        control.reverse,
+        params["unroll"],
+    )
+    return carry + stacked, notes
+
+
+def _shard_map(control: Control, params: dict[str, Any], run: Run, operands: Sequence[Any]) -> Any:
+    mesh, axes = params["mesh"], control.manual_axes
+
+    def shard(*blocks: Any) -> Any:
+        results, notes = run(*blocks)
+        return results, jax.tree.map(lambda note: note[None], notes)
+
+    return jax.shard_map(
+        shard,
+        mesh=mesh,
+        in_specs=tuple(params["in_specs"]),
+        out_specs=(list(params["out_specs"]), jax.P(tuple(axis for axis in mesh.axis_names if axis in axes))),
+        axis_names=axes,
+        check_vma=params["check_vma"],
+    )(*operands)
+
+
+_RERUNS = {"remat2": _remat, "scan": _scan, "shard_map": _shard_map}

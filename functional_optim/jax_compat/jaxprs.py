@@ -1,0 +1,123 @@
+"""Reading and running jaxprs, whatever their equations are."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core, source_info_util
+
+
+def opened(jaxpr: Any) -> Any:
+    """A jaxpr without its constants' values. JAX 0.10 has two types where later versions have one."""
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def is_literal(atom: Any) -> bool:
+    """Whether an operand is written into the jaxpr, and so is no variable."""
+    return isinstance(atom, core.Literal)
+
+
+def carries_gradient(aval: Any) -> bool:
+    """Whether values of a type have gradients. Integers, booleans, keys and tokens do not."""
+    if isinstance(aval, core.AbstractToken):
+        return False
+    dtype = getattr(aval, "dtype", None)
+    return dtype is None or core.primal_dtype_to_tangent_dtype(dtype) != jax.dtypes.float0
+
+
+def tangent_type(value: Any) -> Any:
+    """The type of a value's tangents."""
+    return jax.typeof(value).to_tangent_aval()
+
+
+def zeros_of(aval: Any) -> jax.Array:
+    """Zeros of a type, with its sharding and its varying axes."""
+    return jax.interpreters.ad.zeros_like_aval(aval)
+
+
+@contextlib.contextmanager
+def context_of(eqn: Any) -> Iterator[None]:
+    """Restores the settings, named scopes and source line under which an equation was traced."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
+        yield
+
+
+def bind(eqn: Any, operands: Sequence[Any]) -> list[Any]:
+    """Runs one equation."""
+    with context_of(eqn):
+        results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def evaluate(
+    jaxpr: Any, inputs: Sequence[Any], run: Callable[[Any, list[Any]], Sequence[Any]] = bind
+) -> list[Any]:
+    """Returns the outputs of a jaxpr, with `run(equation, operands)` called for each equation in order."""
+    body = opened(jaxpr)
+    values = dict(zip((*body.constvars, *body.invars), (*getattr(jaxpr, "consts", ()), *inputs), strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [atom.val if is_literal(atom) else values[atom] for atom in atoms]
+
+    for eqn in body.eqns:
+        values.update(zip(eqn.outvars, run(eqn, read(eqn.invars)), strict=True))
+    return read(body.outvars)
+
+
+def inner_jaxprs(eqn: Any) -> list[Any]:
+    """Every jaxpr among an equation's parameters."""
+    params = vars(eqn.params["_prim"]) if "_prim" in eqn.params else eqn.params
+    return list(core.jaxprs_in_params(params))
+
+
+@dataclasses.dataclass(eq=False)
+class Excerpt:
+    """Part of a jaxpr, which `evaluate` can run. It does not keep the jaxpr itself alive."""
+
+    constvars: Sequence[Any]
+    consts: Sequence[Any]
+    invars: Sequence[Any]
+    eqns: Sequence[Any]
+    outvars: Sequence[Any]
+
+
+def without_unread_inputs(jaxpr: Any) -> tuple[Excerpt, list[int]]:
+    """Returns a jaxpr that takes only the inputs which it reads, and their positions."""
+    body = opened(jaxpr)
+    atoms = (*body.outvars, *(atom for eqn in body.eqns for atom in eqn.invars))
+    read = {atom for atom in atoms if not is_literal(atom)}
+    positions = [i for i, var in enumerate(body.invars) if var in read]
+    invars = [body.invars[i] for i in positions]
+    return Excerpt(body.constvars, getattr(jaxpr, "consts", ()), invars, body.eqns, body.outvars), positions
+
+
+_VIEWS = {"broadcast_in_dim", "convert_element_type", "pvary", "reshape", "slice", "squeeze", "transpose"}
+
+
+def split_off_views(jaxpr: Any, first: int) -> tuple[Excerpt, list[tuple[bool, int]]]:
+    """Finds the outputs from `first` on that are an input, or one that is cast, reshaped or transposed.
+
+    Returns:
+        A jaxpr that gives all outputs from `first` on, and for each of its inputs, whether that is an input
+        of `jaxpr` or else an output, and which one. It takes no view as an input, but repeats it.
+    """
+    body = opened(jaxpr)
+    views, eqns = {*body.constvars, *body.invars}, []
+    for eqn in body.eqns:
+        if eqn.primitive.name in _VIEWS and all(is_literal(atom) or atom in views for atom in eqn.invars):
+            views.update(eqn.outvars)
+            eqns.append(eqn)
+    needed = {atom for atom in body.outvars[first:] if not is_literal(atom)}
+    for eqn in reversed(eqns):
+        if needed.intersection(eqn.outvars):
+            needed.update(atom for atom in eqn.invars if not is_literal(atom))
+    sources = {var: (True, i) for i, var in enumerate(body.invars) if var in needed}
+    for i, atom in enumerate(body.outvars):
+        if not is_literal(atom) and atom in needed and atom not in views:
+            sources.setdefault(atom, (False, i))
+    eqns = [eqn for eqn in eqns if needed.intersection(eqn.outvars)]
+    excerpt = Excerpt(body.constvars, jaxpr.consts, list(sources), eqns, body.outvars[first:])
+    return excerpt, list(sources.values())
