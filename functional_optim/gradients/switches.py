@@ -57,7 +57,7 @@ class Slots:
 
 
 def switch(index: Any, branches: Sequence[Branch], operands: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """Returns the results of the branch at `index`, and each branch's notes, which are zeros unless it ran."""
+    """Returns the results of the branch at `index`, and each branch's notes: zeros unless it ran."""
 
     @jax.custom_jvp
     def run(index: Any, operands: Sequence[Any]) -> Any:

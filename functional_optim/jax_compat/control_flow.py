@@ -48,7 +48,7 @@ class Control(NamedTuple):
 
 
 def control_of(eqn: Any) -> tuple[Control, Sequence[Any]] | None:
-    """Returns how an equation runs its bodies and those bodies, or `None` if it is no call, branch or loop."""
+    """Returns how an equation runs its bodies and those bodies, if it is a call, a branch or a loop."""
     name, params = eqn.primitive.name, eqn.params
     if name not in _CALLS and name not in ("cond", "scan", "while"):
         return None

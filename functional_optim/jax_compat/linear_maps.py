@@ -52,7 +52,8 @@ def _batch(operands: Sequence[Any], axes: Sequence[Any], **params: Any) -> Any:
     return results, [0] * len(results)
 
 
-def _drop_unread(read: Sequence[bool], eqn: Any) -> Any:
+def _drop_unread(read: Sequence[bool], *rest: Any) -> Any:
+    eqn = rest[-1]  # JAX 0.12 passes another argument before it
     if not any(read):
         return [False] * len(eqn.invars), None
     params = {**eqn.params, "read": tuple(itertools.compress(eqn.params["read"], read))}
@@ -77,5 +78,5 @@ def _primitive() -> Any:
 
 
 def is_differentiated(value: Any, like: Any) -> bool:
-    """Whether `value` has a tangent under the differentiation that is running, of which `like` is a tracer."""
+    """Whether `value` has a tangent under the differentiation of which `like` is a tracer."""
     return isinstance(value, jax.core.Tracer) and value._trace is like._trace
