@@ -6,10 +6,11 @@ from functional_optim.engine.groups import Group
 from functional_optim.engine.optimizer import Optimizer
 from functional_optim.engine.rule import Rule
 from functional_optim.engine.state import State
-from functional_optim.gradients.clipping import clip_grad_norm, clip_grad_value
+from functional_optim.gradients.carry import absent_like
+from functional_optim.gradients.clipping import clip_grad_norm, clip_grad_value, grad_norm
 from functional_optim.gradients.differentiation import forward, grad, value_and_grad
 from functional_optim.gradients.leaves import Maybe
-from functional_optim.gradients.lifecycle import absent_like, accumulate, densify, freeze, mask, zero_grad
+from functional_optim.gradients.lifecycle import accumulate, densify, freeze, mask, zero_grad
 from functional_optim.gradients.rows import Rows
 from functional_optim.memory.report import MemoryReport, memory_report
 from functional_optim.rules.adafactor import adafactor
@@ -49,6 +50,7 @@ __all__ = [
     "freeze",
     "fused_adam",
     "grad",
+    "grad_norm",
     "kernel_status",
     "mask",
     "memory_report",

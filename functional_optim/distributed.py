@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding
 
 from functional_optim.base.messages import describe, listing
@@ -18,11 +19,14 @@ from functional_optim.engine.state import State
 from functional_optim.gradients.leaves import (
     Gradient,
     Maybe,
-    check_gradient,
+    array_of,
+    checked_leaves,
     is_gradient,
-    value_of,
+    is_sparse,
+    present_rows,
     value_or_zeros,
 )
+from functional_optim.gradients.rows import Rows
 
 __all__ = ["all_reduce", "init_sharded"]
 
@@ -136,29 +140,36 @@ def all_reduce(grads: PyTree, axis_name: Hashable | Sequence[Hashable], *, mean:
     A replica on which it is absent contributes zeros. Call this inside `jax.shard_map`, on the gradients
     with respect to `jax.lax.pcast(params, axis_name, to="varying")`.
 
+    The same holds for each slice of a stack. `Rows` are gathered, so the result has every replica's entries.
+
     Args:
         grads: This replica's gradients.
         axis_name: The mapped axis, or several.
         mean: Divides by the number of all replicas, whether they used the leaf or not. If false, sums.
     """
     axes, flat = _names(axis_name), flatten(grads, is_gradient)
-    found = {path: grad for path, grad in flat.by_path().items() if grad is not None}
+    found = checked_leaves(grads)
     tracked = _varying(jax.lax.axis_index(axes))  # empty where shard_map has check_vma=False
     for path, grad in found.items():
-        check_gradient(grad, value_of(grad), path)
-        if same := tracked - _varying(value_of(grad)):
+        if same := tracked - _varying(array_of(grad)):
             raise ValueError(
-                f"The gradient at {path!r} ({describe(value_of(grad))}) does not vary over {listing(same)}; "
+                f"The gradient at {path!r} ({describe(array_of(grad))}) does not vary over {listing(same)}; "
                 "expected this replica's own. JAX has already summed a gradient with respect to replicated "
                 f"parameters. Differentiate jax.lax.pcast(params, {axis_name!r}, to='varying') instead."
             )
     size = jax.lax.axis_size(axes) if mean else 1
     # Dividing first, as DDP does, keeps a half-precision sum from overflowing.
-    values = jax.lax.psum({path: value_or_zeros(grad) / size for path, grad in found.items()}, axes)
-    flags = {path: grad.present for path, grad in found.items() if isinstance(grad, Maybe)}
+    dense = {path: value_or_zeros(grad) / size for path, grad in found.items() if not is_sparse(grad)}
+    values = jax.lax.psum(dense, axes)
+    for path in [path for path in found if path not in dense]:
+        rows = present_rows(found[path])
+        parts = (rows.indices, rows.values / size)
+        gathered = jax.lax.all_gather(parts, axes, tiled=True, to="invarying" if tracked else "varying")
+        values[path] = Rows(*gathered, rows.length)
+    flags = {path: jnp.asarray(grad.present) for path, grad in found.items() if isinstance(grad, Maybe)}
     if flags:
-        users = jax.lax.psum(jnp.stack(list(flags.values())).astype(jnp.int32), axes)
-        flags = dict(zip(flags, users > 0, strict=True))
+        packed, unpack = ravel_pytree(flags)
+        flags = unpack(jax.lax.psum(packed.astype(jnp.int32), axes) > 0)
 
     def reduced(path: str) -> Gradient:
         return Maybe(values[path], flags[path]) if path in flags else values.get(path)

@@ -9,18 +9,13 @@ import jax.numpy as jnp
 
 from functional_optim.base.dtypes import widened, widest_float
 from functional_optim.base.messages import describe
-from functional_optim.base.paths import PyTree, flatten
+from functional_optim.base.paths import PyTree
 from functional_optim.engine.optimizer import Optimizer, config_of
 from functional_optim.engine.options import Range, boolean
 from functional_optim.engine.state import State
 from functional_optim.engine.step import take_step
-from functional_optim.gradients.leaves import (
-    check_gradient,
-    is_gradient,
-    map_values,
-    value_of,
-    value_or_zeros,
-)
+from functional_optim.gradients.clipping import all_finite
+from functional_optim.gradients.leaves import jit_unless_shared, map_values
 
 # XLA flushes subnormal numbers to zero. These bounds keep the scale, its inverse, and the inverse times a
 # clipping factor clear of them.
@@ -159,14 +154,14 @@ class GradScaler:
         return _step(self, boolean("update", update), opt, params, grads, state, midway)
 
 
-@functools.partial(jax.jit, inline=True)
+@jit_unless_shared()
 def _unscale(grads: PyTree, scale: jax.Array) -> tuple[PyTree, jax.Array]:
-    finite = []
-    for path, grad in flatten(grads, is_gradient).by_path().items():
-        if grad is not None:
-            check_gradient(grad, value_of(grad), path)
-            finite.append(jnp.all(jnp.isfinite(value_or_zeros(grad))))
-    return map_values(lambda value: widened(value) * (1 / scale), grads), jnp.all(jnp.array(finite, bool))
+    def divided(value: jax.Array) -> jax.Array:
+        wide = widened(value)
+        return wide * (1 / scale).astype(wide.dtype)
+
+    finite = all_finite(grads)
+    return map_values(divided, grads), finite
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)

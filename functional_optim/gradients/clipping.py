@@ -1,23 +1,31 @@
-"""PyTorch's two ways of clipping, over the gradients that are present."""
+"""The norm of the gradients that are present, and PyTorch's two ways of clipping them."""
 
-import functools
+import collections
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from functional_optim.base.dtypes import widened
 from functional_optim.base.messages import describe
-from functional_optim.base.paths import PyTree, flatten
+from functional_optim.base.paths import PyTree
 from functional_optim.gradients.leaves import (
-    check_gradient,
+    Maybe,
+    array_of,
+    checked_leaves,
     flag_of,
     is_gradient,
+    is_shared,
+    is_sparse,
+    jit_unless_shared,
     map_values,
-    value_of,
+    present_rows,
+    shared_value,
     value_or_zeros,
 )
+from functional_optim.gradients.rows import Rows, coalesced, replaced, used
+from functional_optim.gradients.slices import padded, varying_axes
 
 
 def squared_magnitude(value: jax.Array) -> jax.Array:
@@ -41,38 +49,97 @@ def clip_factor(norm: jax.Array, max_norm: Any) -> jax.Array:
     return jnp.minimum(max_norm / (norm + 1e-6), 1.0)
 
 
-def _checked(grads: PyTree) -> dict[str, Any]:
-    found = {path: grad for path, grad in flatten(grads, is_gradient).by_path().items() if grad is not None}
-    for path, grad in found.items():
-        check_gradient(grad, value_of(grad), path)
-    return found
+class _Term(NamedTuple):
+    """An array that counts towards a norm."""
+
+    value: jax.Array  # in float32 or wider, with zeros where it is absent
+    present: jax.Array  # broadcasts against `value`
+    slices: tuple[int, ...] = ()  # the axes along which `value` holds several parameters
+    times: Any = 1  # how many present leaves have this value
 
 
-def _total_norm(grads: list[Any], order: float) -> jax.Array:
-    if not grads:
+def _terms(grads: PyTree) -> list[_Term]:
+    """One term for each leaf, but only one for all the leaves that share a buffer, so it is read once."""
+    terms, sharing = [], collections.defaultdict(list)
+    for grad in checked_leaves(grads).values():
+        if is_shared(grad) and not jnp.ndim(grad.present):
+            sharing[id(shared_value(grad))].append(grad)
+        elif is_sparse(grad):
+            rows = coalesced(present_rows(grad))
+            terms.append(_Term(rows.values, padded(used(rows), rows.values.ndim)))
+        else:
+            value = widened(value_or_zeros(grad))
+            terms.append(_Term(value, padded(flag_of(grad), value.ndim), varying_axes(flag_of(grad))))
+    for group in sharing.values():
+        times = jnp.sum(jnp.stack([grad.present for grad in group]))
+        value = widened(value_or_zeros(Maybe(shared_value(group[0]), times > 0)))
+        terms.append(_Term(value, times > 0, times=times.astype(value.real.dtype)))
+    return terms
+
+
+def _stacked(scalars: list[jax.Array]) -> jax.Array:
+    widest = max((scalar.dtype for scalar in scalars), key=lambda dtype: dtype.itemsize)
+    return jnp.stack([scalar.astype(widest) for scalar in scalars])
+
+
+@jit_unless_shared(static_argnums=1)
+def _total_norm(grads: PyTree, order: float) -> jax.Array:
+    if not (terms := _terms(grads)):
         return jnp.zeros((), jnp.float32)
-    values = [widened(value_or_zeros(grad)) for grad in grads]
     if order == 2:
-        return root(jnp.sum(jnp.stack([sum_of_squares(value) for value in values])))
-    sizes = [jnp.abs(value) for value in values]
+        return root(jnp.sum(_stacked([term.times * sum_of_squares(term.value) for term in terms])))
+    terms = [term._replace(value=jnp.abs(term.value)) for term in terms]
     if order == math.inf:
-        return jnp.max(jnp.stack([jnp.max(size, initial=0) for size in sizes]))
-    if order == 0:  # torch takes the norm of the leaves' norms, so this counts leaves and not elements
-        return jnp.sum(jnp.stack([jnp.any(size != 0).astype(size.dtype) for size in sizes]))
-    flags = jnp.stack([flag_of(grad) for grad in grads])
+        return jnp.max(_stacked([jnp.max(term.value, initial=0) for term in terms]))
+    if order == 0:  # torch takes the norm of the parameters' norms, so this counts those and not elements
+        return jnp.sum(_stacked([term.times * _nonzero_parameters(term) for term in terms]))
     if order == -math.inf:
-        norm = jnp.min(
-            jnp.stack([jnp.min(size, initial=jnp.inf) for size in sizes]), where=flags, initial=jnp.inf
-        )
+        norm = jnp.min(_stacked([jnp.min(term.value, where=term.present, initial=jnp.inf) for term in terms]))
     else:
-        norm = jnp.sum(jnp.stack([jnp.sum(size**order) for size in sizes]), where=flags) ** (1 / order)
-    return jnp.where(jnp.any(flags), norm, 0)
+        powers = [term.times * jnp.sum(term.value**order, where=term.present) for term in terms]
+        norm = jnp.sum(_stacked(powers)) ** (1 / order)
+    return jnp.where(jnp.any(jnp.stack([jnp.any(term.present) for term in terms])), norm, 0)
 
 
-@functools.partial(jax.jit, static_argnums=2, inline=True)
+def _nonzero_parameters(term: _Term) -> jax.Array:
+    within = [axis for axis in range(term.value.ndim) if axis not in term.slices]
+    return jnp.sum(jnp.any(term.value != 0, within), dtype=term.value.dtype)
+
+
+def grad_norm(grads: PyTree, norm_type: float | str = 2.0) -> jax.Array:
+    """The joint norm of the present gradients, as `torch.nn.utils.get_total_norm` gives it.
+
+    Args:
+        grads: A gradient tree. What is absent does not count, and repeated `Rows` are summed first.
+        norm_type: The order of the norm; `inf` is allowed.
+
+    Returns:
+        A scalar in float32 or wider, which is 0 if no gradient is present.
+
+    Example:
+        >>> float(grad_norm({"a": 3.0, "b": Maybe(4.0, True), "c": Maybe(jnp.nan, False), "d": None}))
+        5.0
+    """
+    return _total_norm(grads, _order(norm_type))
+
+
+def _order(norm_type: Any) -> float:
+    if isinstance(norm_type, jax.core.Tracer):
+        raise TypeError("norm_type is traced; expected a Python number. Make it a static argument of jit.")
+    if math.isnan(order := float(norm_type)):
+        raise ValueError(f"norm_type is {norm_type!r}; expected a number, or inf.")
+    return order
+
+
+def all_finite(grads: PyTree) -> jax.Array:
+    """Whether no present gradient holds NaN or infinity."""
+    return jnp.all(jnp.array([jnp.all(jnp.isfinite(term.value)) for term in _terms(grads)], bool))
+
+
+@jit_unless_shared(static_argnums=2)
 def _clip_norm(grads: PyTree, max_norm: Any, order: float) -> tuple[PyTree, jax.Array]:
-    norm = _total_norm(list(_checked(grads).values()), order)
-    factor = clip_factor(norm, max_norm)
+    norm = _total_norm(grads, order)
+    factor = clip_factor(norm, jnp.asarray(max_norm, norm.dtype))
 
     def scale(value: jax.Array) -> jax.Array:
         wide = widened(value)
@@ -98,19 +165,31 @@ def clip_grad_norm(
     """
     if jnp.ndim(max_norm) != 0:
         raise ValueError(f"max_norm has shape {jnp.shape(max_norm)}; expected a scalar.")
-    return _clip_norm(grads, max_norm, float(norm_type))
+    return _clip_norm(grads, max_norm, _order(norm_type))
 
 
 def clip_grad_value(grads: PyTree, clip_value: jax.typing.ArrayLike) -> PyTree:
-    """Clamps each element to `[-clip_value, clip_value]`, as `clip_grad_value_` does."""
+    """Clamps each element to `[-clip_value, clip_value]`, as `clip_grad_value_` does.
+
+    The repeated indices of `Rows` are summed first.
+    """
     if jnp.ndim(clip_value) != 0:
         raise ValueError(f"clip_value has shape {jnp.shape(clip_value)}; expected a scalar.")
-    for path, grad in _checked(grads).items():
-        if jnp.iscomplexobj(value := value_of(grad)):
+    for path, grad in checked_leaves(grads).items():
+        if jnp.iscomplexobj(value := array_of(grad)):
             raise TypeError(f"The gradient at {path!r} is {describe(value)}; expected a real one to clamp.")
 
     def clamp(value: jax.Array) -> jax.Array:
         bound = jnp.asarray(clip_value, jnp.result_type(value))
         return jnp.minimum(jnp.maximum(value, -bound), bound)
 
-    return map_values(clamp, grads)
+    return map_values(clamp, jax.tree.map(_summed, grads, is_leaf=is_gradient))
+
+
+def _summed(grad: Any) -> Any:
+    if isinstance(grad, Maybe) and is_sparse(grad):
+        return Maybe(_summed(grad.value), grad.present)
+    if not isinstance(grad, Rows):
+        return grad
+    rows = coalesced(grad)
+    return replaced(rows, values=rows.values.astype(jnp.result_type(grad.values)))

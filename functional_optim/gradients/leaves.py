@@ -1,6 +1,7 @@
 """The kinds of gradient leaf: an array, `None`, `Maybe` and `Rows`."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -167,3 +168,22 @@ def unzeroed(grads: PyTree) -> PyTree:
         return Maybe(shared_value(grad), grad.present) if is_shared(grad) else grad
 
     return jax.tree.map(undo, grads, is_leaf=is_gradient)
+
+
+def jit_unless_shared(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """`jax.jit` for a function whose first argument is a gradient tree.
+
+    A `jit` would hide which leaves share a buffer. Those are being traced already, and need none.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        jitted = jax.jit(function, inline=True, **options)
+
+        @functools.wraps(function)
+        def call(grads: PyTree, *args: Any) -> Any:
+            shared = any(map(is_shared, jax.tree.leaves(grads, is_leaf=is_gradient)))
+            return (function if shared else jitted)(grads, *args)
+
+        return call
+
+    return decorate

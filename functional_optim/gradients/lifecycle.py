@@ -1,27 +1,44 @@
 """Clearing, accumulating and masking gradients."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from functional_optim.base.dtypes import working_dtype
 from functional_optim.base.messages import describe, listing
-from functional_optim.base.paths import PyTree, dotted, flatten, flatten_params, lineage
-from functional_optim.base.patterns import Pattern, check_pattern, matches
+from functional_optim.base.paths import Flat, PyTree, dotted, flatten, flatten_params, lineage
+from functional_optim.base.patterns import (
+    Pattern,
+    check_pattern,
+    literal_prefix,
+    matches,
+    select,
+)
+from functional_optim.gradients.addition import add, weighted
 from functional_optim.gradients.alignment import align
 from functional_optim.gradients.leaves import (
     Gradient,
     Maybe,
+    array_of,
     check_flag,
     check_gradient,
     flag_of,
     is_gradient,
+    is_shared,
+    is_sparse,
     map_values,
+    present_rows,
+    shared_value,
     value_of,
     value_or_zeros,
+    zeroed_while_absent,
+)
+from functional_optim.gradients.rows import UNUSED, Rows, add_at, flattened, kept, listed, replaced
+from functional_optim.gradients.slices import (
+    both,
+    varying_axes,
 )
 
 
@@ -32,6 +49,7 @@ def zero_grad(grads: PyTree, set_to_none: bool = True) -> PyTree:
         grads: A gradient tree.
         set_to_none: If true, every leaf becomes `None`, and the next step skips it. If false, values
             become zeros, which the next step treats as a real gradient; an absent leaf stays absent.
+            `Rows` then list no row, like a zeroed sparse tensor.
 
     Example:
         >>> zero_grad({"w": jnp.ones(2), "b": None})
@@ -39,18 +57,16 @@ def zero_grad(grads: PyTree, set_to_none: bool = True) -> PyTree:
     """
     if set_to_none:
         return jax.tree.map(lambda _: None, grads, is_leaf=is_gradient)
-    return map_values(jnp.zeros_like, grads)
+    return jax.tree.map(_without_rows, map_values(jnp.zeros_like, grads), is_leaf=is_gradient)
 
 
-def absent_like(params: PyTree) -> PyTree:
-    """Returns an absent `Maybe` for each parameter, in float32 or wider.
-
-    This is the start, and the reset, of a loop carry that `accumulate` adds to.
-    """
-    flat = flatten_params(params)
-    return flat.rebuild(
-        Maybe(jnp.zeros_like(leaf, working_dtype(jnp.result_type(leaf))), jnp.zeros((), bool))
-        for leaf in flat.leaves
+def _without_rows(grad: Any) -> Gradient:
+    if not is_sparse(grad):
+        return grad
+    if isinstance(grad, Maybe):
+        return Maybe(_without_rows(grad.value), grad.present)
+    return replaced(
+        grad, indices=jnp.full_like(flattened(grad).indices, UNUSED).reshape(np.shape(grad.indices))
     )
 
 
@@ -58,7 +74,8 @@ def accumulate(grads: PyTree, new: PyTree, *, weight: jax.typing.ArrayLike | Non
     """Adds `new` to `grads`, as `backward()` adds to `.grad`.
 
     An absent gradient adds nothing, and the sum is present where either side is. A leaf of `grads` that is
-    not `None` keeps its kind and dtype, so `grads` can be a loop carry.
+    not `None` keeps its kind and dtype, so `grads` can be a loop carry. `Rows` are the exception: they grow
+    by the new entries unless they came from `absent_like`, and adding a dense gradient makes them dense.
 
     Args:
         grads: The gradients so far, or `None`.
@@ -70,13 +87,8 @@ def accumulate(grads: PyTree, new: PyTree, *, weight: jax.typing.ArrayLike | Non
     return _merge(grads, new, weight, ())
 
 
-def _weighted(value: Any, weight: Any) -> jax.Array:
-    dtype = working_dtype(jnp.result_type(value))
-    return value if weight is None else jnp.asarray(value, dtype) * jnp.asarray(weight, dtype)
-
-
 def _is_leaf(node: Any) -> bool:
-    return isinstance(node, Maybe) or jax.tree_util.all_leaves([node])
+    return isinstance(node, Maybe | Rows) or jax.tree_util.all_leaves([node])
 
 
 def _merge(old: Any, new: Any, weight: Any, keys: tuple[Any, ...]) -> Any:
@@ -85,10 +97,9 @@ def _merge(old: Any, new: Any, weight: Any, keys: tuple[Any, ...]) -> Any:
     if old is None:
         if weight is None:
             return new
-        return map_values(lambda value: _weighted(value, weight).astype(jnp.result_type(value)), new)
+        return map_values(lambda value: weighted(value, weight).astype(jnp.result_type(value)), new)
     if _is_leaf(old) and _is_leaf(new):
-        check_gradient(new, value_of(old), dotted(keys), owner="the gradient that it is added to")
-        return _add(old, new, weight)
+        return add(old, new, weight, dotted(keys))
     if isinstance(old, Mapping) and isinstance(new, Mapping) and old.keys() != new.keys():
         merged = {
             key: _merge(old.get(key), new.get(key), weight, (*keys, jax.tree_util.DictKey(key)))
@@ -108,25 +119,46 @@ def _merge(old: Any, new: Any, weight: Any, keys: tuple[Any, ...]) -> Any:
 
 
 def _outline(node: Any) -> str:
-    return describe(value_of(node)) if _is_leaf(node) else listing(flatten(node, is_gradient).paths)
+    return describe(array_of(node)) if _is_leaf(node) else listing(flatten(node, is_gradient).paths)
 
 
-def _add(old: Any, new: Any, weight: Any) -> Gradient:
-    so_far = value_or_zeros(old)
-    total = (so_far + _weighted(value_or_zeros(new), weight)).astype(so_far.dtype)
-    if isinstance(new, Maybe) and weight is not None:  # a weight such as 0/0 must not reach an absent leaf
-        total = jnp.where(new.present, total, so_far)
-    return Maybe(total, jnp.logical_or(old.present, flag_of(new))) if isinstance(old, Maybe) else total
-
-
-def _keep_if(grad: Gradient, present: Any) -> Gradient:
+def _keep_if(grad: Any, present: Any, path: str) -> Gradient:
     if grad is None or present is False:
         return None
     if present is True:
         return grad
-    if isinstance(grad, Maybe):
-        return Maybe(grad.value, jnp.logical_and(grad.present, present))
-    return Maybe(grad, jnp.asarray(present))
+    check_gradient(grad, None, path)
+    if is_sparse(grad) and np.ndim(present):
+        return _keep_rows_if(grad, jnp.asarray(present), path)
+    check_flag(present, f"The flag for the gradient at {path!r}", np.shape(array_of(grad)))
+    if not isinstance(grad, Maybe):
+        return Maybe(grad, jnp.asarray(present))
+    present = both(grad.present, present)
+    return zeroed_while_absent(shared_value(grad), present) if is_shared(grad) else Maybe(grad.value, present)
+
+
+def _keep_rows_if(grad: Any, present: jax.Array, path: str) -> Gradient:
+    rows, axes = flattened(value_of(grad)), varying_axes(present)
+    # Rows that do not know their length take the flag's, which the step then checks against the parameter.
+    rows = replaced(rows, length=rows.length or (len(present) if 0 in axes else None))
+    check_flag(present, f"The flag for the gradient at {path!r}", (rows.length or 1, *rows.values.shape[1:]))
+    if not axes:
+        return _keep_if(grad, present.reshape(()), path)
+    if axes == (0,):
+        rows = kept(rows, present.ravel().at[rows.indices].get(mode="clip"))
+        return Maybe(rows, grad.present) if isinstance(grad, Maybe) else rows
+    if rows.length is None:
+        raise ValueError(
+            f"The flag for the Rows at {path!r} has shape {present.shape}; expected one for each row. To "
+            "mask them along another axis, give them their length=."
+        )
+    rows = kept(rows, flag_of(grad))
+    zeros = jnp.zeros_like(rows.values, shape=(rows.length, *rows.values.shape[1:]))
+    return Maybe(add_at(zeros, rows.indices, rows.values), both(listed(rows), present))
+
+
+def _check_boolean(flag: Any, what: str) -> None:
+    check_flag(flag, what, getattr(flag, "shape", ()))
 
 
 def mask(grads: PyTree, present: PyTree) -> PyTree:
@@ -135,6 +167,7 @@ def mask(grads: PyTree, present: PyTree) -> PyTree:
     Args:
         grads: A gradient tree.
         present: A boolean, or a prefix tree of them. Python's `False` gives `None`; an array gives a `Maybe`.
+            An array may hold a flag for each slice of a stack, or for each row of the leaf behind `Rows`.
 
     Example:
         >>> mask({"a": 1.0, "b": 2.0}, {"a": True, "b": False})
@@ -142,12 +175,12 @@ def mask(grads: PyTree, present: PyTree) -> PyTree:
     """
     flags = flatten(present).by_path()
     for path, flag in flags.items():
-        check_flag(flag, f"The flag at {path!r}" if path else "The flag")
+        _check_boolean(flag, f"The flag at {path!r}" if path else "The flag")
 
     def apply(path: str, grad: Gradient) -> Gradient:
         owner = next((ancestor for ancestor in lineage(path) if ancestor in flags), None)
         if owner is not None:
-            return _keep_if(grad, flags[owner])
+            return _keep_if(grad, flags[owner], path)
         if grad is None:
             return None
         raise ValueError(f"No flag covers the gradient at {path!r}; the flags are at {listing(flags)}.")
@@ -163,20 +196,19 @@ def freeze(grads: PyTree, pattern: Pattern, when: Any = True) -> PyTree:
         grads: A gradient tree.
         pattern: A glob on the dotted path, a list of globs, or a function of `(path, leaf)`.
         when: Python's `True` gives `None`. An array, such as `state.count < 100`, gives a `Maybe`, so
-            that unfreezing needs no new compilation.
+            that unfreezing needs no new compilation. It may hold a flag for each slice of a stack.
     """
     pattern = check_pattern(pattern)
-    check_flag(when, "when")
+    _check_boolean(when, "when")
     present = not when if isinstance(when, bool) else jnp.logical_not(when)
     flat = flatten(grads, is_gradient)
-    chosen = [
-        _could_hold(pattern, path) if grad is None else matches(pattern, path, value_of(grad))
-        for path, grad in flat.by_path().items()
-    ]
-    if flat.paths and not any(chosen):
+    found = {path: array_of(grad) for path, grad in flat.by_path().items() if grad is not None}
+    arrays = Flat(list(found), list(found.values()), None)
+    chosen = {arrays.paths[index] for index in select(pattern, arrays)}
+    if flat.paths and not chosen and not any(_could_hold(pattern, p) for p in flat.paths if p not in found):
         raise ValueError(f"The pattern {pattern!r} matches no gradient. The paths are {listing(flat.paths)}.")
     return flat.rebuild(
-        _keep_if(grad, present) if hit else grad for grad, hit in zip(flat.leaves, chosen, strict=True)
+        _keep_if(grad, present, path) if path in chosen else grad for path, grad in flat.by_path().items()
     )
 
 
@@ -185,7 +217,7 @@ def _could_hold(pattern: Pattern, path: str) -> bool:
     if callable(pattern) or not path or matches(pattern, path, None):
         return True
     for glob in (pattern,) if isinstance(pattern, str) else pattern:
-        start = re.split(r"[*?\[]", glob)[0]
+        start = literal_prefix(glob)
         if start.startswith(f"{path}.") or (start != glob and path.startswith(start)):
             return True
     return False
@@ -195,12 +227,15 @@ def densify(grads: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
     """Returns plain arrays and flags, for code that knows neither `None` nor `Maybe`.
 
     Both trees have the structure of `params`, and absent gradients are zeros. `mask(dense, present)`
-    gives the same gradients back.
+    gives the same gradients back. `Rows` get a flag for each row, which says whether they list it.
     """
     flat = flatten_params(params)
-    aligned = align(grads, flat)
-    dense = (
-        jnp.zeros_like(param) if grad is None else value_or_zeros(grad)
-        for grad, param in zip(aligned, flat.leaves, strict=True)
-    )
-    return flat.rebuild(dense), flat.rebuild(jnp.asarray(flag_of(grad)) for grad in aligned)
+    pairs = list(map(_dense, align(grads, flat, parts=True), flat.leaves))
+    return flat.rebuild(dense for dense, _ in pairs), flat.rebuild(present for _, present in pairs)
+
+
+def _dense(grad: Gradient, param: Any) -> tuple[jax.Array, jax.Array]:
+    if is_sparse(grad):
+        rows = present_rows(grad)
+        return add_at(jnp.zeros_like(param, rows.values.dtype), rows.indices, rows.values), listed(rows)
+    return jnp.zeros_like(param) if grad is None else value_or_zeros(grad), jnp.asarray(flag_of(grad))

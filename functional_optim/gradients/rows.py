@@ -138,14 +138,14 @@ def listed(rows: Rows) -> jax.Array:
     return flags.at[rows.indices].set(True, mode="drop", wrap_negative_indices=False)
 
 
-def _distinct(rows: Rows) -> tuple[jax.Array, jax.Array]:
-    """The sorted distinct indices, padded with `_end`, and each entry's place among them, or -1."""
+def distinct(rows: Rows) -> tuple[jax.Array, jax.Array]:
+    """The sorted distinct indices, padded with one too large, and each entry's place among them, or -1."""
     size, end = len(rows.indices), _end(rows)
     keys = jnp.where(used(rows), rows.indices, end)
     keys, order = jax.lax.sort_key_val(keys, jnp.arange(size, dtype=jnp.int32), is_stable=False)
     places = jnp.cumsum(keys != jnp.concatenate([keys[:1], keys[:-1]]), dtype=jnp.int32)
-    distinct = jnp.full_like(keys, end).at[places].set(keys)
-    return distinct, jnp.zeros_like(places).at[order].set(jnp.where(keys < end, places, UNUSED))
+    indices = jnp.full_like(keys, end).at[places].set(keys)
+    return indices, jnp.zeros_like(places).at[order].set(jnp.where(keys < end, places, UNUSED))
 
 
 def coalesced(rows: Rows) -> Rows:
@@ -155,11 +155,11 @@ def coalesced(rows: Rows) -> Rows:
     known, those get rising indices from it on, so all are sorted and unique, and `mode="drop"` drops them.
     """
     rows = flattened(rows)
-    distinct, places = _distinct(rows)
+    indices, places = distinct(rows)
     values = widened(rows.values)
-    spare = UNUSED if rows.length is None else rows.length + jnp.arange(len(places), dtype=distinct.dtype)
+    spare = UNUSED if rows.length is None else rows.length + jnp.arange(len(places), dtype=indices.dtype)
     return replaced(
         rows,
-        indices=jnp.where(distinct < _end(rows), distinct, spare),
+        indices=jnp.where(indices < _end(rows), indices, spare),
         values=add_at(jnp.zeros_like(values), places, values),
     )

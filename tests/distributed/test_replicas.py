@@ -104,3 +104,21 @@ def test_local_steps_equal_four_separate_optimizers():
     expected = (average, jax.tree.map(lambda *leaves: np.stack(leaves), *alone))
     assert len({tuple(steps) for steps in expected[1].steps}) > 1
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-12), (params, states), expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "check_vma"), [(AxisType.Explicit, True), (AxisType.Auto, True), (AxisType.Auto, False)]
+)
+def test_slices_and_rows_are_present_where_any_replica_has_them(kind, check_vma):
+    def own(index, values, used):
+        rows = fo.Rows(jnp.stack([index, index * 0 - 1]), values)
+        return [fo.Maybe(jnp.tile(values[0], (5, 1)), (jnp.arange(5) == index) & used), fo.Maybe(rows, used)]
+
+    values = np.array([[[1.0], [np.nan]], [[2], [np.nan]], [[4], [np.nan]], [[np.nan], [np.nan]]])
+    found = reduced(
+        own, np.array([0, 3, 0, 1]), values, np.arange(4) < 3, mesh=mesh_of(kind), check_vma=check_vma
+    )
+    for grad in jax.device_get(found):
+        dense, present = fo.densify(grad, np.zeros((5, 1)))
+        assert dense[:, 0].tolist() == [1.25, 0, 0, 0.5, 0]
+        assert present.tolist() == [True, False, False, True, False]

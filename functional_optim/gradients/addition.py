@@ -1,0 +1,162 @@
+"""The sum of two gradients of one leaf, for each pair of kinds."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from functional_optim.base.dtypes import working_dtype
+from functional_optim.gradients.leaves import (
+    Gradient,
+    Maybe,
+    array_of,
+    check_gradient,
+    flag_of,
+    is_sparse,
+    present_rows,
+    value_of,
+    value_or_zeros,
+)
+from functional_optim.gradients.rows import (
+    UNUSED,
+    RowBuffer,
+    Rows,
+    add_at,
+    distinct,
+    kept,
+    listed,
+    replaced,
+    used,
+)
+from functional_optim.gradients.slices import either, padded
+
+
+def weighted(value: Any, weight: Any) -> jax.Array:
+    """`value` times `weight` in float32 or wider, or `value` itself if there is no weight."""
+    dtype = working_dtype(jnp.result_type(value))
+    return value if weight is None else jnp.asarray(value, dtype) * jnp.asarray(weight, dtype)
+
+
+def add(old: Any, new: Any, weight: Any, path: str) -> Gradient:
+    """`old + weight * new`, in the dtype of `old`. Neither is `None`."""
+    _check_pair(old, new, path)
+    if is_sparse(old) and is_sparse(new):
+        held, rows = value_of(old), _weighted_rows(new, weight)
+        if isinstance(held, RowBuffer):
+            rows = _into_buffer(
+                replaced(held, indices=jnp.where(flag_of(old), held.indices, UNUSED)), rows, path
+            )
+        else:
+            rows = _concatenated(present_rows(old), rows)
+        return Maybe(rows, either(old.present, flag_of(new))) if isinstance(old, Maybe) else rows
+    if is_sparse(old):  # as in torch, the sum of a sparse and a dense gradient is dense
+        zeros = jnp.zeros_like(value_of(new), jnp.result_type(array_of(old)))
+        start = Maybe(zeros, jnp.zeros_like(new.present)) if isinstance(new, Maybe) else zeros
+        return add(add(start, old, None, path), new, weight, path)
+    so_far = value_or_zeros(old)
+    if is_sparse(new):
+        rows = _weighted_rows(new, weight)
+        total, present = add_at(so_far, rows.indices, rows.values), listed(replaced(rows, length=len(so_far)))
+    else:
+        term = weighted(value_or_zeros(new), weight)
+        with jax.numpy_dtype_promotion("standard"):
+            total, present = (so_far + term).astype(so_far.dtype), flag_of(new)
+        if isinstance(new, Maybe) and weight is not None:  # a weight of 0/0 must not reach an absent leaf
+            total = jnp.where(padded(present, total.ndim), total, so_far)
+    return Maybe(total, either(old.present, present)) if isinstance(old, Maybe) else total
+
+
+def _check_pair(old: Any, new: Any, path: str) -> None:
+    owner = "the gradient that it is added to"
+    check_gradient(old, None, path)
+    if not is_sparse(old):
+        check_gradient(new, value_of(old), path, owner)
+    else:
+        check_gradient(new, None, path)
+        check_gradient(new, _outline(old, new), path, owner)
+    if is_sparse(old) == is_sparse(new):
+        return
+    if isinstance(value_of(old), RowBuffer):
+        raise TypeError(
+            f"The new gradient at {path!r} is dense; expected Rows, as absent_like got rows= for that leaf. "
+            "Select it with fo.grad(sparse=...), or leave it out of rows= if the loss uses all of it."
+        )
+    dense = new if is_sparse(old) else old
+    if isinstance(dense, Maybe) and np.ndim(dense.present) == 0:
+        raise TypeError(
+            f"At {path!r}, Rows are added to a dense gradient with one flag, which would lose which rows are "
+            f"present. Start from fo.absent_like(params, rows={{{path!r}: capacity}}) for a table, or from "
+            f"fo.absent_like(params, stacked={{{path!r}: 0}}) for a stack."
+        )
+
+
+def _outline(old: Any, new: Any) -> jax.ShapeDtypeStruct:
+    """The leaf that the sparse `old` is the gradient of. `new` gives its length if `old` does not know it."""
+    rows, other = value_of(old), value_of(new)
+    length = rows.length or (other.length or 0 if is_sparse(new) else (*np.shape(other), 0)[0])
+    shape = (length, *np.shape(rows.values)[np.ndim(rows.indices) :])
+    return jax.ShapeDtypeStruct(shape, jnp.result_type(rows.values))
+
+
+def _weighted_rows(grad: Any, weight: Any) -> Rows:
+    rows = present_rows(grad)
+    return rows if weight is None else kept(replaced(rows, values=weighted(rows.values, weight)))
+
+
+def _concatenated(old: Rows, new: Rows) -> Rows:
+    wide = np.promote_types(old.indices.dtype, new.indices.dtype)
+    return Rows(
+        jnp.concatenate([old.indices.astype(wide), new.indices.astype(wide)]),
+        jnp.concatenate([old.values, new.values.astype(old.values.dtype)]),
+        old.length or new.length,
+    )
+
+
+def _into_buffer(buffer: Rows, new: Rows, path: str) -> Rows:
+    """Adds each entry to the buffer's entry of that index, or to a free one. No other values move."""
+    capacity = len(buffer.indices)
+    new = kept(replaced(new, length=buffer.length))
+    indices = jnp.concatenate([buffer.indices, new.indices.astype(buffer.indices.dtype)])
+    size = len(indices)
+    _, groups = distinct(replaced(buffer, indices=indices))
+    # Each group of equal indices goes where its first entry is, or, if that is new, to the next free entry.
+    entries = jnp.arange(size, dtype=jnp.int32)
+    first = jnp.full_like(groups, size).at[groups].min(entries, mode="drop", wrap_negative_indices=False)
+    first = first[groups[capacity:]]
+    arrivals = jnp.cumsum(used(new) & (first == entries[capacity:]), dtype=jnp.int32)
+    free = jnp.cumsum(~used(buffer), dtype=jnp.int32)
+    vacancy = jnp.searchsorted(free, arrivals[jnp.maximum(first - capacity, 0)]).astype(jnp.int32)
+    targets = jnp.where(used(new), jnp.where(first < capacity, first, vacancy), capacity)
+    targets = _unless_overflowing(targets, jnp.max(groups, initial=-1) + 1, capacity, path)
+    values = buffer.values.at[jnp.where(first < capacity, capacity, targets)].set(0, mode="drop")
+    return replaced(
+        buffer,
+        indices=buffer.indices.at[targets].set(indices[capacity:], mode="drop"),
+        values=add_at(values, targets, new.values),
+    )
+
+
+def _refuse(needed: Any, capacity: int, path: str) -> np.ndarray:
+    if np.max(needed) > capacity:
+        raise ValueError(
+            f"The gradients at {path!r} hold {np.max(needed)} distinct rows so far; expected at most "
+            f"{capacity}, the capacity that fo.absent_like got in rows=. The number of lookups in a whole "
+            "window is always enough."
+        )
+    return np.zeros_like(needed)
+
+
+def _unless_overflowing(targets: jax.Array, needed: jax.Array, capacity: int, path: str) -> jax.Array:
+    """Returns `targets`, or stops the program. The host is called only if the buffer overflows."""
+    refuse = functools.partial(_refuse, capacity=capacity, path=path)
+    if not isinstance(needed, jax.core.Tracer):
+        refuse(jax.device_get(needed))
+        return targets
+    outline = jax.ShapeDtypeStruct((), needed.dtype)
+    return jax.lax.cond(
+        needed > capacity,
+        lambda: targets + jax.pure_callback(refuse, outline, needed, vmap_method="expand_dims"),
+        lambda: targets,
+    )

@@ -1,0 +1,78 @@
+"""The empty sum of gradients, in a form that a compiled loop can carry."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from functional_optim.base.dtypes import working_dtype
+from functional_optim.base.paths import Flat, PyTree, flatten_params
+from functional_optim.base.patterns import (
+    Pattern,
+    check_pattern,
+    first_matches,
+)
+from functional_optim.gradients.leaves import (
+    Maybe,
+)
+from functional_optim.gradients.rows import UNUSED, RowBuffer
+from functional_optim.gradients.slices import (
+    Stacked,
+    check_stacked,
+    flag_shape,
+    stack_axes,
+)
+
+
+def absent_like(
+    params: PyTree, *, stacked: Stacked | None = None, rows: Mapping[Pattern, int] | None = None
+) -> PyTree:
+    """Returns an absent `Maybe` for each parameter, in float32 or wider.
+
+    This is the start, and the reset, of a loop carry that `accumulate` adds to.
+
+    Args:
+        params: The parameters.
+        stacked: As for the optimizer. These leaves get a flag for each slice.
+        rows: A capacity under each pattern. These leaves get `Rows` with room for that many distinct rows,
+            in place of a dense array. Adding more raises an error, also inside `jit`.
+
+    Example:
+        >>> params = {"experts": jnp.ones((4, 8)), "table": jnp.ones((1000, 8))}
+        >>> carry = absent_like(params, stacked={"experts": 0}, rows={"table": 64})
+        >>> carry["experts"].present.shape, carry["table"].value.values.shape
+        ((4,), (64, 8))
+    """
+    flat = flatten_params(params)
+    axes, capacities = stack_axes(check_stacked(stacked), flat), _capacities(rows, flat)
+
+    def absent(index: int, leaf: Any) -> Maybe:
+        # Made like the leaf, the arrays also vary like it under shard_map, as a loop carry must.
+        dtype, shape = working_dtype(jnp.result_type(leaf)), np.shape(leaf)
+        if index not in capacities:
+            return Maybe(
+                jnp.zeros_like(leaf, dtype), jnp.zeros_like(leaf, bool, flag_shape(shape, axes[index]))
+            )
+        size = min(capacities[index], shape[0])
+        indices, values = (
+            jnp.full_like(leaf, UNUSED, jnp.int32, (size,)),
+            jnp.zeros_like(leaf, dtype, (size, *shape[1:])),
+        )
+        return Maybe(RowBuffer(indices, values, shape[0]), jnp.zeros_like(leaf, bool, ()))
+
+    return flat.rebuild(absent(index, leaf) for index, leaf in enumerate(flat.leaves))
+
+
+def _capacities(rows: Any, params: Flat) -> dict[int, int]:
+    if not isinstance(rows, Mapping | None):
+        raise TypeError(f"rows is {rows!r}; expected a dict from a pattern to a number of rows.")
+    patterns, sizes = list(map(check_pattern, rows or {})), list((rows or {}).values())
+    for pattern, size in zip(patterns, sizes, strict=True):
+        if not isinstance(size, int | np.integer) or size < 1:
+            raise ValueError(f"rows[{pattern!r}] is {size!r}; expected a positive whole number.")
+    found = {index: int(sizes[owner]) for index, owner in first_matches(patterns, params, "rows").items()}
+    for index in found:
+        if not np.ndim(params.leaves[index]):
+            raise ValueError(f"The parameter {params.paths[index]!r} is a scalar; rows= expects a table.")
+    return found
