@@ -1,0 +1,227 @@
+"""Flax's `nnx.Optimizer` and `TrainState`, on `opt.step` in place of optax's `update`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx, struct
+from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
+from flax.training import train_state
+
+from functional_optim.base.messages import describe
+from functional_optim.base.paths import PyTree, flatten
+from functional_optim.engine import optimizer as engine
+from functional_optim.engine.state import State
+from functional_optim.gradients.leaves import is_gradient
+from functional_optim.gradients.lifecycle import densify, mask
+from functional_optim.scaler import GradScaler, ScalerState
+
+__all__ = ["Optimizer", "ScaledState", "TrainState"]
+
+
+class ScaledState(NamedTuple):
+    """What `opt_state` holds where there is a scaler. Without one, it is the optimizer's state alone."""
+
+    optimizer: State
+    scaler: ScalerState
+
+
+def _ours(tx: Any, purpose: str) -> engine.Optimizer:
+    if not isinstance(tx, engine.Optimizer):
+        raise TypeError(f"tx is {describe(tx)}; {purpose} expects an optimizer such as fo.adamw().")
+    return tx
+
+
+def _with_scaler(tx: Any, scaler: GradScaler | None) -> Any:
+    """A transformation whose `init` makes the whole `opt_state`."""
+    if scaler is None:
+        return tx
+    if not isinstance(scaler, GradScaler):
+        raise TypeError(f"scaler is {describe(scaler)}; expected an fo.GradScaler, or None.")
+    opt = _ours(tx, "scaler=")
+    return optax.GradientTransformation(lambda params: ScaledState(opt.init(params), scaler.init()), None)
+
+
+def _inner(opt_state: Any) -> State:
+    return opt_state.optimizer if isinstance(opt_state, ScaledState) else opt_state
+
+
+class _Methods:
+    """What the two classes have in common."""
+
+    def _arrays(self: Any) -> Any:
+        """`opt_state`, without NNX's variables around its arrays."""
+        return self.opt_state
+
+    def scale(self: Any, loss: PyTree) -> PyTree:
+        """Multiplies the loss by the scaler's scale. Without a scaler, it returns the loss."""
+        return loss if self.scaler is None else self.scaler.scale(loss, self._arrays().scaler)
+
+    def unscale(self: Any, grads: PyTree) -> tuple[PyTree, Any]:
+        """`GradScaler.unscale`. Pass the second result on to the step, as `scaler_state=`."""
+        return (grads, None) if self.scaler is None else self.scaler.unscale(grads, self._arrays().scaler)
+
+    def learning_rate(self: Any, group: Any = None) -> jax.Array | float:
+        """The rate of the next step."""
+        return _ours(self.tx, "learning_rate").learning_rate(_inner(self._arrays()), group)
+
+    def _scheduled(self: Any, metric: jax.typing.ArrayLike | None) -> Any:
+        old = self._arrays()
+        new = _ours(self.tx, "step_scheduler").step_scheduler(_inner(old), metric)
+        return new if self.scaler is None else old._replace(optimizer=new)
+
+    def _stepped(self: Any, params: PyTree, grads: PyTree, scaler_state: Any) -> tuple[PyTree, Any]:
+        old = self._arrays()
+        if self.scaler is None:
+            return self.tx.step(params, grads, old)
+        scaler_state = old.scaler if scaler_state is None else scaler_state
+        params, *states = self.scaler.step(self.tx, params, grads, old.optimizer, scaler_state)
+        return params, ScaledState(*states)
+
+
+class Optimizer(_Methods, nnx.Optimizer):
+    """`nnx.Optimizer`, with the fused step and every kind of gradient.
+
+    Without a scaler it holds the same variables as Flax's class, so each restores the other's checkpoints.
+
+    Args:
+        model: The module to train.
+        tx: One of this library's optimizers. Any other optax transformation is left to Flax's class.
+        wrt: The filter for the variables to train, such as `nnx.Param`.
+        scaler: A `GradScaler`. The loss must then go through `scale`.
+        **options: Further arguments of `nnx.Optimizer`.
+    """
+
+    def __init__(
+        self, model: Any, tx: Any, *, wrt: Any, scaler: GradScaler | None = None, **options: Any
+    ) -> None:
+        super().__init__(model, _with_scaler(tx, scaler), wrt=wrt, **options)
+        self.tx, self.scaler = tx, scaler
+
+    def update(self, model: Any, grads: PyTree, /, *, scaler_state: Any = None, **extra_args: Any) -> PyTree:
+        """Steps the model's variables. To do that in place, donate the model and this object to the `jit`.
+
+        Args:
+            model: The module.
+            grads: Its gradients, of any kind. Those of variables outside `wrt` are passed over.
+            scaler_state: What `unscale` returned, if it was called.
+            **extra_args: As for `opt.update`, which reads only `present=`.
+
+        Returns:
+            The change of each parameter, as Flax's method does. Under `jit` it costs nothing unless used.
+        """
+        if not isinstance(self.tx, engine.Optimizer):
+            return super().update(model, grads, **extra_args)
+        if "metric" in extra_args:
+            raise TypeError("update got metric=; expected it in a call of optimizer.step_scheduler(metric).")
+        if (present := extra_args.get("present")) is not None:
+            grads = mask(grads, present)
+        old = self._params(model)
+        new, opt_state = self._stepped(old, self._trained(model, grads, old), scaler_state)
+        nnx.update(model, new)
+        self._store(opt_state)
+        self.step[...] += 1
+        return _changes(old, new)
+
+    def step_scheduler(self, metric: jax.typing.ArrayLike | None = None) -> None:
+        """Steps a scheduler that does not follow the count, such as `ReduceLROnPlateau` with its metric."""
+        self._store(self._scheduled(metric))
+
+    def step_counts(self, model: Any) -> dict[str, jax.Array]:
+        """The number of steps that each of the model's parameters has taken, under its path."""
+        return _ours(self.tx, "step_counts").step_counts(self._params(model), _inner(self._arrays()))
+
+    def _arrays(self) -> Any:
+        return nnx.as_pure(self.opt_state)
+
+    def _params(self, model: Any) -> PyTree:
+        return nnx.as_pure(nnx.state(model, self.wrt, graph=self.graph))
+
+    def _store(self, opt_state: Any) -> None:
+        nnx.update(self.opt_state, nnx.state(opt_state, graph=self.graph))
+
+    def _trained(self, model: Any, grads: PyTree, params: PyTree) -> PyTree:
+        """The gradients under their paths, without those of the model's other variables."""
+        others = {*flatten(nnx.state(model, graph=self.graph)).paths} - {*flatten(params).paths}
+        found = flatten(grads, is_gradient).by_path()
+        return {path: grad for path, grad in found.items() if grad is not None and path not in others}
+
+
+@jax.jit
+def _changes(old: PyTree, new: PyTree) -> PyTree:
+    return jax.tree.map(lambda a, b: b - a if jnp.issubdtype(a.dtype, jnp.inexact) else None, old, new)
+
+
+class TrainState(_Methods, train_state.TrainState):
+    """Flax's `TrainState`, with the fused step and every kind of gradient. Subclass it in the same way.
+
+    Without a scaler it holds the same arrays as Flax's class, so each restores the other's checkpoints.
+    """
+
+    scaler: GradScaler | None = struct.field(pytree_node=False, default=None, kw_only=True)
+
+    @classmethod
+    def create(
+        cls,
+        *,
+        apply_fn: Callable[..., Any],
+        params: PyTree,
+        tx: Any,
+        scaler: GradScaler | None = None,
+        **fields: Any,
+    ) -> Self:
+        """Returns the state before the first step.
+
+        Args:
+            apply_fn: Usually `model.apply`.
+            params: The parameters.
+            tx: One of this library's optimizers. Any other optax transformation is left to Flax's class.
+            scaler: A `GradScaler`. The loss must then go through `scale`.
+            **fields: The fields that a subclass adds.
+        """
+        made = super().create(apply_fn=apply_fn, params=params, tx=_with_scaler(tx, scaler), **fields)
+        return made.replace(tx=tx, scaler=scaler)
+
+    def apply_gradients(self, *, grads: PyTree, scaler_state: Any = None, **fields: Any) -> Self:
+        """Returns the state after one step. To update in place, donate this one to the `jit`.
+
+        Args:
+            grads: The gradients of `params`, of any kind.
+            scaler_state: What `unscale` returned, if it was called.
+            **fields: Other fields to replace.
+        """
+        if not isinstance(self.tx, engine.Optimizer):
+            return super().apply_gradients(grads=grads, **fields)
+        if not _has_fp8(self.params):
+            params, opt_state = self._stepped(self.params, grads, scaler_state)
+        else:
+            grads = grads or {}
+            trained, opt_state = self._stepped(self.params["params"], grads.get("params"), scaler_state)
+            taken = _inner(opt_state).skipped == _inner(self.opt_state).skipped
+            scales = _overwritten(
+                self.params[OVERWRITE_WITH_GRADIENT], grads.get(OVERWRITE_WITH_GRADIENT), taken
+            )
+            params = type(self.params)({**self.params, "params": trained, OVERWRITE_WITH_GRADIENT: scales})
+        return self.replace(step=self.step + 1, params=params, opt_state=opt_state, **fields)
+
+    def step_scheduler(self, metric: jax.typing.ArrayLike | None = None) -> Self:
+        """Steps a scheduler that does not follow the count, such as `ReduceLROnPlateau` with its metric."""
+        return self.replace(opt_state=self._scheduled(metric))
+
+    def step_counts(self) -> dict[str, jax.Array]:
+        """The number of steps that each parameter has taken, under its path."""
+        params = self.params["params"] if _has_fp8(self.params) else self.params
+        return _ours(self.tx, "step_counts").step_counts(params, _inner(self.opt_state))
+
+
+def _has_fp8(params: PyTree) -> bool:
+    return isinstance(params, Mapping) and OVERWRITE_WITH_GRADIENT in params
+
+
+def _overwritten(scales: PyTree, grads: PyTree, taken: jax.Array) -> PyTree:
+    """Flax's FP8 layers return their next scales as gradients. An idle layer keeps the ones it has."""
+    return jax.tree.map(
+        lambda old, new, present: jnp.where(present & taken, new, old), scales, *densify(grads, scales)
+    )
