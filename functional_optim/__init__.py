@@ -1,7 +1,7 @@
 """PyTorch's optimizers and gradient life cycle for JAX."""
 
 from functional_optim import distributed, schedulers
-from functional_optim.backends.native_kernel import kernel_status
+from functional_optim.backends.native_library import kernel_status
 from functional_optim.engine.groups import Group
 from functional_optim.engine.optimizer import Optimizer
 from functional_optim.engine.rule import Rule
@@ -21,6 +21,7 @@ from functional_optim.rules.asgd import asgd
 from functional_optim.rules.muon import muon
 from functional_optim.rules.rprop import rprop
 from functional_optim.rules.sgd import sgd
+from functional_optim.rules.sparse_adam import sparse_adam
 from functional_optim.scaler import GradScaler, ScalerState
 
 __all__ = [
@@ -61,6 +62,7 @@ __all__ = [
     "rprop",
     "schedulers",
     "sgd",
+    "sparse_adam",
     "value_and_grad",
     "zero_grad",
 ]

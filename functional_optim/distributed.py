@@ -13,7 +13,7 @@ from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding
 
 from functional_optim.base.messages import describe, listing
-from functional_optim.base.paths import Flat, PyTree, flatten, flatten_params
+from functional_optim.base.paths import Flat, PyTree, flatten
 from functional_optim.engine.optimizer import Optimizer, config_of
 from functional_optim.engine.state import State
 from functional_optim.gradients.leaves import (
@@ -48,7 +48,7 @@ def init_sharded(
         mesh: By default, the mesh of the parameters, or else that of `jax.set_mesh`.
     """
     config_of(opt)
-    flat, axes = flatten_params(params), _names(axis_name)
+    flat, axes = flatten(params), _names(axis_name)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in flat.leaves):
         raise TypeError(
             "init_sharded got traced parameters, whose shardings are not known yet; expected a call outside "

@@ -13,9 +13,13 @@ from functional_optim.base.paths import PyTree
 from functional_optim.engine.optimizer import Optimizer, config_of
 from functional_optim.engine.options import Range, boolean
 from functional_optim.engine.state import State
-from functional_optim.engine.step import take_step
+from functional_optim.engine.step import Metrics, take_step
 from functional_optim.gradients.clipping import all_finite
-from functional_optim.gradients.leaves import jit_unless_shared, map_values
+from functional_optim.gradients.leaves import (
+    jit_unless_shared,
+    map_values,
+    unzeroed,
+)
 
 # XLA flushes subnormal numbers to zero. These bounds keep the scale, its inverse, and the inverse times a
 # clipping factor clear of them.
@@ -133,8 +137,8 @@ class GradScaler:
     ) -> tuple[PyTree, State, Any]:
         """Torch's `step` and `update`: unscales, clips and steps, and then adjusts the scale.
 
-        After an overflow, parameters, slots and step counts stay, and `state.count` and `state.skipped`
-        advance.
+        After an overflow, parameters, slots and step counts stay, and `state.skipped` advances. So does
+        `state.count`, unless the optimizer has `hold_schedule_on_skip=True`.
 
         Args:
             opt: The optimizer.
@@ -151,7 +155,25 @@ class GradScaler:
         config_of(opt)
         if not self.enabled:
             return *opt.step(params, grads, state), scaler_state
-        return _step(self, boolean("update", update), opt, params, grads, state, midway)
+        return _step(self, boolean("update", update), False, opt, params, unzeroed(grads), state, midway)[:3]
+
+    def step_with_metrics(
+        self,
+        opt: Optimizer,
+        params: PyTree,
+        grads: PyTree,
+        state: State,
+        scaler_state: ScalerState,
+        *,
+        update: bool = True,
+    ) -> tuple[PyTree, State, Any, Metrics]:
+        """`step`, which also returns the metrics of `Optimizer.step_with_metrics`. The norm is unscaled."""
+        midway = _midway(scaler_state)
+        config_of(opt)
+        if not self.enabled:
+            params, state, metrics = opt.step_with_metrics(params, grads, state)
+            return params, state, scaler_state, metrics
+        return _step(self, boolean("update", update), True, opt, params, unzeroed(grads), state, midway)
 
 
 @jit_unless_shared()
@@ -164,24 +186,24 @@ def _unscale(grads: PyTree, scale: jax.Array) -> tuple[PyTree, jax.Array]:
     return map_values(divided, grads), finite
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
 def _step(
     scaler: GradScaler,
     update: bool,
+    with_metrics: bool,
     opt: Optimizer,
     params: PyTree,
     grads: PyTree,
     state: State,
     midway: _Midway,
-) -> tuple[PyTree, State, ScalerState | _Midway]:
+) -> tuple[PyTree, State, ScalerState | _Midway, Any]:
+    take = functools.partial(take_step, config_of(opt), params, grads, state, with_metrics=with_metrics)
     if (finite := midway.unscaled) is None:
-        params, state, finite = take_step(
-            config_of(opt), params, grads, state, unscale=1 / midway.scale, skip_nonfinite=True
-        )
+        params, state, finite, metrics = take(unscale=1 / midway.scale, skip_nonfinite=True)
     else:
-        params, state, _ = take_step(config_of(opt), params, grads, state, were_finite=finite)
+        params, state, _, metrics = take(were_finite=finite)
     midway = midway._replace(clean=midway.clean & finite, unscaled=None)
-    return params, state, _updated(scaler, midway) if update else midway
+    return params, state, _updated(scaler, midway) if update else midway, metrics
 
 
 def _updated(scaler: GradScaler, midway: _Midway) -> ScalerState:

@@ -1,1 +1,1 @@
-"""The one-pass CPU kernels, and the choice between them and XLA."""
+"""How a step's work is laid out for one kind of device and compiler. All back ends give the same results."""

@@ -1,76 +1,98 @@
-"""How a leaf's update reads its row of the packed vectors, which decides what XLA makes of many leaves.
+"""The back end for XLA on one GPU or TPU."""
 
-`vectors` is a tree of scalars, and of vectors with a row for each leaf.
-"""
-
-import collections
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import ClassVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from functional_optim.engine.rule import Slots
+from functional_optim.backends.interface import Leaf, Place, Updated, Vectors
+from functional_optim.backends.portable import Portable, batches
 
-# XLA merges GPU updates that read the same vector, if that is smaller than this.
+# XLA merges the updates that read one vector into one kernel, if that vector is smaller than this.
 _MERGED_BYTES = 1024
-_ROWS_PER_WINDOW = _MERGED_BYTES // 8 - 1
-# A GPU kernel has up to 96 operands and results. This leaves 12 for the vectors.
+_ENTRIES_PER_WINDOW = _MERGED_BYTES // 8 - 1
+# A kernel has up to 96 operands and results. This leaves 12 for the vectors.
 _OPERANDS_FOR_LEAVES = 84
+# Merging saves a launch of a few microseconds, but keeps the gradients alive until the last is computed, and
+# takes more registers. So only leaves of up to this many elements are merged.
+_SMALL = 1 << 15
+# A loop's condition may go through the host, so skipping pays only from about this many elements.
+_LARGE = 1 << 24
 
 
-def entries(vectors: Any, row: int | jax.Array) -> Any:
-    """One leaf's scalars."""
-    index: Any = jax.lax.index_in_dim if isinstance(row, int) else jax.lax.dynamic_index_in_dim
-    return jax.tree.map(lambda array: index(array, row, keepdims=False) if array.ndim else array, vectors)
+class Accelerator(Portable):
+    """Updates a large leaf, or a batch of small ones, in one kernel and in place."""
 
+    # Each reduction is a kernel or two, so leaves of one shape are added up and reduced once.
+    leaves_per_reduction: ClassVar[int] = 32
 
-def hidden(row: int) -> jax.Array:
-    """A row that the compiler cannot see, so that a CPU gets one compiled loop for all leaves of a shape."""
-    return jax.lax.optimization_barrier(jnp.uint32(row))
-
-
-def for_merged_kernels(
-    vectors: Any, rows: Sequence[int], params: Sequence[jax.Array], slots: Sequence[Slots]
-) -> Iterator[tuple[int, jax.Array, Any]]:
-    """Yields each leaf's index, parameter and scalars, such that a GPU updates a batch of leaves at a time.
-
-    If XLA's merging stops in the middle of a leaf, that leaf is read twice and copied. So each batch, which
-    fits one kernel, reads the vectors through a barrier of its own.
-    """
-    small = all(array.size * array.dtype.itemsize < _MERGED_BYTES for array in jax.tree.leaves(vectors))
-    for window in _windows(_batches(params, slots)):
-        leaves = [i for batch in window for i in batch]
-        places = {i: rows[i] if small else place for place, i in enumerate(leaves)}
-        narrow = functools.partial(_rows_of, np.array([rows[i] for i in leaves]))
-        visible = vectors if small else jax.tree.map(narrow, vectors)
-        for batch in window:
+    def visit(
+        self, places: Sequence[Place], vectors: Vectors, leaves: Sequence[Leaf]
+    ) -> Iterator[tuple[int, Leaf, Vectors, int | jax.Array]]:
+        # If XLA's merging stops in the middle of a leaf, that leaf is read twice and copied. So each batch,
+        # which fits one kernel, reads the vectors through a barrier of its own.
+        def apart(batch: list[int], visible: Vectors, entries: Iterable[int]) -> Iterator[tuple]:
             # The parameter makes each barrier unique; XLA would merge equal ones.
-            own, first = jax.lax.optimization_barrier((visible, params[batch[0]]))
-            for i in batch:
-                yield i, first if i == batch[0] else params[i], entries(own, places[i])
+            own, first = jax.lax.optimization_barrier((visible, leaves[batch[0]].param))
+            for i, entry in zip(batch, entries, strict=True):
+                yield i, leaves[i]._replace(param=first) if i == batch[0] else leaves[i], own, entry
+
+        kinds = [
+            (leaf.param.shape, len(leaf.slots)) if _is_small(place, leaf) else None
+            for place, leaf in zip(places, leaves, strict=True)
+        ]
+        merged = []
+        for batch in batches(kinds, _leaves_per_kernel):
+            if len(batch) > 1 and any(array.nbytes >= _MERGED_BYTES for array in jax.tree.leaves(vectors)):
+                merged.append(batch)
+            else:
+                yield from apart(batch, vectors, [places[i].entry for i in batch])
+        for window in _windows(merged):  # vectors that are too long to merge on are cut down first
+            entries = np.array([places[i].entry for batch in window for i in batch])
+            narrow, start = jax.tree.map(functools.partial(_taken, entries), vectors), 0
+            for batch in window:
+                yield from apart(batch, narrow, range(start, start + len(batch)))
+                start += len(batch)
+
+    def guarded(
+        self, place: Place, go: jax.Array, take: Callable[[Leaf], Updated], leaf: Leaf, old: Updated
+    ) -> Updated:
+        if (
+            place.skipped != "often"
+            or place.stack.axes
+            or leaf.param.size < _LARGE
+            or old[0] is not leaf.param
+        ):
+            return super().guarded(place, go, take, leaf, old)
+
+        # A `cond` would copy the state, even in the branch that skips. A loop of one turn or none does not.
+        def once(carry: tuple[jax.Array, Updated]) -> tuple[jax.Array, Updated]:
+            param, slots = carry[1]
+            return ~carry[0], take(Leaf(param, leaf.grad, slots))
+
+        return jax.lax.while_loop(lambda carry: carry[0], once, (go, old))[1]
 
 
-def _rows_of(rows: np.ndarray, array: jax.Array) -> jax.Array:
-    return array[rows] if array.ndim else array
+def _is_small(place: Place, leaf: Leaf) -> bool:
+    return leaf.param.size <= _SMALL and not place.stack.axes and leaf.indices is None
 
 
-def _batches(params: Sequence[jax.Array], slots: Sequence[Slots]) -> Iterator[list[int]]:
-    alike = collections.defaultdict(list)
-    for i, param in enumerate(params):
-        alike[param.shape, len(slots[i])].append(i)
-    for (_, slot_count), leaves in alike.items():
-        size = max(1, _OPERANDS_FOR_LEAVES // (3 + 2 * slot_count))
-        yield from (leaves[at : at + size] for at in range(0, len(leaves), size))
+def _leaves_per_kernel(kind: tuple[tuple[int, ...], int] | None) -> int:
+    return 1 if kind is None else max(1, _OPERANDS_FOR_LEAVES // (3 + 2 * kind[1]))
 
 
-def _windows(batches: Iterator[list[int]]) -> Iterator[list[list[int]]]:
+def _taken(entries: np.ndarray, vector: jax.Array) -> jax.Array:
+    return vector[entries] if vector.ndim else vector
+
+
+def _windows(merged: Iterable[list[int]]) -> Iterator[list[list[int]]]:
     window: list[list[int]] = []
-    for batch in batches:
-        if sum(map(len, window)) + len(batch) > _ROWS_PER_WINDOW:
+    for batch in merged:
+        if sum(map(len, window)) + len(batch) > _ENTRIES_PER_WINDOW:
             yield window
             window = []
         window.append(batch)
-    yield window
+    if window:
+        yield window

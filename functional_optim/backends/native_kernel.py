@@ -1,141 +1,142 @@
-"""Loading and calling the C++ kernels."""
+"""The back end that calls the C++ kernel: one pass, in place, with no work for what is absent."""
 
-import ctypes
-import functools
-import importlib.util
-import logging
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+import dataclasses
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-# The columns of the coefficient table, in the order of `Coefficients` in native/leaf.h.
-_COLUMNS = ("scale", "l2", "shrink", "weight1", "beta2", "weight2", "step_size", "root_correction", "eps")
-_SLOTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "master")
+from functional_optim.backends.cpu import Cpu
+from functional_optim.backends.interface import Leaf, Norm, Place, Update, Updated, Vectors
+from functional_optim.backends.native_library import KERNELS
+from functional_optim.base.stacks import Stack
+from functional_optim.jax_compat.lowering import Origin
+
 _DTYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
+_MASTER = "master"
 
 # XLA's compile time grows faster than a call's operands. And a call keeps all its gradients alive at once,
-# so it ends after a few large leaves, whose gradients can then be freed while the backward pass goes on.
+# so it ends after a few large ones, which can then be freed while the backward pass goes on.
 _LEAVES_PER_CALL = 32
 _ELEMENTS_PER_CALL = 1 << 20
 
 
-class KernelStatus(NamedTuple):
-    """Whether the CPU kernel can be used; `detail` is its instruction set, or else the reason."""
+def fits(array: Any, stack: Stack) -> bool:
+    """Whether the kernel can read this leaf: its dtype, and its slices as stretches at even distances."""
+    adjacent = not stack.axes or stack.axes[-1] - stack.axes[0] == len(stack.axes) - 1
+    return jnp.result_type(array).name in _DTYPES and adjacent
 
-    available: bool
-    detail: str
 
+class NativeKernel(Cpu):
+    """Hands the leaves that the kernel cannot read to XLA."""
 
-@functools.cache
-def kernel_status() -> KernelStatus:
-    """Says whether the C++ Adam kernel was built and loads. Without it, steps on the CPU use XLA."""
-    spec = importlib.util.find_spec("functional_optim.backends._native")
-    if spec is None or spec.origin is None:
-        return KernelStatus(
-            False, "the kernel was not built; install the package with a C++17 compiler at hand"
+    def update(
+        self, task: Update, vectors: Vectors, leaves: Sequence[Leaf], origins: Callable[[], Sequence[Leaf]]
+    ) -> list[Updated]:
+        own = [i for i, leaf in enumerate(leaves) if fits(leaf.param, task.places[i].stack)]
+        rest = sorted({*range(len(leaves))} - {*own})
+        in_xla = dataclasses.replace(task, places=[task.places[i] for i in rest])
+        results = dict(
+            zip(rest, super().update(in_xla, vectors, [leaves[i] for i in rest], origins), strict=True)
         )
-    try:
-        jax.local_devices(backend="cpu")  # with the backend up, a refused registration raises here
-        library = ctypes.CDLL(spec.origin)
-        for name in ("functional_optim_adam", "functional_optim_norms"):
-            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
-    except (OSError, RuntimeError) as error:
-        logging.getLogger(__name__).info("The CPU kernel is not available: %s", error)
-        return KernelStatus(False, f"the kernel could not be loaded: {error}")
-    library.functional_optim_instruction_set.restype = ctypes.c_char_p
-    return KernelStatus(True, library.functional_optim_instruction_set().decode())
+        if own:
+            small = _table(task, vectors), vectors.go, _seeds(vectors)
+            sources: list[Any] = [leaf.grad for leaf in origins()]
+            calls = sorted(_calls(own, leaves, sources), key=lambda call: sources[call[-1]].position)
+            for call, following in zip(calls, [*calls[1:], calls[-1]], strict=True):
+                # The backward pass still reads a weight after it has computed that weight's gradient, and XLA
+                # copies the weight unless the call provably comes later. So it also takes a later gradient.
+                is_later = sources[following[-1]].position > sources[call[-1]].position
+                unread = [leaves[following[-1]].grad] if is_later else []
+                results.update(zip(call, _call(task, small, call, leaves, unread), strict=True))
+        return [results[i] for i in range(len(leaves))]
+
+    def norm(
+        self, task: Norm, grads: Sequence[jax.Array], present: jax.Array, factor: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array]:
+        if not all(fits(grad, place.stack) for grad, place in zip(grads, task.places, strict=True)):
+            return super().norm(task, grads, present, factor)
+        factor = jnp.asarray(1.0 if factor is None else factor, task.dtype)
+        layouts = np.array([_layout(*pair) for pair in zip(grads, task.places, strict=True)], np.int64)
+        results = []
+        for first in range(0, len(grads), _LEAVES_PER_CALL):
+            part = slice(first, first + _LEAVES_PER_CALL)
+            outputs = [jax.ShapeDtypeStruct((len(grads[part]),), kind) for kind in (task.dtype, bool)]
+            call = jax.ffi.ffi_call("functional_optim_norms", outputs)
+            results.append(call(present, factor, *grads[part], layouts=layouts[part].ravel()))
+        squares, finite = zip(*results, strict=True)
+        return jnp.sum(jnp.concatenate(squares)), jnp.all(jnp.concatenate(finite))
 
 
-def implements(rule: Any) -> bool:
-    """Whether the kernel does this rule's arithmetic. A subclass, which may change it, is not trusted."""
-    return vars(type(rule)).get("kernel") == "adam"
+def _table(task: Update, vectors: Vectors) -> jax.Array:
+    """A row of coefficients for each entry."""
+    assert task.kernel is not None
+    values = task.named(vectors.values)
+    scale = (-1.0 if values.get("maximize") else 1.0) * (1.0 if vectors.scale is None else vectors.scale)
+    columns = [scale, *(values[name] for name in KERNELS[task.kernel])]
+    return jnp.stack(
+        [jnp.broadcast_to(jnp.asarray(column, float), vectors.go.shape) for column in columns], 1
+    )
 
 
-def supports(array: jax.Array) -> bool:
-    """Whether the kernels can read this array's dtype."""
-    return array.dtype.name in _DTYPES
+def _seeds(vectors: Vectors) -> jax.Array:
+    return jnp.zeros(vectors.go.shape, jnp.uint32) if vectors.seeds is None else vectors.seeds
 
 
-def _calls(sizes: Sequence[int], kinds: Sequence[Any], order: Sequence[int]) -> Iterator[list[int]]:
+def _layout(array: jax.Array, place: Place, lists_rows: bool = False) -> list[int]:
+    """The fields of `Layout` in native/runs.h, which counts a complex element as two."""
+
+    def reals(first_axis: int) -> int:
+        return max(1, math.prod(array.shape[first_axis:])) * (2 if jnp.iscomplexobj(array) else 1)
+
+    stride = reals(place.stack.axes[-1] + 1 if place.stack.axes else 0)
+    return [place.entry, place.stack.size, stride, reals(1) if lists_rows else 0]
+
+
+def _calls(own: Sequence[int], leaves: Sequence[Leaf], sources: Sequence[Origin]) -> Iterator[list[int]]:
     """Splits the leaves into calls, each of one kind, in the order in which their gradients are computed."""
-    filling: dict[Any, list[int]] = {}
-    for index in sorted(range(len(sizes)), key=order.__getitem__):
-        kind = kinds[index]
+    filling: dict[Hashable, list[int]] = {}
+    for i in sorted(own, key=lambda i: sources[i].position):
+        kind = tuple(sorted(leaves[i].slots))
         call = filling.setdefault(kind, [])
-        call.append(index)
-        if len(call) == _LEAVES_PER_CALL or sum(sizes[i] for i in call) >= _ELEMENTS_PER_CALL:
+        call.append(i)
+        # The experts of a switch share one gradient.
+        elements = sum({sources[j].identity: leaves[j].grad.size for j in call}.values())
+        if len(call) == _LEAVES_PER_CALL or elements >= _ELEMENTS_PER_CALL:
             yield filling.pop(kind)
     yield from filling.values()
 
 
-def _readable(grad: jax.Array, param: jax.Array) -> jax.Array:
-    """The gradient in the parameter's dtype, or in the float32 that a half-precision one is updated in."""
-    return grad if grad.dtype == param.dtype else grad.astype(jnp.promote_types(param.dtype, jnp.float32))
+def _readable(leaf: Leaf) -> list[jax.Array]:
+    """The gradient, in the parameter's dtype or the float32 that it is updated in, and any indices."""
+    grad, dtype = leaf.grad, leaf.param.dtype
+    if grad.dtype != dtype:
+        grad = grad.astype(dtype if dtype.itemsize >= 4 else jnp.float32)
+    return [grad] if leaf.indices is None else [grad, leaf.indices.astype(jnp.int32)]
 
 
-def adam(
-    values: Mapping[str, Any],
-    go: jax.Array,
-    scale: jax.Array | None,
-    seeds: jax.Array | None,
-    rows: Sequence[int],
-    params: Sequence[jax.Array],
-    grads: Sequence[jax.Array],
-    slots: Sequence[dict[str, jax.Array]],
-    order: Sequence[int],
-) -> tuple[list[jax.Array], list[dict[str, jax.Array]]]:
-    """Updates the leaves in place and in one pass.
-
-    `rows` are the leaves' places in `go` and the other vectors, and `order` their gradients' in the program.
-    """
-    values = {
-        **values,
-        "scale": (-1.0 if values.get("maximize") else 1.0) * (1.0 if scale is None else scale),
-    }
-    table = jnp.stack([jnp.broadcast_to(jnp.asarray(values[name], float), go.shape) for name in _COLUMNS], 1)
-    seeds = jnp.zeros(go.shape, jnp.uint32) if seeds is None else seeds
-    kinds = [tuple(name for name in _SLOTS if name in leaf) for leaf in slots]
-    new_params, new_slots = list(params), list(slots)
-    calls = sorted(_calls([param.size for param in params], kinds, order), key=lambda call: order[call[-1]])
-    for call, following in zip(calls, [*calls[1:], calls[-1]], strict=True):
-        # The backward pass still reads a weight after it has computed that weight's gradient, and XLA copies
-        # the weight unless the call provably comes later. So the call also takes a later gradient, unread.
-        later = [grads[following[-1]]] if order[following[-1]] > order[call[-1]] else []
-        names = kinds[call[0]]
-        written = [array for i in call for array in (params[i], *(slots[i][name] for name in names))]
-        read = [table, go, seeds, *(_readable(grads[i], params[i]) for i in call)]
-        results = jax.ffi.ffi_call(
-            "functional_optim_adam",
-            [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in written],
-            input_output_aliases={len(read) + i: i for i in range(len(written))},
-        )(
-            *read,
-            *written,
-            *later,
-            rows=np.array([rows[i] for i in call], np.int32),
-            amsgrad="max_exp_avg_sq" in names,
-            master="master" in names,
-        )
-        supply = iter(results)
-        for i in call:
-            new_params[i] = next(supply)
-            new_slots[i] = {name: next(supply) for name in names}
-    return new_params, new_slots
-
-
-def norms(
-    grads: Sequence[jax.Array], present: jax.Array, factor: jax.Array | None, dtype: np.dtype
-) -> tuple[jax.Array, jax.Array]:
-    """Returns the present gradients' sum of squares after `factor`, and whether they are finite."""
-    factor = jnp.asarray(1.0 if factor is None else factor, dtype)
-    results = []
-    for first in range(0, len(grads), _LEAVES_PER_CALL):
-        chunk = grads[first : first + _LEAVES_PER_CALL]
-        outputs = [jax.ShapeDtypeStruct((len(chunk),), kind) for kind in (dtype, bool)]
-        call = jax.ffi.ffi_call("functional_optim_norms", outputs)
-        results.append(call(present, factor, *chunk, first=np.int64(first)))
-    squares, finite = zip(*results, strict=True)
-    return jnp.sum(jnp.concatenate(squares)), jnp.all(jnp.concatenate(finite))
+def _call(
+    task: Update, small: Sequence[jax.Array], call: list[int], leaves: Sequence[Leaf], unread: list[jax.Array]
+) -> Iterator[Updated]:
+    names = sorted(leaves[call[0]].slots, key=lambda name: (name == _MASTER, name))
+    read = [*small, *(array for i in call for array in _readable(leaves[i]))]
+    written = [array for i in call for array in (leaves[i].param, *(leaves[i].slots[name] for name in names))]
+    layouts = [_layout(leaves[i].param, task.places[i], leaves[i].indices is not None) for i in call]
+    results = jax.ffi.ffi_call(
+        f"functional_optim_{task.kernel}",
+        [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in written],
+        input_output_aliases={len(read) + i: i for i in range(len(written))},
+    )(
+        *read,
+        *written,
+        *unread,
+        layouts=np.array(layouts, np.int64).ravel(),
+        rule=np.int64(list(KERNELS).index(str(task.kernel))),
+        slots=np.int64(len(names) - (_MASTER in names)),
+        master=_MASTER in names,
+    )
+    for at in range(0, len(results), 1 + len(names)):
+        yield results[at], dict(zip(names, results[at + 1 :], strict=False))

@@ -28,3 +28,13 @@ def is_numeric(leaf: Any) -> bool:
 def widened(value: Any) -> jax.Array:
     """`value` in float32 or wider."""
     return jnp.asarray(value, working_dtype(jnp.result_type(value)))
+
+
+def no_update(param: jax.Array) -> jax.Array:
+    """Negative zeros: the one update whose addition changes no bit of any parameter."""
+    return jnp.full_like(param, complex(-0.0, -0.0) if jnp.iscomplexobj(param) else -0.0, param.dtype)
+
+
+def is_inexact(value: Any) -> bool:
+    """Whether an array or a number is floating-point or complex."""
+    return jnp.issubdtype(value.dtype if hasattr(value, "dtype") else type(value), jnp.inexact)

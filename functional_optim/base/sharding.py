@@ -1,51 +1,13 @@
 """Keeping state on the devices, and in the shardings, of its parameters."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding
-from jaxlib.mlir.dialects import sdy
 
 from functional_optim.base.paths import PyTree
-
-# Takes n arrays and then n models, returns the arrays, and tells the partitioner to shard each pair alike.
-# JAX has had no function for this since 0.11.
-_alike_p = Primitive("functional_optim_shard_alike")
-_alike_p.multiple_results = True
-_group_ids = itertools.count(1 << 32)  # clear of the ids that JAX 0.10 counts up from 0
-
-
-def _arrays(*args: Any) -> list[Any]:
-    return list(args[: len(args) // 2])
-
-
-def _lower(ctx: Any, *args: Any) -> list[Any]:
-    arrays = _arrays(*args)
-    several = getattr(ctx.module_context.axis_context, "num_devices", 1) > 1
-    if several and getattr(jax.config, "jax_use_shardy_partitioner", True):
-        for array, model, aval in zip(arrays, args[len(arrays) :], ctx.avals_in[len(arrays) :], strict=True):
-            if array.type.shape == model.type.shape and (
-                aval.sharding.mesh.empty or aval.sharding.mesh.auto_axes
-            ):
-                group = next(_group_ids)
-                sdy.sharding_group(array, group)
-                sdy.sharding_group(model, group)
-    return arrays
-
-
-def _batch(args: Sequence[Any], axes: Sequence[int | None]) -> Any:
-    return _arrays(*args), _arrays(*axes)
-
-
-_alike_p.def_impl(_arrays)
-_alike_p.def_abstract_eval(_arrays)
-ad.primitive_jvps[_alike_p] = lambda primals, tangents: (_alike_p.bind(*primals), _arrays(*tangents))
-batching.primitive_batchers[_alike_p] = _batch
-mlir.register_lowering(_alike_p, _lower, cacheable=False)
+from functional_optim.jax_compat.lowering import shard_alike
 
 
 def resharded_like(array: jax.Array, model: jax.Array) -> jax.Array:
@@ -85,7 +47,7 @@ def keep_shardings(arrays: PyTree, models: PyTree) -> PyTree:
         if (mesh := jax.typeof(model).sharding.mesh).empty or not mesh.are_all_axes_manual:
             pairs.append(i)
     if pairs:
-        tied = _alike_p.bind(*(leaves[i] for i in pairs), *(others[i] for i in pairs))
+        tied = shard_alike([leaves[i] for i in pairs], [others[i] for i in pairs])
         for i, array in zip(pairs, tied, strict=True):
             leaves[i] = array
     return jax.tree.unflatten(treedef, leaves)

@@ -7,9 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from functional_optim.base.patterns import Pattern
 from functional_optim.engine.groups import Member
 from functional_optim.engine.options import ByValue, Options, evaluate
 from functional_optim.engine.schedule import Scheduler
+from functional_optim.engine.storage import Storage
+from functional_optim.gradients.slices import CheckedStacked
 
 
 class _Array:
@@ -28,19 +31,40 @@ class Config(ByValue):
     master_weights: bool = False
     moment_dtype: np.dtype | None = None
     set_to_none: bool = True
+    frozen: Pattern | None = None
+    stacked: CheckedStacked = ()
+    hold_schedule_on_skip: bool = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle from an earlier release lacks the later fields."""
+        vars(self).update(vars(Config(state["members"])) | state)
+
+    @property
+    def storage(self) -> Storage:
+        """How the slots are stored."""
+        return Storage(self.moment_dtype, self.master_weights)
 
     def unscheduled(self, count: jax.Array) -> list[Options]:
         """Each member's options at `count`, before the scheduler acts."""
-        return [
-            {name: evaluate(name, value, count) for name, value in member.options.items()}
-            for member in self.members
-        ]
+        found: dict[int, Any] = {}  # groups often share a schedule
+
+        def at_count(name: str, value: Any) -> Any:
+            if id(value) not in found:
+                found[id(value)] = evaluate(name, value, count)
+            return found[id(value)]
+
+        return [{name: at_count(name, value) for name, value in m.options.items()} for m in self.members]
 
     def options_at(
         self, indices: Sequence[int], count: jax.Array, scheduler_state: Any
     ) -> dict[int, Options]:
         """The options that the members at `indices` use for the step that follows `count` others."""
-        groups = self.unscheduled(count)
+        return self.scheduled(self.unscheduled(count), indices, count, scheduler_state)
+
+    def scheduled(
+        self, groups: Sequence[Options], indices: Sequence[int], count: jax.Array, scheduler_state: Any
+    ) -> dict[int, Options]:
+        """`options_at`, for a caller that has `unscheduled(count)` at hand."""
         if self.scheduler is None:
             return {index: groups[index] for index in indices}
         indices = sorted(set(indices))

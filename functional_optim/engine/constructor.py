@@ -8,10 +8,12 @@ from typing import Any, ParamSpec, TypedDict
 import jax
 
 from functional_optim.base.messages import listing, suggestion
+from functional_optim.base.patterns import Pattern
 from functional_optim.engine.groups import Group
 from functional_optim.engine.optimizer import Optimizer
 from functional_optim.engine.options import Hyperparameter
 from functional_optim.engine.schedule import Scheduler
+from functional_optim.gradients.slices import Stacked
 
 P = ParamSpec("P")
 
@@ -31,9 +33,12 @@ class Common(TypedDict, total=False):
     """The keyword arguments of every constructor. `Optimizer` describes them."""
 
     groups: Sequence[Group]
+    frozen: Pattern | None
+    stacked: Stacked | None
     scheduler: Scheduler | None
     max_grad_norm: Hyperparameter | None
     skip_nonfinite: bool
+    hold_schedule_on_skip: bool
     fused: bool | None
     master_weights: bool
     moment_dtype: jax.typing.DTypeLike | None

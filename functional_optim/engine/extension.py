@@ -5,52 +5,67 @@ import jax.numpy as jnp
 import numpy as np
 
 from functional_optim.base.messages import listing
-from functional_optim.base.paths import PyTree, flatten, flatten_params
+from functional_optim.base.paths import PyTree, flatten
 from functional_optim.base.sharding import replicated_beside
+from functional_optim.engine.cohorts import find_cohorts
 from functional_optim.engine.config import Config
-from functional_optim.engine.groups import assign
-from functional_optim.engine.state import State, check_layout, init_state, read_slots
+from functional_optim.engine.resolution import by_leaf, first_entries, resolve
+from functional_optim.engine.slots import first_scalars, init_state, read_slots
+from functional_optim.engine.state import State, check_layout
 
 
 def extend_state(config: Config, state: State, old_params: PyTree, params: PyTree) -> State:
     """Returns a state for `params` in which the leaves of `old_params` keep theirs."""
-    old, new = flatten_params(old_params), flatten_params(params)
-    check_layout(state, old)
+    old, resolved = flatten(old_params), resolve(config, params)
+    new, old_stacks = resolved.params, check_layout(state, old)
     if lost := sorted({*old.paths} - {*new.paths}):
         raise ValueError(f"The new parameters lack {listing(lost)}; expected every old parameter among them.")
-    position = {path: index for index, path in enumerate(old.paths)}
-    kept = np.array([path in position for path in new.paths])
-    source = np.array([position.get(path, 0) for path in new.paths])
     fresh = init_state(config, params)
-
-    def carry(vector: jax.Array, initial: jax.Array) -> jax.Array:
-        return jnp.where(kept, vector[source], initial)
-
     if unused := state.slots.keys() - fresh.slots.keys():
         raise ValueError(f"The state holds {listing(sorted(unused))}, which this optimizer would drop.")
+    stored = {name: flatten(tree).by_path() for name, tree in state.slots.items()}
+    # A leaf that was frozen has neither slots nor steps, and starts afresh like a new one.
+    known = not isinstance(state.steps, jax.core.Tracer)
+    counts = by_leaf(np.asarray(state.steps) if known else np.ones(state.steps.shape), old_stacks)
+    carried = {
+        path: (start, stack)
+        for path, start, stack, count in zip(
+            old.paths, first_entries(old_stacks), old_stacks, counts, strict=False
+        )
+        if count.any() or any(path in slots for slots in stored.values())
+    }
+    source = np.full(resolved.starts[-1], -1)
+    for path, start, stack in zip(new.paths, resolved.starts, resolved.stacks, strict=False):
+        if path in carried:
+            if carried[path][1] != stack:
+                raise ValueError(f"The state has {path!r} {carried[path][1]}; this optimizer has it {stack}.")
+            source[start : start + stack.size] = carried[path][0] + np.arange(stack.size)
+
+    def carry(vector: jax.Array, initial: jax.Array) -> jax.Array:
+        return jnp.where(source >= 0, vector[source], initial.astype(vector.dtype))
+
     slots = {}
     for name, tree in fresh.slots.items():
-        flat, stored = flatten(tree, lambda node: node is None), flatten(state.slots.get(name)).by_path()
+        flat = flatten(tree, lambda node: node is None)
         slots[name] = flat.rebuild(
-            stored.get(path) if path in position else slot for path, slot in flat.by_path().items()
+            stored.get(name, {}).get(path) if path in carried else slot
+            for path, slot in flat.by_path().items()
         )
-    scheduler = state.scheduler
+    groups, scheduler = config.unscheduled(state.count), state.scheduler
     if config.scheduler is not None:
-        scheduler = config.scheduler.extend(config.unscheduled(state.count), state.count, scheduler)
-    owners = assign(config.members, new)
-    options = config.options_at(owners, state.count, scheduler)
-    steps = carry(state.steps, fresh.steps)
-    scalars = {
+        scheduler = config.scheduler.extend(groups, state.count, scheduler)
+    cohorts = find_cohorts(resolved, groups, state.count, scheduler)
+    scalars = {  # a newcomer's come from today's options, not those at count 0
         name: carry(state.scalars[name], vector) if name in state.scalars else vector
-        for name, vector in fresh.scalars.items()
+        for name, vector in first_scalars(resolved, cohorts).items()
     }
-    for owner, values in options.items():
-        inside, rule = np.equal(owners, owner), config.members[owner].rule
-        if rule.counts_absent_steps(values):  # a newcomer takes its group's shared count
-            steps = jnp.where(inside & ~kept, jnp.max(steps, where=inside, initial=0), steps)
-        for name, value in rule.init_scalars(values).items():  # from today's options, not those at count 0
-            scalars[name] = jnp.where(inside & ~kept, value, scalars[name]).astype(scalars[name].dtype)
+    steps = carry(state.steps, fresh.steps)
+    owners = np.repeat(np.array(resolved.owners), [stack.size for stack in resolved.stacks])
+    for owner, values in resolved.options(state._replace(scheduler=scheduler)).items():
+        if config.members[owner].rule.counts_absent_steps(values):  # a newcomer takes its group's count
+            inside = owners == owner
+            steps = jnp.where(inside & (source < 0), jnp.max(steps, where=inside, initial=0), steps)
     small = state._replace(steps=steps, slots={}, scalars=scalars, scheduler=scheduler, layout=fresh.layout)
     extended = replicated_beside(small, new.leaves)._replace(slots=slots)
-    read_slots(config, extended, new._replace(leaves=list(map(jnp.asarray, new.leaves))), owners, options)
+    read_slots(resolved, extended, cohorts)
     return extended

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from functional_optim.base.messages import listing, suggestion
 from functional_optim.base.paths import Flat
-from functional_optim.base.patterns import Pattern, check_pattern, matches
-from functional_optim.engine.options import ByValue, Options, anything
+from functional_optim.base.patterns import Pattern, check_pattern, select
+from functional_optim.engine.options import ByValue, Options, anything, checked_option
 from functional_optim.engine.rule import Rule
 
 if TYPE_CHECKING:
@@ -50,8 +50,13 @@ class Member(ByValue):
     options: Options
 
     @classmethod
-    def checked(cls, pattern: Pattern | None, rule: Rule, defaults: Options, changes: Options) -> "Member":
-        """Applies `changes` to `defaults`, and raises for an unknown option or an invalid value."""
+    def checked(
+        cls, pattern: Pattern | None, rule: Rule, defaults: Options, changes: Options, *, stacked: bool
+    ) -> "Member":
+        """Applies `changes` to `defaults`, and raises for an unknown option or an invalid value.
+
+        Under `stacked`, a numeric option may have a value for each slice.
+        """
         where = "" if pattern is None else f"In the group {pattern!r}: "
         for name in changes.keys() - defaults.keys():
             raise TypeError(
@@ -60,7 +65,7 @@ class Member(ByValue):
             )
         try:
             options = {
-                name: rule.domains.get(name, anything)(name, value)
+                name: checked_option(rule.domains.get(name, anything), name, value, stacked=stacked)
                 for name, value in {**defaults, **changes}.items()
             }
             rule.check(types.MappingProxyType(options))
@@ -78,7 +83,7 @@ def assign(members: Sequence[Member], params: Flat) -> list[int]:
     owners = [rest] * len(params.paths)
     for index, member in enumerate(members[:rest]):
         assert member.pattern is not None
-        hits = [i for i, path in enumerate(params.paths) if matches(member.pattern, path, params.leaves[i])]
+        hits = select(member.pattern, params)
         if not hits:
             raise ValueError(
                 f"The group {member.pattern!r} matches no parameter. The paths are {listing(params.paths)}."

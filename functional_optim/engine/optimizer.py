@@ -9,19 +9,26 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from functional_optim.backends import native_kernel as cpu
 from functional_optim.base.messages import describe
 from functional_optim.base.paths import PyTree, flatten, unboxed
-from functional_optim.base.patterns import check_pattern
+from functional_optim.base.patterns import Pattern, check_pattern
+from functional_optim.engine import fusion, optax_protocol
 from functional_optim.engine.config import Config
 from functional_optim.engine.extension import extend_state
 from functional_optim.engine.groups import Group, Member
 from functional_optim.engine.options import NON_NEGATIVE, Hyperparameter, Options, boolean
+from functional_optim.engine.resolution import by_leaf
 from functional_optim.engine.rule import Rule
 from functional_optim.engine.schedule import Scheduler
-from functional_optim.engine.state import State, check_layout, init_state, trained_part
-from functional_optim.engine.step import take_step
+from functional_optim.engine.slots import init_state
+from functional_optim.engine.state import State, check_layout
+from functional_optim.engine.step import Metrics, take_step
 from functional_optim.gradients import lifecycle
+from functional_optim.gradients.leaves import unzeroed
+from functional_optim.gradients.slices import Stacked, check_stacked
+from functional_optim.jax_compat.lowering import INLINE_WHILE_TRACING
+
+_UNSET: Any = object()
 
 
 @jax.tree_util.register_pytree_node_class
@@ -35,10 +42,15 @@ class Optimizer(optax.GradientTransformationExtraArgs):
         rule: The arithmetic.
         options: The rule's options and their values.
         groups: `Group`s of parameters with other options.
+        frozen: A pattern of parameters that are never trained. They get no slots, their gradients are
+            ignored, and they may have any dtype.
+        stacked: `{pattern: axis or axes}`. Each slice along those axes is a parameter of its own, with its
+            own flag and step count. A numeric option may then be an array with a value for each slice.
         scheduler: One of `fo.schedulers`.
         max_grad_norm: Clips the present gradients to this joint 2-norm, inside the step.
         skip_nonfinite: Skips a step in which a present gradient holds NaN or infinity, and counts it in
             `state.skipped`.
+        hold_schedule_on_skip: Leaves `state.count`, and so the schedules, where they are in a skipped step.
         fused: `None` picks the fastest path, `False` the plain XLA one, and `True` raises where there is
             no one-pass path.
         master_weights: Keeps and updates a float32 copy of each half-precision parameter.
@@ -54,9 +66,12 @@ class Optimizer(optax.GradientTransformationExtraArgs):
         options: Options,
         *,
         groups: Sequence[Group] = (),
+        frozen: Pattern | None = None,
+        stacked: Stacked | None = None,
         scheduler: Scheduler | None = None,
         max_grad_norm: Hyperparameter | None = None,
         skip_nonfinite: bool = False,
+        hold_schedule_on_skip: bool = False,
         fused: bool | None = None,
         master_weights: bool = False,
         moment_dtype: jax.typing.DTypeLike | None = None,
@@ -72,8 +87,9 @@ class Optimizer(optax.GradientTransformationExtraArgs):
         dtype = None if moment_dtype is None else jnp.dtype(moment_dtype)
         if dtype is not None and dtype != jnp.bfloat16:
             raise ValueError(f"moment_dtype is {dtype}; expected bfloat16, or None for float32 and wider.")
-        rest = Member.checked(None, rule, options, {})
-        members = (*(_member(group, rest) for group in groups), rest)
+        stacks = check_stacked(stacked)
+        rest = Member.checked(None, rule, options, {}, stacked=bool(stacks))
+        members = (*(_member(group, rest, bool(stacks)) for group in groups), rest)
         if scheduler is not None:
             scheduler.check([member.options for member in members])
         config = Config(
@@ -84,12 +100,17 @@ class Optimizer(optax.GradientTransformationExtraArgs):
             fused=None if fused is None else boolean("fused", fused),
             master_weights=boolean("master_weights", master_weights),
             moment_dtype=dtype,
+            frozen=None if frozen is None else check_pattern(frozen),
+            stacked=stacks,
+            hold_schedule_on_skip=boolean("hold_schedule_on_skip", hold_schedule_on_skip),
         )
         return from_config(config)
 
     def init(self, params: PyTree) -> State:
         """Returns the state for `params`, sharded like them."""
-        _check_fused(self._config)
+        if optax_protocol.is_placeholder(params):
+            return optax_protocol.placeholder_state(self._config, params)
+        fusion.check_fused(self._config)
         return init_state(self._config, params)
 
     def step(self, params: PyTree, grads: PyTree, state: State) -> tuple[PyTree, State]:
@@ -97,24 +118,44 @@ class Optimizer(optax.GradientTransformationExtraArgs):
 
         The call is pure. To update in place, donate `params` and `state` to the `jit` around it.
         """
-        return _step(self, params, grads, state, False)
+        return _step(self, params, unzeroed(grads), state)[:2]
+
+    def step_with_metrics(self, params: PyTree, grads: PyTree, state: State) -> tuple[PyTree, State, Metrics]:
+        """`step`, which also returns the gradients' norm, whether it was skipped, and the rates that it used.
+
+        With `max_grad_norm=` or `skip_nonfinite=`, the norm costs no further read of the gradients.
+        """
+        params, state, _, metrics = _step(self, params, unzeroed(grads), state, with_metrics=True)
+        return params, state, metrics
 
     def update(
-        self, grads: PyTree, state: State, params: PyTree = None, *, present: PyTree = None, **extra_args: Any
+        self,
+        updates: PyTree = _UNSET,
+        state: State = _UNSET,
+        params: PyTree = None,
+        *,
+        grads: PyTree = _UNSET,
+        present: PyTree = None,
+        **extra_args: Any,
     ) -> tuple[PyTree, State]:
         """optax's form of `step`: returns dense updates for `optax.apply_updates`, and the new state.
 
         Args:
-            grads: Gradients, with all three kinds of leaf.
+            updates: The gradients, with any kind of leaf, under optax's name for them.
             state: The state.
-            params: The parameters, which are required.
+            params: The parameters. They may be left out if no update depends on them, as with `fo.adam`
+                without weight decay.
+            grads: Another name for `updates`. If both are given, this one is for another link of a chain.
             present: Flags for dense gradients, as `fo.densify` returns them.
             **extra_args: Ignored; they are meant for other links of an `optax.chain`.
         """
-        if params is None:
-            raise ValueError("params is None; expected the parameters: call update(grads, state, params).")
-        params = trained_part(params, state)
-        return _step(self, params, grads if present is None else lifecycle.mask(grads, present), state, True)
+        grads = grads if updates is _UNSET else updates
+        if grads is _UNSET or state is _UNSET:
+            raise TypeError("update needs the gradients and the state: call update(grads, state, params).")
+        grads = unzeroed(grads if present is None else lifecycle.mask(grads, present))
+        if params is None and isinstance(state, State):
+            params = optax_protocol.stand_in_params(self._config, grads, state)
+        return _step(self, optax_protocol.trained_part(params, state), grads, state, as_updates=True)[:2]
 
     def zero_grad(self, grads: PyTree, set_to_none: bool | None = None) -> PyTree:
         """`fo.zero_grad`, with this optimizer's default where `set_to_none` is left out."""
@@ -159,27 +200,18 @@ class Optimizer(optax.GradientTransformationExtraArgs):
         return self.hyperparams(state, group)["lr"]
 
     def step_counts(self, params: PyTree, state: State) -> dict[str, jax.Array]:
-        """Returns the number of steps that each leaf has taken, under its path."""
-        flat = flatten(params)
-        check_layout(state, flat)
-        return dict(zip(flat.paths, state.steps, strict=True))
+        """Returns the number of steps that each leaf, or each of its slices, has taken, under its path."""
+        flat, state = flatten(params), unboxed(state)
+        stacks = check_layout(state, flat)
+        return dict(zip(flat.paths, by_leaf(state.steps, stacks), strict=True))
 
     def active_path(self, params: PyTree = None) -> Literal["cpu-kernel", "xla"]:
         """Says which path `step` takes for parameters on the devices of `params`, or on the default one.
 
-        The answer is `"cpu-kernel"` if any group uses the kernel. Under `vmap` and `grad` none does.
+        The answer is `"cpu-kernel"` if the kernel updates any of them. It never does under `vmap`, `grad`
+        or `jax.export`.
         """
-        placed = [
-            x
-            for x in jax.tree.leaves(params)
-            if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
-        ]
-        devices: set[Any] = {device for leaf in placed for device in leaf.sharding.device_set} or {
-            jax.devices()[0]
-        }
-        wanted = self._config.fused is not False and any(cpu.implements(m.rule) for m in self._config.members)
-        one_cpu = len(devices) == 1 and devices.pop().platform == "cpu"
-        return "cpu-kernel" if wanted and one_cpu and cpu.kernel_status().available else "xla"
+        return fusion.active_path(self._config, params)
 
     def tree_flatten(self) -> tuple[list[jax.Array], Config]:
         """The hyperparameters that are arrays are the leaves, so an optimizer can pass through `jit`."""
@@ -236,7 +268,7 @@ def config_of(optimizer: Optimizer) -> Config:
     return optimizer._config
 
 
-def _member(group: Group, rest: Member) -> Member:
+def _member(group: Group, rest: Member, stacked: bool) -> Member:
     if group.optimizer is not None:
         config = config_of(group.optimizer)
         rest = config.members[-1]
@@ -245,29 +277,11 @@ def _member(group: Group, rest: Member) -> Member:
                 f"In the group {group.pattern!r}: the optimizer is {group.optimizer!r}; expected only a "
                 "rule's own options. Give groups, the scheduler, clipping and so on to the outer optimizer."
             )
-    return Member.checked(group.pattern, rest.rule, rest.options, group.options)
-
-
-def _check_fused(config: Config) -> None:
-    if not config.fused:
-        return
-    on_cpu = jax.default_backend() == "cpu"
-    for rule in (member.rule for member in config.members):
-        if not rule.elementwise:
-            reason = "its update is not elementwise"
-        elif on_cpu and not cpu.implements(rule):
-            reason = "the CPU kernel is for Adam and AdamW"
-        elif on_cpu and not cpu.kernel_status().available:
-            reason = cpu.kernel_status().detail
-        else:
-            continue
-        raise RuntimeError(f"fused=True, but {type(rule).__name__} has no one-pass path here: {reason}.")
+    return Member.checked(group.pattern, rest.rule, rest.options, group.options, stacked=stacked)
 
 
 # Inlined while tracing, so that the CPU kernel sees in which order the caller computes the gradients.
-@functools.partial(jax.jit, static_argnums=4, inline=jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True)
-def _step(
-    opt: Optimizer, params: PyTree, grads: PyTree, state: State, as_updates: bool
-) -> tuple[PyTree, State]:
-    _check_fused(opt._config)
-    return take_step(opt._config, params, grads, state, as_updates=as_updates)[:2]
+@functools.partial(jax.jit, static_argnames=("as_updates", "with_metrics"), inline=INLINE_WHILE_TRACING)
+def _step(opt: Optimizer, params: PyTree, grads: PyTree, state: State, **options: Any) -> Any:
+    fusion.check_fused(opt._config)
+    return take_step(opt._config, params, grads, state, **options)

@@ -39,8 +39,8 @@ def hyperparameter(name: str, value: Any) -> Hyperparameter:
 
 
 def known(value: Any) -> float | None:
-    """The value of a hyperparameter, unless it is traced or scheduled."""
-    return None if callable(value) or isinstance(value, jax.core.Tracer) else float(value)
+    """The value of a hyperparameter, unless it is traced or scheduled, or varies along a stack."""
+    return None if callable(value) or isinstance(value, jax.core.Tracer) or np.ndim(value) else float(value)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,17 +70,37 @@ def boolean(name: str, value: Any) -> bool:
     return bool(value)
 
 
+@dataclasses.dataclass(frozen=True)
+class _TupleOf:
+    domains: tuple[Domain, ...]
+
+    def __call__(self, name: str, value: Any, stacked: bool = False) -> tuple[Any, ...]:
+        is_sequence = isinstance(value, tuple | list) or getattr(value, "ndim", 0) == 1
+        if not is_sequence or len(value) != len(self.domains):
+            raise ValueError(f"{name} is {value!r}; expected {len(self.domains)} values.")
+        return tuple(
+            checked_option(domain, f"{name}[{i}]", value[i], stacked=stacked)
+            for i, domain in enumerate(self.domains)
+        )
+
+
 def tuple_of(*domains: Domain) -> Domain:
     """The domain of a tuple such as `betas`."""
+    return _TupleOf(domains)
 
-    def check(name: str, value: Any) -> tuple[Any, ...]:
-        if not (isinstance(value, tuple | list) or getattr(value, "ndim", 0) == 1) or len(value) != len(
-            domains
-        ):
-            raise ValueError(f"{name} is {value!r}; expected {len(domains)} values.")
-        return tuple(domain(f"{name}[{i}]", value[i]) for i, domain in enumerate(domains))
 
-    return check
+def checked_option(domain: Domain, name: str, value: Any, *, stacked: bool) -> Any:
+    """`domain(name, value)`. Under `stacked`, an array in place of a number is checked element by element."""
+    if isinstance(domain, _TupleOf):
+        return domain(name, value, stacked)
+    if stacked and isinstance(domain, Range) and isinstance(value, list | tuple):
+        value = (jnp if any(isinstance(x, jax.Array) for x in jax.tree.leaves(value)) else np).array(value)
+    if not (stacked and isinstance(value, jax.Array | np.ndarray) and value.size != 1):
+        return domain(name, value)
+    if not isinstance(value, jax.core.Tracer):
+        for index, number in np.ndenumerate(np.asarray(value)):
+            domain(f"{name}{list(index)}", number)
+    return value if isinstance(value, jax.Array) else value.astype(float)
 
 
 def one_of(*choices: Any) -> Domain:

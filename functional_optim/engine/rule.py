@@ -1,7 +1,7 @@
 """The interface between the engine and an optimizer's arithmetic."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import jax
 
@@ -20,6 +20,7 @@ class Rule(ByValue):
         domains: For each option, a function of `(name, value)` that returns the value to store or raises.
         elementwise: Whether each element is updated on its own. Only such a rule can take a complex
             parameter, whose real and imaginary parts it gets in turn.
+        takes_dense: Whether a gradient may be an array, rather than only `Rows`.
 
     Example:
         >>> import functional_optim as fo, jax.numpy as jnp
@@ -31,12 +32,16 @@ class Rule(ByValue):
 
     domains: ClassVar[Mapping[str, Domain]] = {}
     elementwise: ClassVar[bool] = True
+    takes_dense: ClassVar[bool] = True
 
     def check(self, options: Options) -> None:
         """Raises ValueError for options that are valid one by one but not together."""
 
     def init(self, param: jax.Array, options: Options) -> Slots:
-        """Returns a leaf's state before its first step. Raises ValueError for a leaf that it cannot train."""
+        """Returns a leaf's state before its first step. Raises ValueError for a leaf that it cannot train.
+
+        A slot of integers or booleans keeps its dtype, unless `update` returns floats for it.
+        """
         return {}
 
     def init_scalars(self, options: Options) -> dict[str, Any]:
@@ -48,7 +53,7 @@ class Rule(ByValue):
 
         Args:
             options: The group's options, with schedules evaluated.
-            step: The number of this step for each leaf, from 1, as a floating-point vector.
+            step: The number of this step for each leaf or slice, from 1, as a floating-point vector.
             scalars: The state from `init_scalars`, as vectors like `step`.
 
         Returns:
@@ -71,5 +76,24 @@ class Rule(ByValue):
         """Whether a leaf's step count also advances while its gradient is absent."""
         return False
 
+    def needs_params(self, options: Options) -> bool:
+        """Whether a step's change depends on the parameter. If not, `opt.update` needs none."""
+        return True
+
+    def sparse(self, options: Options) -> Literal["rows", "dense"]:
+        """What to do with `Rows` on a leaf that is not stacked. Raises ValueError to refuse them.
+
+        `"rows"` calls `update` on the listed rows alone. `"dense"` fills the other rows with zeros.
+        """
+        raise ValueError(
+            "Use fo.sparse_adam, fo.sgd or fo.adagrad for that parameter; or declare it in stacked=, which "
+            "makes each row a parameter of its own; or call fo.densify."
+        )
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in vars(self).items())})"
+
+
+def is_built_in(rule: Rule) -> bool:
+    """Whether this is one of ours, which take a vector wherever they take a number. A subclass is not."""
+    return type(rule).__module__.startswith("functional_optim.rules.")

@@ -16,6 +16,11 @@ class Scheduler(ByValue):
     remaining leaves. `count` is the number of steps taken. `state` is `State.scheduler`.
     """
 
+    @property
+    def treats_groups_alike(self) -> bool:
+        """Whether a group's overrides depend on its options alone, and not on its position."""
+        return False
+
     def check(self, groups: Sequence[Options]) -> None:
         """Raises if the scheduler does not fit the groups. Their options are not evaluated yet."""
 

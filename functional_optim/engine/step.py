@@ -1,34 +1,60 @@
 """One optimizer step, from checked inputs to the new parameters and state."""
 
-from typing import Any
+import functools
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functional_optim.backends import native_kernel as cpu
-from functional_optim.base.dtypes import widest_float
-from functional_optim.base.paths import PyTree, flatten_params
+from functional_optim.backends.choice import run_norm, run_updates
+from functional_optim.backends.interface import Leaf, Norm, Place, Update, Vectors
+from functional_optim.base.dtypes import no_update, widest_float, working_dtype
+from functional_optim.base.paths import PyTree
 from functional_optim.base.sharding import keep_shardings
+from functional_optim.base.stacks import Stack
+from functional_optim.engine.cohorts import Cohort, find_cohorts
 from functional_optim.engine.config import Config
-from functional_optim.engine.grad_norm import screen
-from functional_optim.engine.groups import assign
+from functional_optim.engine.fusion import kernel_for
+from functional_optim.engine.intake import Intake, packed_flags, placed, take_in
 from functional_optim.engine.options import evaluate
-from functional_optim.engine.rule_call import Shared, Work, no_update, update_group
-from functional_optim.engine.state import State, check_layout, read_slots, write_slots
-from functional_optim.engine.stochastic_rounding import leaf_seeds
-from functional_optim.gradients.alignment import align
-from functional_optim.gradients.leaves import Gradient, Maybe, flag_of, value_of
+from functional_optim.engine.resolution import Resolved, first_entries, resolve
+from functional_optim.engine.rule import Slots
+from functional_optim.engine.rule_call import apply_rule, split_arrays
+from functional_optim.engine.slots import check_state, read_slots, write_slots
+from functional_optim.engine.state import State
+from functional_optim.engine.stochastic_rounding import next_seeds
+from functional_optim.gradients.clipping import clip_factor, root
+
+
+class Metrics(NamedTuple):
+    """What a loop logs about a step.
+
+    Attributes:
+        grad_norm: The 2-norm of the present gradients, after unscaling and before clipping.
+        skipped: Whether the step was skipped for a non-finite gradient.
+        lr: The rates that the step used: one for each of `groups=`, and last one for the remaining leaves,
+            if there are any.
+    """
+
+    grad_norm: jax.Array
+    skipped: jax.Array
+    lr: tuple[jax.Array, ...]
+
+
+class Stepped(NamedTuple):
+    """A step's results. `taken` is false if it was skipped."""
+
+    params: PyTree
+    state: State
+    taken: jax.Array
+    metrics: Metrics | None
 
 
 def saturating_add(count: jax.Array, condition: Any) -> jax.Array:
     """Adds one where `condition` holds, and stops at the dtype's largest value."""
     return count + (condition & (count < jnp.iinfo(count.dtype).max)).astype(count.dtype)
-
-
-def _packed_flags(grads: list[Gradient]) -> jax.Array:
-    flags = [flag_of(grad) for grad in grads]
-    return jnp.stack(flags) if any(isinstance(grad, Maybe) for grad in grads) else jnp.array(flags, bool)
 
 
 def take_step(
@@ -41,7 +67,8 @@ def take_step(
     skip_nonfinite: bool = False,
     were_finite: jax.Array | None = None,
     as_updates: bool = False,
-) -> tuple[PyTree, State, jax.Array]:
+    with_metrics: bool = False,
+) -> Stepped:
     """Traces one step. Every leaf of the arguments must be a JAX array.
 
     Args:
@@ -53,79 +80,135 @@ def take_step(
         skip_nonfinite: Skips a non-finite step even if the optimizer does not ask for that.
         were_finite: The result of an earlier check of the gradients. The step is skipped if it is false.
         as_updates: Returns optax's updates in place of the new parameters.
-
-    Returns:
-        The new parameters, the new state, and whether the step was taken rather than skipped.
+        with_metrics: Also returns the metrics.
     """
-    flat = flatten_params(params)
-    check_layout(state, flat)
-    aligned = align(grads, flat)
-    owners = assign(config.members, flat)
-    options = config.options_at(owners, state.count, state.scheduler)
-    slots = read_slots(config, state, flat, owners, options)
-    active = [row for row, grad in enumerate(aligned) if grad is not None]
-    use_kernels = config.fused is not False and cpu.kernel_status().available
+    resolved = resolve(config, params)
+    check_state(resolved, state)
+    flat, groups = resolved.params, config.unscheduled(state.count)
+    cohorts = find_cohorts(resolved, groups, state.count, state.scheduler)
+    intakes = take_in(resolved, cohorts, grads)
+    slots = read_slots(resolved, state, cohorts)
+    present = packed_flags(resolved, intakes)
 
-    present = _packed_flags(aligned)
-    scale, finite = screen(
-        [value_of(aligned[row]) for row in active],
-        present if len(active) == len(aligned) else present[np.array(active, int)],
-        unscale=unscale,
-        max_norm=evaluate("max_grad_norm", config.max_grad_norm, state.count),
-        check_finite=skip_nonfinite or config.skip_nonfinite,
-        kernel=use_kernels and all(cpu.supports(value_of(aligned[row])) for row in active),
-    )
+    max_norm = evaluate("max_grad_norm", config.max_grad_norm, state.count)
+    wanted = with_metrics or max_norm is not None, skip_nonfinite or config.skip_nonfinite
+    norm, finite = _read_gradients(resolved, intakes, present, unscale, *wanted)
+    scale = unscale
+    if max_norm is not None and intakes:
+        scale = clip_factor(norm, jnp.asarray(max_norm, norm.dtype))
+        scale = scale if unscale is None else scale * unscale.astype(scale.dtype)
     if were_finite is not None:
         finite = were_finite if finite is None else finite & were_finite
     taken = jnp.ones((), bool) if finite is None else finite
-    seeds = None if config.moment_dtype is None else leaf_seeds(flat.paths, state.steps)
-    shared = Shared(present & taken, scale, seeds)
+    seeds = None
+    if config.storage.stochastic:
+        seeds = next_seeds(flat.paths, [stack.size for stack in resolved.stacks], state.steps)
+
+    active = [cohort for cohort in cohorts if not intakes.keys().isdisjoint(cohort.leaves)]
+    work, next_scalars = [], []
+    for cohort in active:
+        values, scalars = _coefficients(cohort, state)
+        arrays, named = split_arrays(values)
+        vectors = Vectors(
+            arrays, cohort.of(present) & taken, scale, seeds if seeds is None else cohort.of(seeds)
+        )
+        places, leaves = _leaves(resolved, cohort, intakes, slots, may_skip=finite is not None)
+        # With updates, XLA fuses the rule into the caller's addition, which a kernel could not.
+        kernel = None if as_updates else kernel_for(config, cohort.rule)
+        task = Update(functools.partial(apply_rule, cohort.rule, named), named, kernel, places, as_updates)
+        work.append((task, vectors, leaves))
+        next_scalars.append(scalars)
+    results = keep_shardings(run_updates(work), [[(x.param, x.slots) for x in leaves] for *_, leaves in work])
 
     new_params = [no_update(param) for param in flat.leaves] if as_updates else list(flat.leaves)
-    new_slots, scalars = list(slots), dict(state.scalars)
-    always_counted = np.zeros(len(owners), bool)
-    step_number = state.steps.astype(widest_float()) + 1
-    for owner, values in options.items():
-        rule, inside = config.members[owner].rule, np.equal(owners, owner)
-        always_counted |= inside & rule.counts_absent_steps(values)
-        rows = [row for row in active if inside[row]]
-        if not rows:
-            continue
-        own = {name: state.scalars[name] for name in rule.init_scalars(values)}
-        coefficients = rule.coefficients(values, step_number, own)
-        for name in own.keys() & coefficients.keys():
-            scalars[name] = jnp.where(shared.go & inside, coefficients[name], scalars[name]).astype(
-                own[name].dtype
-            )
-        work = Work(
-            rows,
-            guarded=[finite is not None or isinstance(aligned[row], Maybe) for row in rows],
-            params=[flat.leaves[row] for row in rows],
-            grads=[value_of(aligned[row]) for row in rows],
-            slots=[slots[row] for row in rows],
-        )
-        # With updates, XLA fuses the rule into the caller's addition, which a kernel could not.
-        kernel = (
-            use_kernels and not as_updates and cpu.implements(rule) and all(map(cpu.supports, work.params))
-        )
-        results = update_group(
-            rule, {**values, **coefficients}, shared, work, kernel=kernel, as_updates=as_updates
-        )
-        for row, param, leaf_slots in zip(
-            rows, *keep_shardings(results, (work.params, work.slots)), strict=True
-        ):
-            new_params[row], new_slots[row] = param, leaf_slots
-
-    count = saturating_add(state.count, True)
-    scheduler = state.scheduler
-    if config.scheduler is not None:
-        scheduler = config.scheduler.advance(config.unscheduled(state.count), count, scheduler)
+    for cohort, updated in zip(active, results, strict=True):
+        for leaf, result in zip((leaf for leaf in cohort.leaves if leaf in intakes), updated, strict=True):
+            new_params[leaf], slots[leaf] = result
+    always_counted = np.zeros(resolved.starts[-1], bool)
+    for cohort in cohorts:
+        always_counted[cohort.entries] = cohort.rule.counts_absent_steps(cohort.options)
+    count = saturating_add(state.count, taken if config.hold_schedule_on_skip else True)
     new_state = state._replace(
         count=count,
         steps=saturating_add(state.steps, (present | always_counted) & taken),
-        slots=write_slots(state.slots, new_slots),
-        scalars=scalars,
+        slots=write_slots(state.slots, flat.paths, slots),
+        scalars=_stored_scalars(state.scalars, active, next_scalars, present & taken),
         skipped=state.skipped if finite is None else saturating_add(state.skipped, ~finite),
-        scheduler=scheduler,
+        scheduler=config.scheduler.advance(groups, count, state.scheduler)
+        if config.scheduler
+        else state.scheduler,
     )
-    return flat.rebuild(new_params), new_state, taken
+    metrics = Metrics(norm, ~taken, _rates(resolved, groups, state)) if with_metrics else None
+    return Stepped(flat.rebuild(new_params), new_state, taken, metrics)
+
+
+def _read_gradients(
+    resolved: Resolved, intakes: dict[int, Intake], present: jax.Array, unscale: Any, norm: bool, check: bool
+) -> tuple[jax.Array, jax.Array | None]:
+    """The norm, if `norm` asks for it, and whether all is finite, if `check` does. They take one read."""
+    if not intakes or not (norm or check):
+        return jnp.zeros((), jnp.float32), None
+    grads = [intake.value for intake in intakes.values()]
+    dtype = max((jnp.finfo(working_dtype(grad.dtype)).dtype for grad in grads), key=lambda d: d.itemsize)
+    # The values of rows are already zeros where they are absent, and so take an entry that is always true.
+    places = [
+        Place(resolved.starts[leaf], resolved.stacks[leaf], "often")
+        if intake.indices is None
+        else Place(len(present), Stack(), "never")
+        for leaf, intake in intakes.items()
+    ]
+    if any(intake.indices is not None for intake in intakes.values()):
+        present = jnp.append(present, True)
+    task = Norm(places, dtype, norm, check)
+    squares, finite = run_norm(task, grads, present, unscale, kernel=resolved.config.fused is not False)
+    return root(squares), finite if check else None
+
+
+def _coefficients(cohort: Cohort, state: State) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The cohort's options and coefficients, and the next values of its scalars."""
+    own = {name: cohort.of(state.scalars[name]) for name in cohort.rule.init_scalars(cohort.options)}
+    step = cohort.of(state.steps).astype(widest_float()) + 1
+    coefficients = cohort.rule.coefficients(cohort.options, step, own)
+    for name, value in coefficients.items():
+        if isinstance(value, jax.Array) and value.shape[:1] not in ((), step.shape):
+            raise ValueError(
+                f"{type(cohort.rule).__name__}.coefficients returned the shape {value.shape} for {name!r}; "
+                f"expected a scalar, or the shape of step, {step.shape}."
+            )
+    return {**cohort.options, **coefficients}, {
+        name: coefficients[name] for name in own if name in coefficients
+    }
+
+
+def _leaves(
+    resolved: Resolved, cohort: Cohort, intakes: dict[int, Intake], slots: Sequence[Slots], *, may_skip: bool
+) -> tuple[list[Place], list[Leaf]]:
+    places, leaves = [], []
+    always: Literal["never", "rarely"] = "rarely" if may_skip else "never"
+    for i, entry in zip(
+        cohort.leaves, first_entries([resolved.stacks[i] for i in cohort.leaves]), strict=False
+    ):
+        if intake := intakes.get(i):
+            places.append(Place(entry, resolved.stacks[i], always if intake.present is True else "often"))
+            leaves.append(Leaf(resolved.params.leaves[i], intake.value, slots[i], intake.indices))
+    return places, leaves
+
+
+def _stored_scalars(
+    stored: dict[str, jax.Array], cohorts: Sequence[Cohort], values: Sequence[dict[str, Any]], go: jax.Array
+) -> dict[str, jax.Array]:
+    def updated(name: str, vector: jax.Array) -> jax.Array:
+        parts = [(c.entries, own[name]) for c, own in zip(cohorts, values, strict=True) if name in own]
+        if not parts:
+            return vector
+        new = jnp.concatenate([jnp.broadcast_to(jnp.asarray(x, vector.dtype), at.shape) for at, x in parts])
+        return jnp.where(go, placed(vector, np.concatenate([at for at, _ in parts]), new), vector)
+
+    return {name: updated(name, vector) for name, vector in stored.items()}
+
+
+def _rates(resolved: Resolved, groups: Sequence[Any], state: State) -> tuple[jax.Array, ...]:
+    rest = len(groups) - 1
+    indices = range(rest + (rest in resolved.owners))
+    options = resolved.config.scheduled(groups, indices, state.count, state.scheduler)
+    return tuple(jnp.asarray(options[index].get("lr", jnp.nan), widest_float()) for index in indices)

@@ -20,9 +20,9 @@ def _mix(bits: jax.Array) -> jax.Array:
     return bits ^ (bits >> 16)
 
 
-def leaf_seeds(paths: Sequence[str], steps: jax.Array) -> jax.Array:
-    """One seed for each leaf's next step."""
-    names = np.array([zlib.crc32(path.encode()) for path in paths], np.uint32)
+def next_seeds(paths: Sequence[str], sizes: Sequence[int], steps: jax.Array) -> jax.Array:
+    """One seed for the next step of each entry. `sizes` says how many entries each path has."""
+    names = np.repeat(np.array([zlib.crc32(path.encode()) for path in paths], np.uint32), sizes)
     return _mix(steps.astype(jnp.uint32) * np.uint32(_GOLDEN) + names)
 
 
@@ -34,7 +34,7 @@ def round_stochastically(value: jax.Array, seed: jax.Array, slot: int) -> jax.Ar
     index, stride = seed + np.uint32(slot // 2 * _GOLDEN % 2**32), 1
     for axis in reversed(range(value.ndim)):
         along = jnp.arange(value.shape[axis], dtype=jnp.uint32) * np.uint32(stride % 2**32)
-        index = index + along.reshape(-1, *[1] * (value.ndim - 1 - axis))
+        index = index + along.reshape([value.shape[axis] if i == axis else 1 for i in range(value.ndim)])
         stride *= value.shape[axis]
     noise = (_mix(index) >> (16 * (slot % 2))) & np.uint32(0xFFFF)
     bits = (jax.lax.bitcast_convert_type(value, jnp.uint32) + noise) & np.uint32(0xFFFF0000)

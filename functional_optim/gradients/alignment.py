@@ -1,5 +1,6 @@
 """Matching a tree of gradients to the parameters, by path."""
 
+from collections.abc import Container
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from functional_optim.gradients.rows import Rows, flattened
 from functional_optim.gradients.slices import check_declared, varying_axes
 
 
-def align(grads: PyTree, params: Flat, *, parts: bool = False) -> list[Gradient]:
+def align(grads: PyTree, params: Flat, *, parts: bool = False, ignore: Container[str] = ()) -> list[Gradient]:
     """Returns the checked gradient of each parameter, with `None` for those that have none.
 
     `Rows` come back flattened and with their length, and a flag without trailing axes of size 1.
@@ -21,6 +22,7 @@ def align(grads: PyTree, params: Flat, *, parts: bool = False) -> list[Gradient]
         grads: A gradient tree.
         params: The parameters.
         parts: Whether the caller understands `Rows` and a flag for each slice. If not, they are refused.
+        ignore: The paths of frozen parameters, whose gradients may be anything, and come back as `None`.
     """
     given = flatten(grads, is_gradient).by_path()
     known = params.by_path()
@@ -28,7 +30,9 @@ def align(grads: PyTree, params: Flat, *, parts: bool = False) -> list[Gradient]
         _check_keys(given, params)
         _check_sequences(grads, given, params)
     for path, grad in given.items():
-        if grad is not None:
+        if path in ignore:
+            given[path] = None
+        elif grad is not None:
             check_gradient(grad, known[path], path)
             given[path] = _normalised(grad, np.shape(known[path]))
             if not parts:

@@ -10,7 +10,8 @@ import numpy as np
 from functional_optim.base.messages import listing
 from functional_optim.base.paths import flatten
 from functional_optim.engine.groups import Member
-from functional_optim.engine.state import MASTER, State
+from functional_optim.engine.state import State
+from functional_optim.engine.storage import MASTER
 from functional_optim.interop.optimizer_options import plain
 from functional_optim.interop.param_groups import TorchGroup
 from functional_optim.interop.tensor_mapping import Link, Write, placed

@@ -9,9 +9,10 @@ import numpy as np
 
 from functional_optim.base.messages import listing
 from functional_optim.base.paths import PyTree, flatten
-from functional_optim.engine.groups import Group, assign
+from functional_optim.engine.groups import Group
 from functional_optim.engine.optimizer import Optimizer, config_of
 from functional_optim.engine.options import one_of
+from functional_optim.engine.resolution import resolve
 from functional_optim.engine.rule import Rule, Slots
 from functional_optim.engine.schedule import Scheduler
 from functional_optim.engine.state import State
@@ -98,7 +99,7 @@ def from_torch(
     params = filled(layout, list(links.values()))
     flat = flatten(params)
     members = {
-        path: config.members[i] for path, i in zip(flat.paths, assign(config.members, flat), strict=True)
+        path: config.members[i] for path, i in zip(flat.paths, resolve(config, params).owners, strict=True)
     }
     state = read_entries(opt.init(params), groups, links, members)
     state = _positioned(opt, state, saved, _count(opt, groups, saved, options) if count is None else count)

@@ -4,14 +4,17 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from functional_optim.base.messages import listing
-from functional_optim.base.paths import PyTree, flatten_params
+from functional_optim.base.paths import PyTree
 from functional_optim.engine.config import Config
-from functional_optim.engine.groups import assign
 from functional_optim.engine.optimizer import Optimizer, config_of
-from functional_optim.engine.state import MASTER, State, check_layout, read_slots
+from functional_optim.engine.resolution import resolve
+from functional_optim.engine.slots import read_slots
+from functional_optim.engine.state import State
+from functional_optim.engine.storage import MASTER
 from functional_optim.interop import schedules
 from functional_optim.interop.layout import Layout, layout_or_flat, leaves_of
 from functional_optim.interop.optimizer_options import plain, torch_options
@@ -48,12 +51,9 @@ def to_torch(
         layout: By default, `Layout(params)`.
         param_names: As for `from_torch`.
     """
-    config, flat = config_of(opt), flatten_params(params)
-    flat = flat._replace(leaves=list(map(jnp.asarray, flat.leaves)))
-    check_layout(state, flat)
-    owners = assign(config.members, flat)
-    options = config.options_at(owners, state.count, state.scheduler)
-    slots = read_slots(config, state, flat, owners, options)
+    resolved = resolve(config_of(opt), jax.tree.map(jnp.asarray, params))
+    config, flat, owners = resolved.config, resolved.params, resolved.owners
+    slots, options = read_slots(resolved, state), resolved.options(state)
 
     weights = read_weights(model)
     groups = read_groups(optimizer, weights, param_names)

@@ -1,114 +1,217 @@
-"""A choice between equivalent functions that waits until the program's devices are known.
+"""Our two primitives, which need JAX's interpreters and MLIR.
 
-While a function is traced, nobody knows whether it will be batched, differentiated, sharded, or compiled for
-another platform. So the choice is a primitive: `vmap` and `grad` replace it with the portable function, and
-lowering picks among them. Only the chosen function is ever traced.
+Both are defined at their first use. If JAX has changed so that this fails, each gives a warning and is
+replaced by plain JAX code that computes the same values.
 """
 
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any
+import itertools
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
-from jaxlib.mlir import ir
+
+INLINE_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+"""The value of `jit`'s `inline=` that leaves no call in the jaxpr."""
+
+
+class Target(NamedTuple):
+    """What a program is compiled for. The default stands for a program that must work anywhere.
+
+    Attributes:
+        platform: Such as `"cpu"` or `"cuda"`. `None` if it is not known, or if there are several.
+        sharded: Whether the program runs on several devices.
+        in_process: Whether it will run in this process' own CPU runtime, and so can call our library. It
+            does not if it is exported, or if it is a part of a GPU's program that is handed to the host.
+    """
+
+    platform: str | None = None
+    sharded: bool = False
+    in_process: bool = False
+
+
+class Origin(NamedTuple):
+    """Where an array comes from: the position of its operation in the program, or -1, and its identity."""
+
+    position: int
+    identity: Hashable
+
+
+Lowered: TypeAlias = Callable[..., Any]
+"""A function of `(target, origins, *args)`. `origins()` returns a tree like `args`, of `Origin`s."""
+
+
+def _or_warn(consequence: str) -> Callable[[Callable[[], Any]], Callable[[], Any]]:
+    def decorate(define: Callable[[], Any]) -> Callable[[], Any]:
+        @functools.cache
+        def once() -> Any:
+            try:
+                return define()
+            except (ImportError, AttributeError, TypeError) as error:
+                message = f"functional_optim does not know jax {jax.__version__} ({error}): {consequence}."
+                warnings.warn(message, stacklevel=2)
+                return None
+
+        return once
+
+    return decorate
+
+
+def _register_in_place(primitive: Any, rule: Callable[..., Any], **options: Any) -> None:
+    from jax.interpreters import mlir
+
+    # A cached lowering is a function of its own, in which nothing shows where an operand came from.
+    if "cacheable" in inspect.signature(mlir.register_lowering).parameters:
+        options["cacheable"] = False
+    mlir.register_lowering(primitive, rule, **options)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class _Choice:
-    portable: Callable[..., Any]
-    cpu: Callable[..., Any]
-    accelerator: Callable[..., Any]
+    function: Lowered
     outputs: Sequence[Any]
+
+    def portable(self, *leaves: Any) -> list[Any]:
+        """The plain JAX function that the primitive stands for."""
+        return self.function(Target(), None, *leaves)
 
     def __repr__(self) -> str:
         return "..."
 
 
-def dispatch(
-    args: tuple[Any, ...],
-    *,
-    like: Any,
-    portable: Callable[..., Any],
-    cpu: Callable[..., Any] | None = None,
-    accelerator: Callable[..., Any] | None = None,
-) -> Any:
-    """Calls one of several functions that compute the same thing and close over no traced value.
+def dispatch(function: Lowered, args: tuple[Any, ...], *, like: Any) -> Any:
+    """Traces `function` later, once it is known what the program is compiled for.
+
+    While a step is traced, nobody knows whether it will be batched, differentiated, sharded, exported, or
+    compiled for another platform. So the call is a primitive. `vmap` and `grad` trace `function` for the
+    default `Target`, and lowering traces it for the real one.
 
     Args:
-        args: The functions' arguments: trees of arrays.
+        function: Computes the same values for every target, and closes over no traced value.
+        args: Trees of arrays.
         like: A tree with the structure, shapes and dtypes of the result.
-        portable: Works everywhere and under every transformation.
-        cpu: Used instead in a program for one CPU device. It also gets the keyword `order`: a tree like
-            `args`, with each array's position in the program, or -1 for one that comes from outside.
-        accelerator: Used instead in a program for one device of another kind.
     """
     leaves, in_tree = jax.tree.flatten(args)
-    meshes = {jax.sharding.get_abstract_mesh(), *(jax.typeof(leaf).sharding.mesh for leaf in leaves)}
-    if any(mesh.size > 1 or mesh.explicit_axes or mesh.manual_axes for mesh in meshes):
-        return portable(*args)
     outputs, out_tree = jax.tree.flatten(like)
     x64 = jax.config.read("jax_enable_x64")
 
-    def flat(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*leaves: Any, **trees: Sequence[Any]) -> list[Any]:
-            keywords = {name: jax.tree.unflatten(in_tree, values) for name, values in trees.items()}
-            with jax.enable_x64(x64):  # lowering may happen outside the caller's context
-                return jax.tree.leaves(function(*jax.tree.unflatten(in_tree, leaves), **keywords))
+    def flat(target: Target, origins: Callable[[], list[Origin]] | None, *leaves: Any) -> list[Any]:
+        @functools.cache
+        def as_tree() -> Any:
+            return in_tree.unflatten(origins() if origins else [Origin(-1, i) for i in range(len(leaves))])
 
-        return call
+        with jax.enable_x64(x64):  # lowering may happen outside the caller's context
+            return jax.tree.leaves(function(target, as_tree, *in_tree.unflatten(leaves)))
 
-    avals = [jax.typeof(output).update(weak_type=False) for output in outputs]
-    cpu = cpu or (lambda *args, order: portable(*args))
-    choice = _Choice(flat(portable), flat(cpu), flat(accelerator or portable), avals)
-    return jax.tree.unflatten(out_tree, _dispatch_p.bind(*leaves, choice=choice))
-
-
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, choice: _Choice) -> Any:
-    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-
-    def of_moving(*values: Any) -> Any:
-        replaced = dict(zip(moving, values, strict=True))
-        return choice.portable(*(replaced.get(i, primal) for i, primal in enumerate(primals)))
-
-    return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
+    meshes = {jax.sharding.get_abstract_mesh(), *(jax.typeof(leaf).sharding.mesh for leaf in leaves)}
+    if any(mesh.size > 1 or mesh.explicit_axes or mesh.manual_axes for mesh in meshes):
+        # The shardings are part of the types, which must be worked out now.
+        return out_tree.unflatten(flat(Target(sharded=True), None, *leaves))
+    choice = _Choice(flat, [jax.typeof(output).update(weak_type=False) for output in outputs])
+    primitive = _dispatch_primitive()
+    return out_tree.unflatten(
+        primitive.bind(*leaves, choice=choice) if primitive else choice.portable(*leaves)
+    )
 
 
-def _batch(args: Sequence[Any], axes: Sequence[int | None], *, choice: _Choice) -> Any:
-    outputs = jax.vmap(choice.portable, in_axes=tuple(axes))(*args)
-    return outputs, [0] * len(outputs)
+@_or_warn("steps take the portable path, which is slower")
+def _dispatch_primitive() -> Any:
+    from jax.extend.core import Primitive
+    from jax.interpreters import ad, batching, mlir
+    from jaxlib.mlir import ir
+
+    def jvp(primals: Sequence[Any], tangents: Sequence[Any], *, choice: _Choice) -> Any:
+        moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+
+        def of_moving(*values: Any) -> Any:
+            replaced = dict(zip(moving, values, strict=True))
+            return choice.portable(*(replaced.get(i, primal) for i, primal in enumerate(primals)))
+
+        return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
+
+    def batch(args: Sequence[Any], axes: Sequence[int | None], *, choice: _Choice) -> Any:
+        outputs = jax.vmap(choice.portable, in_axes=tuple(axes))(*args)
+        return outputs, [0] * len(outputs)
+
+    def lower(on_cpu: bool, ctx: Any, *values: Any, choice: _Choice) -> Any:
+        block = ir.InsertionPoint.current.block
+
+        def origins() -> list[Origin]:
+            position = {result: i for i, op in enumerate(block.operations) for result in op.results}
+            return [Origin(position.get(value, -1), value) for value in values]
+
+        function = functools.partial(choice.function, _target(ctx, on_cpu), origins)
+        return mlir.lower_fun(function)(ctx, *values)
+
+    primitive = Primitive("functional_optim_dispatch")
+    primitive.multiple_results = True
+    primitive.def_impl(lambda *args, choice: choice.portable(*args))
+    primitive.def_abstract_eval(lambda *_, choice: choice.outputs)
+    ad.primitive_jvps[primitive] = jvp
+    batching.primitive_batchers[primitive] = batch
+    _register_in_place(primitive, functools.partial(lower, False))
+    _register_in_place(primitive, functools.partial(lower, True), platform="cpu")  # also under `compute_on`
+    return primitive
 
 
-def _lower(on_cpu: bool, ctx: Any, *args: Any, choice: _Choice) -> Any:
-    # A partitioner would gather all shards onto every device to make a custom call.
-    alone = getattr(ctx.module_context.axis_context, "num_devices", None) == 1
-    if not alone:
-        function = choice.portable
-    elif on_cpu:
-        function = functools.partial(choice.cpu, order=_positions(args))
-    else:
-        function = choice.accelerator
-    return mlir.lower_fun(function)(ctx, *args)
+def _target(ctx: Any, on_cpu: bool) -> Target:
+    module = ctx.module_context
+    platforms = ("cpu",) if on_cpu else tuple(ctx.platforms or module.platforms)
+    return Target(
+        platform=platforms[0] if len(platforms) == 1 else None,
+        sharded=getattr(module.axis_context, "num_devices", None) != 1,
+        in_process=tuple(module.platforms) == ("cpu",) and not module.lowering_parameters.for_export,
+    )
 
 
-def _positions(values: Sequence[Any]) -> list[int]:
-    operations = ir.InsertionPoint.current.block.operations
-    position = {result: index for index, operation in enumerate(operations) for result in operation.results}
-    return [position.get(value, -1) for value in values]
+def shard_alike(arrays: Sequence[jax.Array], models: Sequence[jax.Array]) -> list[jax.Array]:
+    """Returns `arrays`, and has the partitioner shard each like its model, if their shapes agree.
+
+    JAX has had no function for this since 0.11.
+    """
+    primitive = _shard_alike_primitive()
+    return primitive.bind(*arrays, *models) if primitive else list(arrays)
 
 
-_dispatch_p = Primitive("functional_optim_dispatch")
-_dispatch_p.multiple_results = True
-_dispatch_p.def_impl(lambda *args, choice: choice.portable(*args))
-_dispatch_p.def_abstract_eval(lambda *_, choice: choice.outputs)
-ad.primitive_jvps[_dispatch_p] = _jvp
-batching.primitive_batchers[_dispatch_p] = _batch
-# A cached lowering is a function of its own, where every position is -1: still right, but with more memory.
-_in_place: dict[str, Any] = (
-    {"cacheable": False} if "cacheable" in inspect.signature(mlir.register_lowering).parameters else {}
-)
-mlir.register_lowering(_dispatch_p, functools.partial(_lower, False), **_in_place)
-mlir.register_lowering(_dispatch_p, functools.partial(_lower, True), platform="cpu", **_in_place)
+@_or_warn("give jit the state's shardings as out_shardings")
+def _shard_alike_primitive() -> Any:
+    from jax.extend.core import Primitive
+    from jax.interpreters import ad, batching
+    from jaxlib.mlir.dialects import sdy
+
+    counters: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDictionary()
+
+    def arrays(*args: Any) -> list[Any]:
+        return list(args[: len(args) // 2])
+
+    def lower(ctx: Any, *args: Any) -> list[Any]:
+        module, results = ctx.module_context, arrays(*args)
+        if getattr(module.axis_context, "num_devices", 1) == 1:
+            return results
+        if not getattr(jax.config, "jax_use_shardy_partitioner", True):
+            return results
+        # Each module counts from the same number, or the persistent cache would never find a program again.
+        # It is clear of the numbers that JAX 0.10 counts up from 0.
+        groups = counters.setdefault(module.module, itertools.count(1 << 32))
+        for array, model, aval in zip(
+            results, args[len(results) :], ctx.avals_in[len(results) :], strict=True
+        ):
+            mesh = aval.sharding.mesh
+            if array.type.shape == model.type.shape and (mesh.empty or mesh.auto_axes):
+                group = next(groups)
+                sdy.sharding_group(array, group)
+                sdy.sharding_group(model, group)
+        return results
+
+    primitive = Primitive("functional_optim_shard_alike")
+    primitive.multiple_results = True
+    primitive.def_impl(arrays)
+    primitive.def_abstract_eval(arrays)
+    ad.primitive_jvps[primitive] = lambda primals, tangents: (primitive.bind(*primals), arrays(*tangents))
+    batching.primitive_batchers[primitive] = lambda args, axes: (arrays(*args), arrays(*axes))
+    _register_in_place(primitive, lower)
+    return primitive

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from functional_optim.base.paths import PyTree, flatten
-from functional_optim.engine.state import State, check_layout
+from functional_optim.engine.state import State, layout_key
 from functional_optim.gradients.leaves import Maybe, is_gradient, value_of
 
 _Kind = enum.IntEnum("_Kind", ["AVERAGE", "GRADIENT", "WEIGHTS", "UNKNOWN"])
@@ -93,9 +92,11 @@ def _shapes(tree: PyTree) -> dict[str, tuple[int, ...]] | None:
     except ValueError:
         return None
     values = {path: value_of(leaf) for path, leaf in found.items() if leaf is not None}
-    if all(isinstance(x, Buffer) and jnp.issubdtype(x.dtype, jnp.inexact) for x in values.values()):
-        return {path: value.shape for path, value in values.items()}
-    return None
+    if not all(isinstance(value, Buffer) for value in values.values()):
+        return None
+    if values and not any(jnp.issubdtype(value.dtype, jnp.inexact) for value in values.values()):
+        return None  # frozen leaves may be integers, but not all leaves
+    return {path: value.shape for path, value in values.items()}
 
 
 def _has_flags(tree: PyTree) -> bool:
@@ -103,14 +104,7 @@ def _has_flags(tree: PyTree) -> bool:
 
 
 def _trained_by(state: State, part: Part) -> bool:
-    if _shapes(part.tree) is None:
-        return False
-    flat = flatten(part.tree)
-    try:
-        check_layout(state._replace(steps=np.zeros(len(flat.paths)), slots={}), flat)  # type: ignore[arg-type]
-    except ValueError:
-        return False
-    return True
+    return _shapes(part.tree) is not None and layout_key(flatten(part.tree).paths) in state.layout
 
 
 def _parameters(arguments: Sequence[PyTree], states: Sequence[Part], results: PyTree) -> list[Part]:

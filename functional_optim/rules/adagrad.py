@@ -1,7 +1,7 @@
 """Adagrad, and its two descendants that forget: RMSprop and Adadelta."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar, Literal, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,16 @@ from functional_optim.engine.constructor import Common, build, constructor
 from functional_optim.engine.optimizer import Optimizer
 from functional_optim.engine.options import NON_NEGATIVE, Domain, Hyperparameter, Options, Range, boolean
 from functional_optim.engine.rule import Rule, Slots
-from functional_optim.rules.arithmetic import is_off, lerp, sqrt, unless_off, with_l2, zeros
+from functional_optim.rules.arithmetic import (
+    check_no_decay,
+    decays,
+    is_off,
+    lerp,
+    sqrt,
+    unless_off,
+    with_l2,
+    zeros,
+)
 
 _SHARED: Mapping[str, Domain] = {
     "lr": NON_NEGATIVE,
@@ -23,6 +32,7 @@ _SHARED: Mapping[str, Domain] = {
 class Adagrad(Rule):
     """Duchi et al.'s Adagrad."""
 
+    kernel = "adagrad"
     domains: ClassVar[Mapping[str, Domain]] = {
         **_SHARED,
         "lr_decay": NON_NEGATIVE,
@@ -34,6 +44,13 @@ class Adagrad(Rule):
 
     def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Any]:
         return {"step_size": options["lr"] / (1 + (step - 1) * options["lr_decay"])}
+
+    def sparse(self, options: Options) -> Literal["rows", "dense"]:
+        check_no_decay(options)
+        return "rows"
+
+    def needs_params(self, options: Options) -> bool:
+        return decays(options)
 
     def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
         grad = with_l2(grad, param, c.weight_decay)
@@ -59,6 +76,9 @@ class RMSprop(Rule):
         }
         return zeros(param, *(name for name in wanted if wanted[name]))
 
+    def needs_params(self, options: Options) -> bool:
+        return decays(options)
+
     def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
         grad = with_l2(grad, param, c.weight_decay)
         new = {"square_avg": c.alpha * slots["square_avg"] + (1 - c.alpha) * grad * grad}
@@ -83,6 +103,9 @@ class Adadelta(Rule):
 
     def init(self, param: jax.Array, options: Options) -> Slots:
         return zeros(param, "square_avg", "acc_delta")
+
+    def needs_params(self, options: Options) -> bool:
+        return decays(options)
 
     def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
         grad = with_l2(grad, param, c.weight_decay)

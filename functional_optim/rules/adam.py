@@ -20,7 +20,16 @@ from functional_optim.engine.options import (
     tuple_of,
 )
 from functional_optim.engine.rule import Rule, Slots
-from functional_optim.rules.arithmetic import below_one, bias_correction, is_off, lerp, sqrt, with_l2, zeros
+from functional_optim.rules.arithmetic import (
+    below_one,
+    bias_correction,
+    decays,
+    is_off,
+    lerp,
+    sqrt,
+    with_l2,
+    zeros,
+)
 
 
 class Adam(Rule):
@@ -42,6 +51,9 @@ class Adam(Rule):
 
     def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Any]:
         return adam_coefficients(options, step, decoupled=options["decoupled_weight_decay"])
+
+    def needs_params(self, options: Options) -> bool:
+        return decays(options)
 
     def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
         _, m, v = moments(param, grad, slots, c)

@@ -14,6 +14,7 @@ from functional_optim.rules.adam import Adam, adam_coefficients, moments
 from functional_optim.rules.arithmetic import (
     below_one,
     bias_correction,
+    decays,
     is_off,
     lerp,
     log,
@@ -33,6 +34,9 @@ class Adamax(Rule):
 
     def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Any]:
         return {"step_size": options["lr"] / bias_correction(below_one(options["betas"][0]), step)}
+
+    def needs_params(self, options: Options) -> bool:
+        return decays(options)
 
     def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
         grad = with_l2(grad, param, c.weight_decay)
@@ -63,6 +67,9 @@ class NAdam(Rule):
             "moment_weight": options["lr"] * mu_next / (1 - product * mu_next),
         }
 
+    def needs_params(self, options: Options) -> bool:
+        return decays(options)
+
     def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
         grad, m, v = moments(param, grad, slots, c)
         change = (c.grad_weight * grad + c.moment_weight * m) / (sqrt(v) * c.root_correction + c.eps)
@@ -85,6 +92,9 @@ class RAdam(Rule):
         ratio = (rho - 4) * (rho - 2) * limit / jnp.where(rectified, (limit - 4) * (limit - 2) * rho, 1)
         gain = jnp.sqrt(jnp.where(rectified, ratio, 1)) / c["root_correction"]
         return {**c, "rectified": rectified, "gain": gain}
+
+    def needs_params(self, options: Options) -> bool:
+        return decays(options)
 
     def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
         _, m, v = moments(param, grad, slots, c)

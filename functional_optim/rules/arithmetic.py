@@ -1,15 +1,31 @@
 """Small pieces of arithmetic that several rules share."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from functional_optim.engine.options import known
+
 
 def is_off(value: Any) -> bool:
     """Whether a hyperparameter is a plain zero, so that its term can be left out of the program."""
     return isinstance(value, int | float) and value == 0
+
+
+def decays(options: Mapping[str, Any]) -> bool:
+    """Whether there is weight decay, which is what makes most rules' updates depend on the parameter."""
+    return not is_off(options["weight_decay"])
+
+
+def check_no_decay(options: Mapping[str, Any]) -> None:
+    """Raises, as torch does, if a sparse gradient meets weight decay."""
+    if known(options["weight_decay"]) != 0:
+        raise ValueError(
+            "Its weight_decay is not 0, and would change every row. Set that to 0 in a fo.Group."
+        )
 
 
 def unless_off(value: Any, on: jax.Array, off: jax.Array) -> jax.Array:

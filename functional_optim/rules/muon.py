@@ -21,6 +21,7 @@ from functional_optim.engine.options import (
 )
 from functional_optim.engine.rule import Rule, Slots
 from functional_optim.rules.arithmetic import (
+    decays,
     lerp,
     sqrt,
     zeros,
@@ -77,6 +78,9 @@ class Muon(Rule):
                 "fo.Group(pattern, fo.adamw())."
             )
         return zeros(param, "momentum_buffer")
+
+    def needs_params(self, options: Options) -> bool:
+        return decays(options)
 
     def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
         buffer = lerp(slots["momentum_buffer"], grad, 1 - c.momentum)

@@ -39,6 +39,9 @@ class Rprop(Rule):
     def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Any]:
         return {"first": step == 1}
 
+    def needs_params(self, options: Options) -> bool:
+        return False
+
     def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
         agreement = grad * slots["prev"]
         size = jnp.where(c.first, c.lr, slots["step_size"])

@@ -1,7 +1,7 @@
 """Stochastic gradient descent with momentum."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar, Literal, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -18,12 +18,13 @@ from functional_optim.engine.options import (
     known,
 )
 from functional_optim.engine.rule import Rule, Slots
-from functional_optim.rules.arithmetic import is_off, unless_off, with_l2, zeros
+from functional_optim.rules.arithmetic import check_no_decay, decays, is_off, unless_off, with_l2, zeros
 
 
 class SGD(Rule):
     """PyTorch's SGD, whose buffer starts as the leaf's first gradient, undampened."""
 
+    kernel = "sgd"
     domains: ClassVar[Mapping[str, Domain]] = {
         "lr": NON_NEGATIVE,
         "momentum": NON_NEGATIVE,
@@ -47,6 +48,13 @@ class SGD(Rule):
     def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Any]:
         dampening = options["dampening"]
         return {"intake": 1.0 if is_off(dampening) else jnp.where(step == 1, 1.0, 1 - dampening)}
+
+    def sparse(self, options: Options) -> Literal["rows", "dense"]:
+        check_no_decay(options)
+        return "rows" if is_off(options["momentum"]) else "dense"  # momentum moves the other rows too
+
+    def needs_params(self, options: Options) -> bool:
+        return decays(options)
 
     def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
         grad = with_l2(grad, param, c.weight_decay)

@@ -40,6 +40,11 @@ class Curve(Checked):
         return True
 
     @property
+    def treats_groups_alike(self) -> bool:
+        parts = (part for part in jax.tree.leaves(vars(self)) if isinstance(part, Curve))
+        return self.closed and not self.lists() and all(part.treats_groups_alike for part in parts)
+
+    @property
     def separable(self) -> bool:
         """Whether `at` gives them inside `SequentialLR` too, and leaves the other parts unaffected."""
         return self.closed

@@ -13,8 +13,8 @@ import jax
 import numpy as np
 
 from functional_optim.base.paths import PyTree, flatten
-from functional_optim.engine.groups import assign
 from functional_optim.engine.optimizer import Optimizer, config_of
+from functional_optim.engine.resolution import resolve
 from functional_optim.interop.optimizer_options import plain, torch_options
 from functional_optim.interop.param_groups import TorchGroup
 from functional_optim.testing.causes import Cause, Evidence, diagnose
@@ -149,7 +149,7 @@ class Lockstep:
         if not isinstance(self.port.opt, Optimizer):
             return ""
         config, flat = config_of(self.port.opt), flatten(self.params)
-        index = assign(config.members, flat)[flat.paths.index(path)]
+        index = resolve(config, self.params).owners[flat.paths.index(path)]
         group = TorchGroup(self.reference.optimizer, options[path], [])
         try:
             ours = torch_options(

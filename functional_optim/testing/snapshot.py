@@ -8,7 +8,8 @@ import numpy as np
 
 from functional_optim.base.messages import listing
 from functional_optim.base.paths import PyTree, flatten, flatten_params
-from functional_optim.engine.state import MASTER, State, check_layout
+from functional_optim.engine.state import State, check_layout
+from functional_optim.engine.storage import MASTER
 from functional_optim.gradients.alignment import align
 from functional_optim.gradients.leaves import flag_of, value_of
 from functional_optim.interop.param_groups import TorchGroup

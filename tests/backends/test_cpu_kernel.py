@@ -140,7 +140,7 @@ def test_batched_differentiated_and_sharded_calls_fall_back():
     assert opt.active_path(jax.device_put(params, rows)) == "xla"
 
 
-@pytest.mark.parametrize("opt", [fo.adamw(fused=False), fo.sgd()], ids=["unfused", "sgd"])
+@pytest.mark.parametrize("opt", [fo.adamw(fused=False), fo.rprop()], ids=["unfused", "rprop"])
 def test_the_active_path_is_the_one_in_the_program(opt):
     params = matrices()
     assert opt.active_path(params) == "xla"

@@ -118,7 +118,7 @@ def test_a_state_from_elsewhere(opt, state, message):
         (lambda: fo.Group(3), TypeError, "pattern is 3"),
         (lambda: fo.sgd(lambda _: jnp.ones(2)).init(1.0), ValueError, r"schedule's lr has shape \(2,\)"),
         (lambda: fo.sgd().learning_rate(fo.sgd().init(1.0), "head"), ValueError, "group is 'head'"),
-        (lambda: fo.sgd().update(1.0, fo.sgd().init(1.0)), ValueError, "params is None"),
+        (lambda: fo.adamw().update(1.0, fo.adamw().init(1.0)), ValueError, "params is None"),
         (lambda: fo.sgd().step([1.0], fo.sgd().init([1.0]), [1.0]), TypeError, "expected the fo.State"),
     ],
 )

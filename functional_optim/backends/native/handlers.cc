@@ -1,9 +1,10 @@
-// The entry points that XLA calls. cpu.py lays out their operands.
+// The entry points that XLA calls. native_kernel.py lays out their operands.
+#include <utility>
 #include <vector>
 
 #include "blocks.h"
 #include "leaf.h"
-#include "tails.h"
+#include "runs.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace functional_optim {
@@ -37,53 +38,67 @@ double Number(const ffi::AnyBuffer& buffer, size_t index) {
                                            : static_cast<const float*>(data)[index];
 }
 
-// `args` starts with one gradient for each row. `results` are aliased to the next `args`, so they already
-// hold each leaf's parameter and slots, and an absent leaf needs no work at all.
-ffi::Error Adam(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::Buffer<ffi::PRED> go, ffi::Buffer<ffi::U32> seeds,
-                ffi::RemainingArgs args, ffi::RemainingRets results, ffi::Span<const int32_t> rows, bool amsgrad,
-                bool master) {
-  const size_t arrays = 3 + amsgrad + master;
-  if (results.size() != rows.size() * arrays || args.size() < rows.size() + results.size()) {
-    return ffi::Error::InvalidArgument("functional_optim_adam got operands that do not fit its rows");
+// `args` starts with each leaf's gradient, followed by its indices if it lists rows. `results` are aliased to
+// the next `args`, so they already hold each leaf's parameter, slots and master, and what is absent needs no work.
+ffi::Error Update(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::Buffer<ffi::PRED> go, ffi::Buffer<ffi::U32> seeds,
+                  ffi::RemainingArgs args, ffi::RemainingRets results, ffi::Span<const int64_t> layouts, int64_t rule,
+                  int64_t slots, bool master) {
+  const size_t count = layouts.size() / kLayoutSize, arrays = 1 + slots + master;
+  const int64_t columns = table.dimensions()[1];
+  if (slots > kMostSlots || columns > kMostCoefficients || results.size() != count * arrays ||
+      args.size() < count + results.size()) {
+    return ffi::Error::InvalidArgument("functional_optim_step got operands that do not fit its layouts");
   }
-  std::vector<Leaf> leaves(rows.size());
+  std::vector<Leaf> leaves(count);
+  std::vector<Runs> runs(count);
   Blocks blocks;
-  for (size_t i = 0; i < rows.size(); ++i) {
-    if (!go.typed_data()[rows[i]]) continue;
+  for (size_t i = 0, next = 0; i < count; ++i) {
+    const int64_t* layout = &layouts[i * kLayoutSize];
     auto result = [&](size_t k) { return *results.get<ffi::AnyBuffer>(i * arrays + k).value(); };
-    auto c = [&](size_t column) { return Number(table, rows[i] * table.dimensions()[1] + column); };
-    leaves[i] = {View(args.get<ffi::AnyBuffer>(i).value()),
-                 View(result(0)),
-                 View(result(1)),
-                 View(result(2)),
-                 amsgrad ? View(result(3)) : Array{},
-                 master ? View(result(arrays - 1)) : Array{},
-                 {c(0), c(1), c(2), c(3), c(4), c(5), c(6), c(7), c(8)},
-                 seeds.typed_data()[rows[i]]};
-    blocks.Add(i, Reals(result(0)));
+    const ffi::AnyBuffer grad = args.get<ffi::AnyBuffer>(next++).value();
+    const bool lists_rows = layout[kLayoutSize - 1] != 0;
+    const int32_t* rows = lists_rows ? args.get<ffi::Buffer<ffi::S32>>(next++).value().typed_data() : nullptr;
+    if (!Runs(layout, rows, 0).AnyPresent(go.typed_data())) continue;
+    runs[i] = Runs(layout, rows, Reals(result(0)));
+    leaves[i] = {static_cast<Rule>(rule), View(grad), View(result(0)), master ? View(result(arrays - 1)) : Array{}};
+    for (int64_t slot = 0; slot < slots; ++slot) leaves[i].slots[slot] = View(result(1 + slot));
+    blocks.Add(i, Reals(grad));
   }
-  blocks.Run(pool, [&](size_t b) { AdamOver(leaves[blocks[b].leaf], blocks[b].begin, blocks[b].end); });
+  blocks.Run(pool, [&](size_t b) {
+    const auto [i, begin, end] = blocks[b];
+    double coefficients[kMostCoefficients];
+    int64_t entry = -1;
+    runs[i].ForEach(begin, end, go.typed_data(), [&, i = i, end = end](Run run) {
+      if (std::exchange(entry, run.entry) != run.entry) {
+        for (int64_t column = 0; column < columns; ++column) coefficients[column] = Number(table, entry * columns + column);
+      }
+      runs[i].Prefetch(leaves[i], run, end);
+      BestLoops().update(leaves[i], run, coefficients, seeds.typed_data()[entry]);
+    });
+  });
   return ffi::Error::Success();
 }
 
-// The flags of `grads` start at present[first].
 ffi::Error Norms(ffi::ThreadPool pool, ffi::Buffer<ffi::PRED> present, ffi::AnyBuffer factor, ffi::RemainingArgs grads,
-                 ffi::Result<ffi::AnyBuffer> squares, ffi::ResultBuffer<ffi::PRED> finite, int64_t first) {
+                 ffi::Result<ffi::AnyBuffer> squares, ffi::ResultBuffer<ffi::PRED> finite,
+                 ffi::Span<const int64_t> layouts) {
   std::vector<Array> arrays(grads.size());
+  std::vector<Runs> runs(grads.size());
   Blocks blocks;
   for (size_t i = 0; i < grads.size(); ++i) {
     const ffi::AnyBuffer grad = grads.get<ffi::AnyBuffer>(i).value();
     arrays[i] = View(grad);
-    if (present.typed_data()[first + i]) blocks.Add(i, Reals(grad));
+    runs[i] = Runs(&layouts[i * kLayoutSize], nullptr, Reals(grad));
+    if (runs[i].AnyPresent(present.typed_data())) blocks.Add(i, Reals(grad));
   }
-  std::vector<Norm> parts(blocks.size()), totals(grads.size(), Norm{0, true});
+  std::vector<Norm> parts(blocks.size()), totals(grads.size());
   blocks.Run(pool, [&](size_t b) {
-    parts[b] = NormOver(arrays[blocks[b].leaf], Number(factor, 0), blocks[b].begin, blocks[b].end);
+    const Block& block = blocks[b];
+    runs[block.leaf].ForEach(block.begin, block.end, present.typed_data(), [&](Run run) {
+      parts[b] += BestLoops().norm(arrays[block.leaf], run, Number(factor, 0));
+    });
   });
-  for (size_t b = 0; b < blocks.size(); ++b) {
-    totals[blocks[b].leaf].squares += parts[b].squares;
-    totals[blocks[b].leaf].finite &= parts[b].finite;
-  }
+  for (size_t b = 0; b < blocks.size(); ++b) totals[blocks[b].leaf] += parts[b];
   for (size_t i = 0; i < grads.size(); ++i) {
     finite->typed_data()[i] = totals[i].finite;
     if (squares->element_type() == ffi::F64) {
@@ -99,7 +114,7 @@ ffi::Error Norms(ffi::ThreadPool pool, ffi::Buffer<ffi::PRED> present, ffi::AnyB
 
 #pragma GCC visibility push(default)
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(functional_optim_adam, Adam,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(functional_optim_step, Update,
                               ffi::Ffi::Bind()
                                   .Ctx<ffi::ThreadPool>()
                                   .Arg<ffi::AnyBuffer>()
@@ -107,8 +122,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(functional_optim_adam, Adam,
                                   .Arg<ffi::Buffer<ffi::U32>>()
                                   .RemainingArgs()
                                   .RemainingRets()
-                                  .Attr<ffi::Span<const int32_t>>("rows")
-                                  .Attr<bool>("amsgrad")
+                                  .Attr<ffi::Span<const int64_t>>("layouts")
+                                  .Attr<int64_t>("rule")
+                                  .Attr<int64_t>("slots")
                                   .Attr<bool>("master"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(functional_optim_norms, Norms,
@@ -119,7 +135,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(functional_optim_norms, Norms,
                                   .RemainingArgs()
                                   .Ret<ffi::AnyBuffer>()
                                   .Ret<ffi::Buffer<ffi::PRED>>()
-                                  .Attr<int64_t>("first"));
+                                  .Attr<ffi::Span<const int64_t>>("layouts"));
 
 extern "C" const char* functional_optim_instruction_set() { return BestLoops().name; }
 

@@ -1,4 +1,5 @@
 // Compiles the loops for each instruction set, and picks one at run time.
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <type_traits>
@@ -52,6 +53,8 @@ FO_INLINE F64 Sqrt(F64 x) { return (F64)vsqrtq_f64((float64x2_t)x); }
 FO_INLINE U32 Widen(U16 x) { return __builtin_convertvector(x, U32); }
 FO_INLINE U16 Narrow(U32 x) { return __builtin_convertvector(x, U16); }
 #include "vectors.inc"
+#include "rules.inc"
+#include "storage.inc"
 #include "loops.inc"
 }  // namespace baseline
 
@@ -66,6 +69,8 @@ FO_INLINE U16 Narrow(U32 x) {
   return (U16)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
 }
 #include "vectors.inc"
+#include "rules.inc"
+#include "storage.inc"
 #include "loops.inc"
 }  // namespace avx2
 FO_END_TARGET
@@ -78,6 +83,8 @@ FO_INLINE F64 Sqrt(F64 x) { return _mm512_sqrt_pd(x); }
 FO_INLINE U32 Widen(U16 x) { return (U32)_mm512_cvtepu16_epi32((__m256i)x); }
 FO_INLINE U16 Narrow(U32 x) { return (U16)_mm512_cvtepi32_epi16((__m512i)x); }
 #include "vectors.inc"
+#include "rules.inc"
+#include "storage.inc"
 #include "loops.inc"
 }  // namespace avx512
 FO_END_TARGET
@@ -91,11 +98,11 @@ Loops Choose() {
   if (!up_to_baseline && !up_to_avx2 && __builtin_cpu_supports("avx512f") &&
       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
-    return {"avx512", avx512::AdamLoop, avx512::NormLoop};
+    return {"avx512", avx512::UpdateLoop, avx512::NormLoop};
   }
-  if (!up_to_baseline && __builtin_cpu_supports("avx2")) return {"avx2", avx2::AdamLoop, avx2::NormLoop};
+  if (!up_to_baseline && __builtin_cpu_supports("avx2")) return {"avx2", avx2::UpdateLoop, avx2::NormLoop};
 #endif
-  return {"baseline", baseline::AdamLoop, baseline::NormLoop};
+  return {"baseline", baseline::UpdateLoop, baseline::NormLoop};
 }
 
 }  // namespace

@@ -13,34 +13,41 @@ constexpr int SizeOf(Type type) { return type == Type::kF64 ? 8 : type == Type::
 struct Array {
   void* data = nullptr;
   Type type = Type::kF32;
+
+  char* At(int64_t element) const { return static_cast<char*>(data) + element * SizeOf(type); }
 };
 
-// One row of the table that cpu.py builds. `scale` unscales, clips and negates the gradient.
-struct Coefficients {
-  double scale, l2, shrink, weight1, beta2, weight2, step_size, root_correction, eps;
-};
+// In the order of KERNELS in native_library.py.
+enum class Rule { kAdam, kSGD, kAdagrad };
 
-// Either every array is float64 or none is. The gradient is float32 or of the parameter's type, the moments
-// are float32 or bfloat16, and only a half-precision parameter has a master. The last two may be null.
+constexpr int kMostSlots = 3;
+constexpr int kMostCoefficients = 9;
+
+// Either every array is float64 or none is. Slots are in the order of their names. `master` and the slots that
+// the rule lacks are null.
 struct Leaf {
-  Array grad, param, exp_avg, exp_avg_sq, max_exp_avg_sq, master;
-  Coefficients c;
-  uint32_t seed;
+  Rule rule;
+  Array grad, param, master, slots[kMostSlots];
+};
+
+// Consecutive elements that share their coefficients: part of a leaf, of a stack's slice, or of a table's row.
+struct Run {
+  int64_t in_grad, in_leaf, count;  // where it starts in the gradient, and in the other arrays
+  int64_t entry;                    // its position in the step's vectors
 };
 
 struct Norm {
-  double squares;
-  bool finite;
+  double squares = 0;
+  bool finite = true;
+
+  void operator+=(const Norm& other) { squares += other.squares, finite &= other.finite; }
 };
 
-constexpr int kWholeVectors = 32;
-
-// The loops, compiled for one instruction set. Each covers the elements in [begin, end), whose number is a
-// multiple of kWholeVectors.
+// The loops, compiled for one instruction set.
 struct Loops {
   const char* name;
-  void (*adam)(const Leaf& leaf, int64_t begin, int64_t end);
-  Norm (*norm)(Array grad, double factor, int64_t begin, int64_t end);
+  void (*update)(const Leaf& leaf, Run run, const double* coefficients, uint32_t seed);
+  Norm (*norm)(Array grad, Run run, double factor);
 };
 
 // The widest loops that this processor runs. FUNCTIONAL_OPTIM_ISA=avx2 or baseline sets a ceiling.

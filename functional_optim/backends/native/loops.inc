@@ -1,98 +1,54 @@
-// The arithmetic. Included once for each instruction set, after vectors.inc and its Sqrt.
+// The loops over one run. Included once for each instruction set, after rules.inc and storage.inc.
 
-// The same operations, in the same order, as Adam.update in rules/adam.py. The leaf comes by value, so
-// that the compiler knows that no store changes it.
-template <Type kGrad, Type kParam, Type kMoment, bool kMaster>
-void Adam(const Leaf leaf, int64_t at, int64_t end) {
-  const Coefficients& c = leaf.c;
-  const bool from_moment = Decided(c.weight1 < 0.5), penalised = Decided(c.l2 != 0);
-  const Real<kParam> scale = c.scale, l2 = c.l2, shrink = c.shrink, beta2 = c.beta2, weight2 = c.weight2,
-                     pull = from_moment ? c.weight1 : c.weight1 - 1, step_size = c.step_size,
-                     root_correction = c.root_correction, eps = c.eps;
-  U32 index = Indices(leaf.seed + static_cast<uint32_t>(at));
-#pragma GCC unroll 4
-  for (; at < end; at += kLanes<kParam>, index += kLanes<kParam>) {
-    Vector<kParam> g = Load<kGrad>(leaf.grad, at) * scale, p;
-    if constexpr (kMaster) {
-      p = Load<Type::kF32>(leaf.master, at);
-      __builtin_prefetch(Address<kParam>(leaf.param, at) + kPrefetchBytes);
-    } else {
-      p = Load<kParam>(leaf.param, at);
+FO_INLINE void Advance(Run& run, int64_t count) {
+  run.in_grad += count, run.in_leaf += count, run.count -= count;
+}
+
+template <typename Real>
+void Update(const Leaf& leaf, Run run, const double* c, uint32_t seed) {
+  const Array& param = leaf.master.data ? leaf.master : leaf.param;
+  const bool plain = SizeOf(leaf.grad.type) == sizeof(Real) && SizeOf(leaf.param.type) == sizeof(Real) &&
+                     (!leaf.slots[0].data || SizeOf(leaf.slots[0].type) == sizeof(Real));
+  Chunk<Real> grad, value, rounded, slots[kMostSlots];
+  alignas(64) uint32_t noise[kChunk];
+  for (int64_t count; run.count > 0; Advance(run, count)) {
+    count = plain && run.count >= kWhole ? run.count / kWhole * kWhole : std::min(run.count, kChunk);
+    Operands<Real> x = {grad.Load(leaf.grad, run.in_grad, count), value.Load(param, run.in_leaf, count)};
+    for (int k = 0; k < kMostSlots; ++k) x.slots[k] = slots[k].Load(leaf.slots[k], run.in_leaf, count);
+    Apply(leaf.rule, x, c, Padded(count));
+    value.Store(x.param, param, run.in_leaf, count);
+    if (leaf.master.data) rounded.Store(x.param, leaf.param, run.in_leaf, count);
+    for (int k = 0; k < kMostSlots && x.slots[k]; ++k) {
+      if (k % 2 == 0 && leaf.slots[k].type == Type::kBF16) FillNoise(noise, seed + run.in_leaf, k, count);
+      slots[k].Store(x.slots[k], leaf.slots[k], run.in_leaf, count, noise, k % 2 * 16);
     }
-    Vector<kParam> m = Load<kMoment>(leaf.exp_avg, at), v = Load<kMoment>(leaf.exp_avg_sq, at);
-    if (penalised) g += l2 * p;
-    m = (from_moment ? m : g) + pull * (g - m);
-    v = beta2 * v + weight2 * g * g;
-    const U32 noise = Noise(index);
-    StoreMoment<kMoment>(m, noise, leaf.exp_avg, at);
-    StoreMoment<kMoment>(v, noise >> 16, leaf.exp_avg_sq, at);
-    if (leaf.max_exp_avg_sq.data) {
-      const Vector<kParam> top = Load<kMoment>(leaf.max_exp_avg_sq, at);
-      v = v <= top ? top : v;
-      v = top == top ? v : top;  // a NaN on either side stays
-      StoreMoment<kMoment>(v, Noise(index + 0x9E3779B9u), leaf.max_exp_avg_sq, at);
+  }
+}
+
+void UpdateLoop(const Leaf& leaf, Run run, const double* coefficients, uint32_t seed) {
+  (leaf.param.type == Type::kF64 ? Update<double> : Update<float>)(leaf, run, coefficients, seed);
+}
+
+template <typename Real>
+Norm NormIn(Array grad, Run run, Real factor) {
+  Chunk<Real> chunk;
+  Vector<Real> squares = {}, poison = {};
+  for (int64_t count; run.count > 0; Advance(run, count)) {
+    const bool plain = SizeOf(grad.type) == sizeof(Real) && run.count >= kWhole;
+    count = plain ? run.count / kWhole * kWhole : std::min(run.count, kChunk);
+    const Real* values = chunk.Load(grad, run.in_grad, count);
+    const int64_t half = Padded(count) / 2;  // reading two halves side by side keeps more loads in flight
+    for (int64_t at = 0; at < half; at += kLanes<Real>) {
+      const Vector<Real> low = Load(values + at), high = Load(values + at + half);
+      poison += (low - low) + (high - high);  // NaN unless every element is finite
+      squares += (low * factor) * (low * factor) + (high * factor) * (high * factor);
     }
-    p = p * shrink - step_size * m / (Sqrt(v) * root_correction + eps);
-    Store<kParam>(p, leaf.param, at);
-    if constexpr (kMaster) Store<Type::kF32>(p, leaf.master, at);
   }
-}
-
-template <Type kGrad, Type kParam, bool kMaster>
-void AdamByMoments(const Leaf& leaf, int64_t begin, int64_t end) {
-  if (leaf.exp_avg.type == Type::kBF16) return Adam<kGrad, kParam, Type::kBF16, kMaster>(leaf, begin, end);
-  Adam<kGrad, kParam, Type::kF32, kMaster>(leaf, begin, end);
-}
-
-template <Type kHalf>
-void AdamInHalf(const Leaf& leaf, int64_t begin, int64_t end) {
-  const bool wide = leaf.grad.type == Type::kF32;
-  if (leaf.master.data) {
-    return (wide ? AdamByMoments<Type::kF32, kHalf, true> : AdamByMoments<kHalf, kHalf, true>)(leaf, begin, end);
-  }
-  (wide ? AdamByMoments<Type::kF32, kHalf, false> : AdamByMoments<kHalf, kHalf, false>)(leaf, begin, end);
-}
-
-void AdamLoop(const Leaf& leaf, int64_t begin, int64_t end) {
-  switch (leaf.param.type) {
-    case Type::kF16:
-      return AdamInHalf<Type::kF16>(leaf, begin, end);
-    case Type::kBF16:
-      return AdamInHalf<Type::kBF16>(leaf, begin, end);
-    case Type::kF32:
-      return AdamByMoments<Type::kF32, Type::kF32, false>(leaf, begin, end);
-    case Type::kF64:
-      return Adam<Type::kF64, Type::kF64, Type::kF64, false>(leaf, begin, end);
-  }
-}
-
-template <Type kGrad>
-Norm NormIn(Array grad, Real<kGrad> factor, int64_t begin, int64_t end) {
-  // Reading two halves side by side keeps more loads in flight.
-  const int64_t half = (end - begin) / 2;
-  Vector<kGrad> squares = {}, poison = {};
-  for (int64_t at = begin; at < begin + half; at += kLanes<kGrad>) {
-    const Vector<kGrad> low = Load<kGrad>(grad, at), high = Load<kGrad>(grad, at + half);
-    poison += (low - low) + (high - high);  // NaN unless every element is finite
-    squares += (low * factor) * (low * factor) + (high * factor) * (high * factor);
-  }
-  Norm norm = {0, true};
-  for (int lane = 0; lane < kLanes<kGrad>; ++lane) {
-    norm.squares += squares[lane];
-    norm.finite &= poison[lane] == 0;
-  }
+  Norm norm;
+  for (int lane = 0; lane < kLanes<Real>; ++lane) norm += {squares[lane], poison[lane] == 0};
   return norm;
 }
 
-Norm NormLoop(Array grad, double factor, int64_t begin, int64_t end) {
-  switch (grad.type) {
-    case Type::kF16:
-      return NormIn<Type::kF16>(grad, factor, begin, end);
-    case Type::kBF16:
-      return NormIn<Type::kBF16>(grad, factor, begin, end);
-    case Type::kF32:
-      return NormIn<Type::kF32>(grad, factor, begin, end);
-    default:
-      return NormIn<Type::kF64>(grad, factor, begin, end);
-  }
+Norm NormLoop(Array grad, Run run, double factor) {
+  return grad.type == Type::kF64 ? NormIn<double>(grad, run, factor) : NormIn<float>(grad, run, factor);
 }

@@ -1,19 +1,10 @@
-// Loading and storing vectors of each element type. Included once for each instruction set, after its
+// Loading, storing and converting vectors. Included once for each instruction set, after its
 // vector types, Widen and Narrow.
 
-constexpr int kBytes = sizeof(F32);
-
-template <Type kType>
-using Real = std::conditional_t<kType == Type::kF64, double, float>;
-template <Type kType>
-using Vector = std::conditional_t<kType == Type::kF64, F64, F32>;
-template <Type kType>
-constexpr int kLanes = kBytes / sizeof(Real<kType>);
-
-template <Type kType>
-FO_INLINE char* Address(const Array& array, int64_t at) {
-  return static_cast<char*>(array.data) + at * SizeOf(kType);
-}
+template <typename Real>
+using Vector = std::conditional_t<std::is_same_v<Real, double>, F64, F32>;
+template <typename Real>
+constexpr int kLanes = sizeof(F32) / sizeof(Real);
 
 template <typename Value>
 FO_INLINE Value Read(const void* address) {
@@ -50,27 +41,14 @@ FO_INLINE U32 ToBrain(F32 value, U32 carry) {
   return ((U32)value + (carry & (U32)(value == value))) >> 16;
 }
 
-template <Type kType>
-FO_INLINE Vector<kType> Load(const Array& array, int64_t at) {
-  const char* address = Address<kType>(array, at);
+FO_INLINE void PrefetchPast(const void* address) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + kPrefetchBytes));
-  if constexpr (SizeOf(kType) > 2) {
-    return Read<Vector<kType>>(address);
-  } else {
-    U32 bits = Widen(Read<U16>(address));
-    return kType == Type::kBF16 ? (F32)(bits << 16) : FromHalf(bits);
-  }
 }
 
-// Rounds to the nearest, and ties to even.
-template <Type kType>
-FO_INLINE void Store(Vector<kType> value, const Array& array, int64_t at) {
-  if constexpr (SizeOf(kType) > 2) {
-    Write(Address<kType>(array, at), value);
-  } else {
-    U32 bits = kType == Type::kBF16 ? ToBrain(value, 0x7FFFu + ((U32)value >> 16 & 1u)) : ToHalf(value);
-    Write(Address<kType>(array, at), Narrow(bits));
-  }
+template <typename Real>
+FO_INLINE Vector<Real> Load(const Real* address) {
+  PrefetchPast(address);
+  return Read<Vector<Real>>(address);
 }
 
 FO_INLINE U32 Indices(uint32_t first) {
@@ -78,19 +56,9 @@ FO_INLINE U32 Indices(uint32_t first) {
   return Read<U32>(kOffsets) + first;
 }
 
-// The hash of rounding.py.
+// The hash of stochastic_rounding.py.
 FO_INLINE U32 Noise(U32 bits) {
   bits = (bits ^ bits >> 16) * 0x85EBCA6Bu;
   bits = (bits ^ bits >> 13) * 0xC2B2AE35u;
   return bits ^ bits >> 16;
-}
-
-// Rounds bfloat16 stochastically, by the low half of `noise`.
-template <Type kType>
-FO_INLINE void StoreMoment(Vector<kType> value, U32 noise, const Array& array, int64_t at) {
-  if constexpr (kType == Type::kBF16) {
-    Write(Address<kType>(array, at), Narrow(ToBrain(value, noise & 0xFFFFu)));
-  } else {
-    Store<kType>(value, array, at);
-  }
 }

@@ -1,0 +1,123 @@
+"""What the engine hands to a back end, and what a back end must offer.
+
+The step's *vectors* hold one *entry* for each parameter: one for a leaf, or one for each slice of a stack.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+
+from functional_optim.base.stacks import Stack
+
+Slots: TypeAlias = dict[str, jax.Array]
+Updated: TypeAlias = tuple[jax.Array, Slots]
+
+
+class Vectors(NamedTuple):
+    """The small inputs of an update. Each array is a scalar that all leaves share, or has the entries.
+
+    Attributes:
+        values: The options and coefficients that are arrays. `Update.named` gives them their names.
+        go: Whether to update.
+        scale: The factor that unscales and clips the gradients.
+        seeds: The seeds for stochastic rounding.
+    """
+
+    values: list[jax.Array]
+    go: jax.Array
+    scale: jax.Array | None
+    seeds: jax.Array | None
+
+
+class Leaf(NamedTuple):
+    """One leaf's arrays.
+
+    With `indices`, `grad` holds only those rows of axis 0, and no other row changes. They are distinct, and
+    one that is out of range is unused.
+    """
+
+    param: jax.Array
+    grad: jax.Array
+    slots: Slots
+    indices: jax.Array | None = None
+
+
+class Place(NamedTuple):
+    """What is known of a leaf while tracing.
+
+    Attributes:
+        entry: Its first entry in the vectors.
+        stack: Its slices.
+        skipped: When `go` is false: never, only in a step that is not finite, or whenever it is absent.
+    """
+
+    entry: int
+    stack: Stack
+    skipped: Literal["never", "rarely", "often"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Update:
+    """One rule's work on some leaves.
+
+    Attributes:
+        apply: Takes a leaf's own entries, its parameter, gradient and slots, and its stack. Returns the new
+            parameter and slots, whatever `go` says.
+        named: Takes `Vectors.values`, and returns all the options and coefficients by name.
+        kernel: The native kernel that does what `apply` does, if there is one and it may be used.
+        places: One for each leaf.
+        as_updates: Whether to return, in place of a new parameter, what `optax.apply_updates` would add.
+    """
+
+    apply: Callable[[Vectors, jax.Array, jax.Array, Slots, Stack], Updated]
+    named: Callable[[Sequence[jax.Array]], Mapping[str, Any]]
+    kernel: str | None
+    places: Sequence[Place]
+    as_updates: bool
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Norm:
+    """The one read of the gradients that comes before a clipped or checked step.
+
+    Attributes:
+        places: One for each gradient.
+        dtype: The dtype of the sum.
+        squares: Whether the sum of squares is wanted.
+        finite: Whether the check for NaN and infinity is wanted.
+    """
+
+    places: Sequence[Place]
+    dtype: np.dtype
+    squares: bool
+    finite: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend(abc.ABC):
+    """A way to do a step's work on large arrays.
+
+    Attributes:
+        sharded: Whether the program runs on several devices.
+    """
+
+    sharded: bool = False
+
+    @abc.abstractmethod
+    def update(
+        self, task: Update, vectors: Vectors, leaves: Sequence[Leaf], origins: Callable[[], Sequence[Leaf]]
+    ) -> list[Updated]:
+        """Returns each leaf's new parameter and slots. Where `go` is false, they keep every bit.
+
+        `origins()` tells where in the program each of the leaves' arrays is computed.
+        """
+
+    @abc.abstractmethod
+    def norm(
+        self, task: Norm, grads: Sequence[jax.Array], present: jax.Array, factor: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array]:
+        """Returns the present gradients' sum of squares after `factor`, and whether they are all finite."""

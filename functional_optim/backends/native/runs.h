@@ -1,0 +1,68 @@
+// Cuts a gradient into runs, and finds each run's place in the leaf and in the step's vectors.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "leaf.h"
+
+namespace functional_optim {
+
+// One leaf's part of the attribute `layouts`, which `_layout` in native_kernel.py writes.
+struct Layout {
+  int64_t first_entry;
+  int64_t slices;    // 1 unless the leaf is stacked
+  int64_t stride;    // the consecutive elements that belong to one slice
+  int64_t row_size;  // 0 unless the gradient lists rows
+};
+
+constexpr size_t kLayoutSize = sizeof(Layout) / sizeof(int64_t);
+
+class Runs {
+ public:
+  Runs() = default;
+  Runs(const int64_t* layout, const int32_t* rows, int64_t leaf_size)
+      : layout_{layout[0], layout[1], layout[2], layout[3]}, rows_(rows), leaf_size_(leaf_size) {}
+
+  bool AnyPresent(const bool* present) const {
+    const bool* first = present + layout_.first_entry;
+    return std::any_of(first, first + layout_.slices, [](bool flag) { return flag; });
+  }
+
+  // Calls visit(run) for the present runs among the gradient's elements [at, end).
+  template <typename Visit>
+  void ForEach(int64_t at, int64_t end, const bool* present, const Visit& visit) const {
+    for (Run run; at < end; at += run.count) {
+      run = {at, at, end - at, 0};
+      if (rows_) {
+        const int64_t within = at % layout_.row_size;
+        run.in_leaf = rows_[at / layout_.row_size] * layout_.row_size + within;
+        run.count = std::min(run.count, layout_.row_size - within);
+        if (run.in_leaf < 0 || run.in_leaf >= leaf_size_) continue;  // an unused index
+      }
+      run.entry = layout_.first_entry + run.in_leaf / layout_.stride % layout_.slices;
+      run.count = std::min(run.count, layout_.stride - run.in_leaf % layout_.stride);
+      if (present[run.entry]) visit(run);
+    }
+  }
+
+  // Listed rows lie far apart, so the processor cannot foresee them. This fetches one that is soon to come.
+  void Prefetch(const Leaf& leaf, const Run& run, int64_t end) const {
+    const int64_t ahead = run.in_grad + kRowsAhead * layout_.row_size;
+    if (!rows_ || ahead >= end) return;
+    const int64_t start = rows_[ahead / layout_.row_size] * layout_.row_size;
+    if (start < 0 || start >= leaf_size_) return;
+    for (const Array& array : {leaf.param, leaf.master, leaf.slots[0], leaf.slots[1], leaf.slots[2]}) {
+      const int64_t bytes = array.data ? std::min(layout_.row_size * SizeOf(array.type), kRowBytes) : 0;
+      for (int64_t byte = 0; byte < bytes; byte += 64) __builtin_prefetch(array.At(start) + byte);
+    }
+  }
+
+ private:
+  static constexpr int64_t kRowsAhead = 4, kRowBytes = 512;
+  Layout layout_{};
+  const int32_t* rows_ = nullptr;
+  int64_t leaf_size_ = 0;
+};
+
+}  // namespace functional_optim

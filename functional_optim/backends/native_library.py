@@ -1,0 +1,50 @@
+"""Loading the C++ kernel."""
+
+import ctypes
+import functools
+import importlib.util
+import logging
+from typing import NamedTuple
+
+import jax
+
+KERNELS = {
+    "adam": ("l2", "shrink", "weight1", "beta2", "weight2", "step_size", "root_correction", "eps"),
+    "sgd": ("weight_decay", "lr", "momentum", "intake", "nesterov"),
+    "adagrad": ("weight_decay", "step_size", "eps"),
+}
+"""The rules in native/rules.inc, in the order of `Rule` in native/leaf.h, and the coefficients of each."""
+
+
+class KernelStatus(NamedTuple):
+    """Whether the CPU kernel can be used; `detail` is its instruction set, or else the reason."""
+
+    available: bool
+    detail: str
+
+
+@functools.cache
+def kernel_status() -> KernelStatus:
+    """Says whether the C++ kernel was built and loads. Without it, steps on the CPU use XLA."""
+    spec = importlib.util.find_spec("functional_optim.backends._native")
+    if spec is None or spec.origin is None:
+        return KernelStatus(
+            False, "the kernel was not built; install the package with a C++17 compiler at hand"
+        )
+    try:
+        jax.local_devices(backend="cpu")  # with the backend up, a refused registration raises here
+        library = ctypes.CDLL(spec.origin)
+        # One handler serves all rules. A name for each tells them apart in a profile.
+        handlers = {
+            **dict.fromkeys(KERNELS, library.functional_optim_step),
+            "norms": library.functional_optim_norms,
+        }
+        for name, handler in handlers.items():
+            jax.ffi.register_ffi_target(
+                f"functional_optim_{name}", jax.ffi.pycapsule(handler), platform="cpu"
+            )
+    except (OSError, RuntimeError, AttributeError) as error:
+        logging.getLogger(__name__).info("The CPU kernel is not available: %s", error)
+        return KernelStatus(False, f"the kernel could not be loaded: {error}")
+    library.functional_optim_instruction_set.restype = ctypes.c_char_p
+    return KernelStatus(True, library.functional_optim_instruction_set().decode())

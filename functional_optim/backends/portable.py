@@ -1,0 +1,137 @@
+"""The back end that works on every device and under every transformation. The others refine it."""
+
+import collections
+import functools
+import operator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from functional_optim.backends.interface import Backend, Leaf, Norm, Place, Update, Updated, Vectors
+from functional_optim.backends.rows import as_dense, update_rows
+from functional_optim.base.dtypes import no_update, widened
+from functional_optim.base.sharding import partitioned_by_compiler, resharded_like
+from functional_optim.base.stacks import Stack
+from functional_optim.gradients.clipping import squared_magnitude
+
+
+def entries_of(vectors: Any, entry: int | jax.Array, stack: Stack) -> Any:
+    """One leaf's entries of a tree of vectors, in the shape of its stack."""
+
+    def read(vector: jax.Array) -> jax.Array:
+        if not vector.ndim:
+            return vector
+        own = jax.lax.dynamic_slice_in_dim(vector, entry, stack.size, allow_negative_indices=False)
+        return own.reshape(stack.shape + vector.shape[1:])
+
+    return jax.tree.map(read, vectors)
+
+
+def batches(kinds: Iterable[Hashable], size: Callable[[Any], int]) -> Iterator[list[int]]:
+    """Splits the positions in `kinds` into lists that are each of one kind, and at most `size(kind)` long."""
+    alike = collections.defaultdict(list)
+    for i, kind in enumerate(kinds):
+        alike[kind].append(i)
+    for kind, same in alike.items():
+        yield from (same[at : at + size(kind)] for at in range(0, len(same), size(kind)))
+
+
+class Portable(Backend):
+    """Plain XLA. It computes every update, and selects the old values where `go` is false."""
+
+    leaves_per_reduction: ClassVar[int] = 1
+
+    def update(
+        self, task: Update, vectors: Vectors, leaves: Sequence[Leaf], origins: Callable[[], Sequence[Leaf]]
+    ) -> list[Updated]:
+        # Jitted, and given the entry as an argument, so that leaves of one shape are traced once.
+        one_leaf = jax.jit(functools.partial(self._update_leaf, task), static_argnums=0)
+        results = {
+            i: one_leaf(task.places[i]._replace(entry=0), visible, entry, leaf)
+            for i, leaf, visible, entry in self.visit(task.places, vectors, leaves)
+        }
+        return [results[i] for i in range(len(leaves))]
+
+    def visit(
+        self, places: Sequence[Place], vectors: Vectors, leaves: Sequence[Leaf]
+    ) -> Iterator[tuple[int, Leaf, Vectors, int | jax.Array]]:
+        """Yields each leaf's position, its arrays, the vectors that it reads, and its entry in those."""
+        for i, (place, leaf) in enumerate(zip(places, leaves, strict=True)):
+            # With the entry hidden from the compiler, all leaves of one shape share one compiled loop.
+            yield i, leaf, vectors, jax.lax.optimization_barrier(jnp.uint32(place.entry))
+
+    def guarded(
+        self, place: Place, go: jax.Array, take: Callable[[Leaf], Updated], leaf: Leaf, old: Updated
+    ) -> Updated:
+        """Returns `take(leaf)` for the slices at which `go` is true, and `old` for the others."""
+
+        def select(new: jax.Array, old: jax.Array) -> jax.Array:
+            stack = place.stack.within(new.ndim, leaf.param.ndim)
+            return jnp.where(stack.against(go, new.ndim), new, old)
+
+        # Zeroing the gradient keeps an absent NaN out of derivatives too.
+        return jax.tree.map(
+            select, take(leaf._replace(grad=select(leaf.grad, jnp.zeros_like(leaf.grad)))), old
+        )
+
+    def _update_leaf(self, task: Update, place: Place, vectors: Vectors, entry: Any, leaf: Leaf) -> Updated:
+        def run(vectors: Vectors, entry: Any, leaf: Leaf) -> Updated:
+            own = entries_of(vectors, entry, place.stack)
+            if leaf.indices is not None:
+                # A stack may be sharded over its slices, and a gather from it would need a collective.
+                if not (self.sharded and place.stack.axes):
+                    return update_rows(task, place.stack, own, leaf)
+                leaf = Leaf(leaf.param, as_dense(leaf.indices, leaf.grad, leaf.param), leaf.slots)
+
+            def take(leaf: Leaf) -> Updated:
+                new, slots = task.apply(own, leaf.param, leaf.grad, leaf.slots, place.stack)
+                return (new - leaf.param if task.as_updates else new), slots
+
+            if place.skipped == "never":
+                return take(leaf)
+            old = no_update(leaf.param) if task.as_updates else leaf.param
+            return self.guarded(place, own.go, take, leaf, (old, leaf.slots))
+
+        # Where the state is sharded more finely than the parameter, each device updates its part of both.
+        model = next((slot for slot in leaf.slots.values() if slot.shape == leaf.param.shape), leaf.param)
+        leaf = leaf._replace(param=resharded_like(leaf.param, model))
+        if leaf.indices is None:
+            leaf = leaf._replace(grad=resharded_like(leaf.grad, model))
+        return partitioned_by_compiler(run, (vectors, entry, leaf), like=(leaf.param, leaf.slots))
+
+    def norm(
+        self, task: Norm, grads: Sequence[jax.Array], present: jax.Array, factor: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array]:
+        kinds = [
+            (grad.shape, grad.dtype, place.stack) for grad, place in zip(grads, task.places, strict=True)
+        ]
+        parts = [
+            _reduce(
+                task.places[batch[0]].stack,
+                [grads[i] for i in batch],
+                [task.places[i].entry for i in batch],
+                present,
+                factor,
+            )
+            for batch in batches(kinds, lambda _: self.leaves_per_reduction)
+        ]
+        squares, finite = jnp.zeros((), task.dtype), jnp.ones((), bool)
+        if task.squares:
+            squares = jnp.sum(jnp.stack([part.astype(task.dtype) for part, _ in parts]))
+        if task.finite:
+            finite = jnp.all(jnp.stack([part for _, part in parts]))
+        return squares, finite
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _reduce(
+    stack: Stack, grads: list[jax.Array], entries: list[int], present: jax.Array, factor: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    flags = [stack.against(entries_of(present, entry, stack), grads[0].ndim) for entry in entries]
+    values = [widened(jnp.where(flag, grad, 0)) for grad, flag in zip(grads, flags, strict=True)]
+    scaled = (value if factor is None else value * factor.astype(value.dtype) for value in values)
+    # Finiteness is not read from the norm, which a finite gradient can overflow.
+    finite = functools.reduce(operator.and_, map(jnp.isfinite, values))
+    return jnp.sum(functools.reduce(operator.add, map(squared_magnitude, scaled))), jnp.all(finite)

@@ -1,0 +1,48 @@
+"""Updating only the listed rows of a leaf, in XLA."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from functional_optim.backends.interface import Leaf, Update, Updated, Vectors
+from functional_optim.base.dtypes import no_update
+from functional_optim.base.stacks import Stack
+
+
+def as_dense(indices: jax.Array, values: jax.Array, param: jax.Array) -> jax.Array:
+    """The gradient of all of `param`, with zeros in the rows that are not listed."""
+    return _written(jnp.zeros_like(param, values.dtype), indices, values)
+
+
+def _written(array: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array:
+    return array.at[indices].set(rows, mode="drop", wrap_negative_indices=False)
+
+
+def update_rows(task: Update, stack: Stack, own: Vectors, leaf: Leaf) -> Updated:
+    """Gathers the rows, applies the rule, and scatters the results. A stack's first axis is axis 0."""
+    indices, length = leaf.indices, len(leaf.param)
+    assert indices is not None
+
+    def gather(array: jax.Array) -> jax.Array:
+        return array.at[indices].get(mode="clip", wrap_negative_indices=False) if array.ndim else array
+
+    param, slots = jax.tree.map(gather, (leaf.param, leaf.slots))
+    if stack.axes:
+        own, stack = jax.tree.map(gather, own), stack._replace(shape=(len(indices), *stack.shape[1:]))
+    go = own.go.any(tuple(range(1, own.go.ndim))) & (indices >= 0) & (indices < length)
+    per_row = Stack((0,), indices.shape)
+    if own.seeds is not None:  # each element gets the random bits that it has in the whole leaf
+        shift = (indices - jnp.arange(len(indices), dtype=indices.dtype)).astype(jnp.uint32)
+        shift *= np.uint32(math.prod(param.shape[1:]) % 2**32)
+        own = own._replace(seeds=own.seeds + per_row.against(shift, len(stack.axes) or param.ndim))
+    grad = jnp.where(per_row.against(go, param.ndim), leaf.grad, 0)  # keeps a NaN out of derivatives
+    new, slots = task.apply(own, param, grad, slots, stack)
+    old = leaf.param
+    if task.as_updates:
+        new, old = new - param, no_update(old)
+    # XLA scatters in place only if every read of the old rows provably comes first.
+    rows, whole = jax.lax.optimization_barrier(((new, slots), (old, leaf.slots)))
+    targets = jnp.where(go, indices, length)
+    return jax.tree.map(lambda array, part: _written(array, targets, part), whole, rows)

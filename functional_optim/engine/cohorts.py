@@ -1,0 +1,125 @@
+"""Cohorts: the leaves whose coefficients are computed together.
+
+A cohort is usually a group. Groups that differ only in the size of their rate or their decay form one, whose
+options are vectors with a value for each entry. So a rate for each layer costs about as much as one for all.
+"""
+
+import collections
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from functional_optim.base.dtypes import widest_float
+from functional_optim.engine.groups import Member
+from functional_optim.engine.options import Options, fingerprint
+from functional_optim.engine.resolution import Resolved
+from functional_optim.engine.rule import Rule, is_built_in
+
+
+class Cohort(NamedTuple):
+    """Leaves with one rule and one storage.
+
+    Attributes:
+        member: The first of their groups.
+        leaves: Their indices, rising.
+        entries: Their entries in the state's vectors.
+        options: The options for the next step. One that is a vector has a value for each of `entries`.
+    """
+
+    member: Member
+    leaves: list[int]
+    entries: np.ndarray
+    options: Options
+
+    @property
+    def rule(self) -> Rule:
+        """The leaves' rule."""
+        return self.member.rule
+
+    def of(self, vector: jax.Array) -> jax.Array:
+        """This cohort's entries of one of the state's vectors."""
+        count = len(self.entries)
+        if count and self.entries[-1] - self.entries[0] == count - 1:
+            return vector[self.entries[0] : self.entries[0] + count]
+        return vector[self.entries]
+
+
+def find_cohorts(
+    resolved: Resolved, groups: Sequence[Options], count: Any, scheduler_state: Any
+) -> list[Cohort]:
+    """Sorts the leaves that are not frozen into cohorts. `groups` is `Config.unscheduled(count)`."""
+    members, scheduler = resolved.config.members, resolved.config.scheduler
+    kinds = {owner: _kind(owner, members[owner]) for owner in set(resolved.owners) if owner is not None}
+    alike: dict[Hashable, dict[int, int]] = collections.defaultdict(dict)
+    for leaf, owner in enumerate(resolved.owners):
+        if owner is not None:
+            alike[kinds[owner]][leaf] = owner
+    merge_first = scheduler is not None and scheduler.treats_groups_alike
+    if not merge_first:
+        scheduled = resolved.config.scheduled(groups, sorted(kinds), count, scheduler_state)
+        options = [_merged(resolved, owners, scheduled) for owners in alike.values()]
+    else:  # the scheduler acts once on each cohort's vector of rates
+        merged = {min(owners.values()): _merged(resolved, owners, groups) for owners in alike.values()}
+        stand_ins = [merged.get(index, options) for index, options in enumerate(groups)]
+        scheduled = resolved.config.scheduled(stand_ins, list(merged), count, scheduler_state)
+        options = [scheduled[first] for first in merged]
+    return [
+        Cohort(members[min(owners.values())], list(owners), resolved.entries(list(owners)), values)
+        for owners, values in zip(alike.values(), options, strict=True)
+    ]
+
+
+def _kind(index: int, member: Member) -> Hashable:
+    if not is_built_in(member.rule):  # its code may count on Python numbers
+        return index
+    options = dict(member.options)
+    for name in options.keys() & {"lr", "weight_decay"}:
+        # A plain zero leaves its term out of the program.
+        options[name] = isinstance(options[name], float) and options[name] == 0
+    return fingerprint((member.rule, options))
+
+
+def _merged(resolved: Resolved, owners: dict[int, int], groups: Any) -> Options:
+    """The options of the leaves in `owners`, which maps each to its group, as one set."""
+
+    def merge(name: str, values: dict[int, Any]) -> Any:
+        first = next(iter(values.values()))
+        if isinstance(first, tuple):
+            return tuple(
+                merge(f"{name}[{i}]", {k: v[i] for k, v in values.items()}) for i in range(len(first))
+            )
+        traced = any(isinstance(value, jax.Array) for value in values.values())
+        if not any(map(np.ndim, values.values())):
+            if all(value is first or (not traced and value == first) for value in values.values()):
+                return first
+            position = {owner: i for i, owner in enumerate(values)}
+            which = np.repeat(
+                [position[o] for o in owners.values()], [resolved.stacks[i].size for i in owners]
+            )
+            return jnp.asarray(list(values.values()), widest_float())[which]
+        parts = [_for_each_slice(resolved, leaf, name, values[owner]) for leaf, owner in owners.items()]
+        return jnp.concatenate(parts)
+
+    used = sorted(set(owners.values()))
+    return {name: merge(name, {owner: groups[owner][name] for owner in used}) for name in groups[used[0]]}
+
+
+def _for_each_slice(resolved: Resolved, leaf: int, name: str, value: Any) -> jax.Array:
+    stack, shape = resolved.stacks[leaf], np.shape(value)
+    if len(shape) > len(stack.shape) or any(
+        n not in (1, size) for n, size in zip(shape, stack.shape, strict=False)
+    ):
+        expected = (
+            f", or a prefix of {stack.shape}"
+            if stack.axes
+            else ". Give the stacked leaves a group of their own"
+        )
+        raise ValueError(
+            f"{name} has shape {shape}, but the parameter {resolved.params.paths[leaf]!r} is {stack}; "
+            f"expected a scalar{expected}."
+        )
+    value = jnp.asarray(value, widest_float()).reshape(shape + (1,) * (len(stack.shape) - len(shape)))
+    return jnp.broadcast_to(value, stack.shape).ravel()

@@ -1,0 +1,107 @@
+"""Turning each leaf's gradient into what a back end takes: an array, any rows, and its flags."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from functional_optim.backends.rows import as_dense
+from functional_optim.base.paths import PyTree
+from functional_optim.engine.cohorts import Cohort
+from functional_optim.engine.resolution import Resolved
+from functional_optim.gradients.alignment import align
+from functional_optim.gradients.leaves import Gradient, Maybe, flag_of, is_sparse, present_rows, value_of
+from functional_optim.gradients.rows import coalesced, listed
+from functional_optim.gradients.slices import check_declared, slice_flags
+
+
+class Intake(NamedTuple):
+    """A gradient that is not `None`.
+
+    Attributes:
+        value: The array, or the values of distinct rows, with zeros for those that are unused.
+        indices: Those rows.
+        present: `True`, a scalar boolean, or a boolean for each of the leaf's entries.
+    """
+
+    value: jax.Array
+    indices: jax.Array | None
+    present: jax.Array | Literal[True]
+
+
+def take_in(resolved: Resolved, cohorts: Sequence[Cohort], grads: PyTree) -> dict[int, Intake]:
+    """Returns the checked gradients under their leaves' indices, in order. A frozen leaf's is ignored."""
+    frozen = {
+        path for path, owner in zip(resolved.params.paths, resolved.owners, strict=True) if owner is None
+    }
+    aligned = align(grads, resolved.params, parts=True, ignore=frozen)
+    cohort_of = {leaf: cohort for cohort in cohorts for leaf in cohort.leaves}
+    return {
+        leaf: (_sparse if is_sparse(grad) else _dense)(resolved, leaf, cohort_of[leaf], grad)
+        for leaf, grad in enumerate(aligned)
+        if grad is not None
+    }
+
+
+def _dense(resolved: Resolved, leaf: int, cohort: Cohort, grad: Gradient) -> Intake:
+    path, axes, value = resolved.params.paths[leaf], resolved.stacks[leaf].axes, value_of(grad)
+    if not cohort.rule.takes_dense:
+        raise TypeError(
+            f"The gradient at {path!r} is an array; {type(cohort.rule).__name__} expects fo.Rows. Pass "
+            f"sparse={path!r} to fo.grad, or give that parameter another rule with fo.Group. A table that "
+            "the loss also uses whole, as a tied output layer does, always gets an array."
+        )
+    if not isinstance(grad, Maybe):
+        return Intake(value, None, True)
+    check_declared(grad.present, axes, path)
+    return Intake(
+        value, None, slice_flags(grad.present, value.shape, axes, path).ravel() if axes else grad.present
+    )
+
+
+def _sparse(resolved: Resolved, leaf: int, cohort: Cohort, grad: Gradient) -> Intake:
+    path, param, stack = resolved.params.paths[leaf], resolved.params.leaves[leaf], resolved.stacks[leaf]
+    rows = coalesced(present_rows(grad))
+    if stack.axes:
+        if stack.axes[0] != 0:
+            raise ValueError(
+                f"The gradient at {path!r} is Rows, which list indices of axis 0, but that parameter is "
+                f"{stack}; expected axis 0 among them, or an array with a flag for each slice."
+            )
+        present, lazy = slice_flags(listed(rows), param.shape, stack.axes, path).ravel(), True
+    else:
+        try:
+            present, lazy = flag_of(grad), cohort.rule.sparse(cohort.member.options) == "rows"
+        except ValueError as error:
+            name = type(cohort.rule).__name__
+            raise TypeError(
+                f"The gradient at {path!r} is Rows, which this {name} does not take. {error}"
+            ) from None
+    if lazy and param.size:
+        return Intake(rows.values, rows.indices, present)
+    return Intake(as_dense(rows.indices, rows.values, param), None, present)
+
+
+def packed_flags(resolved: Resolved, intakes: dict[int, Intake]) -> jax.Array:
+    """Whether each entry of the state's vectors has a gradient."""
+    flags = np.zeros(resolved.starts[-1], bool)
+    flags[resolved.entries(list(intakes))] = True
+    traced = {leaf: intake.present for leaf, intake in intakes.items() if intake.present is not True}
+    if not traced:
+        return jnp.asarray(flags)
+    scalars = [leaf for leaf, flag in traced.items() if not flag.ndim]
+    vectors = [leaf for leaf, flag in traced.items() if flag.ndim]
+    parts = [jnp.stack([traced[leaf] for leaf in scalars])] if scalars else []
+    found = jnp.concatenate(parts + [traced[leaf] for leaf in vectors])
+    return placed(jnp.asarray(flags), resolved.entries(scalars + vectors), found)
+
+
+def placed(vector: jax.Array, entries: np.ndarray, values: jax.Array) -> jax.Array:
+    """`vector` with `values` at `entries`. Unlike a scatter, this fuses with the code that reads it."""
+    if np.array_equal(entries, np.arange(len(vector))):
+        return values
+    source = np.full(len(vector), -1)
+    source[entries] = np.arange(len(entries))
+    return jnp.where(source >= 0, values[source], vector) if len(entries) else vector

@@ -1,0 +1,77 @@
+"""What optax's callers leave out or add: `update` without parameters, a whole model, and its placeholder."""
+
+import contextlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from functional_optim.base.dtypes import is_inexact
+from functional_optim.base.paths import PyTree, flatten
+from functional_optim.engine.config import Config
+from functional_optim.engine.state import State, layout_key
+from functional_optim.engine.storage import MASTER
+from functional_optim.gradients.leaves import array_of, is_gradient, is_sparse, value_of
+
+
+def trained_part(model: PyTree, state: State) -> PyTree:
+    """Filters a whole Equinox model, which optax's callers may pass, down to what `state` was made for."""
+    if not isinstance(state, State) or jnp.shape(state.steps) == (len(jax.tree.leaves(model)),):
+        return model
+    filtered = jax.tree.map(lambda leaf: leaf if hasattr(leaf, "dtype") and is_inexact(leaf) else None, model)
+    return filtered if layout_key(flatten(filtered).paths) in state.layout else model
+
+
+def stand_in_params(config: Config, grads: PyTree, state: State) -> PyTree:
+    """Zeros in the place of the parameters, for rules whose updates do not depend on them."""
+    missing = "params is None; expected the parameters, since {}. Call update(grads, state, params)."
+    for member in config.members:
+        if member.rule.needs_params(member.options):
+            raise ValueError(missing.format(f"this {type(member.rule).__name__}'s update depends on them"))
+    if MASTER in state.slots:
+        raise ValueError(missing.format("they have master copies"))
+    flat = flatten(grads, is_gradient)
+    slots = {path: slot for tree in state.slots.values() for path, slot in flatten(tree).by_path().items()}
+
+    def zeros(path: str, grad: Any, otherwise: Any) -> Any:
+        if grad is None:  # only a slot tells its shape, and without slots a scalar will do
+            if path not in slots:
+                return otherwise
+            return jnp.zeros_like(slots[path], "float32" if slots[path].dtype == "bfloat16" else None)
+        if not is_sparse(grad):
+            return jnp.zeros_like(value_of(grad))
+        rows = value_of(grad)
+        length = len(slots[path]) if path in slots else rows.length
+        if length is None:
+            raise ValueError(missing.format(f"the Rows at {path!r} have no length"))
+        return jnp.zeros((length, *rows.values.shape[jnp.ndim(rows.indices) :]), array_of(grad).dtype)
+
+    # A None is an absent gradient, or stands where the parameters have no leaf either.
+    for otherwise in (None, 0.0):
+        params = flat.rebuild(zeros(path, grad, otherwise) for path, grad in flat.by_path().items())
+        if layout_key(flatten(params).paths) in state.layout:
+            return params
+    raise ValueError(missing.format("the gradients do not have a place for each of them"))
+
+
+def is_placeholder(params: PyTree) -> bool:
+    """Whether `params` is the leafless tree on which `optax.tree_map_params` calls `init`."""
+    return type(params).__name__ == "_ParamsPlaceholder"
+
+
+def placeholder_state(config: Config, placeholder: Any) -> State:
+    """A prefix of every state, with `placeholder` where that has a tree like the parameters."""
+    count = jnp.zeros((), jnp.int32)
+    groups = config.unscheduled(count)
+    names, scalars = set(), {}
+    for member, options in zip(config.members, groups, strict=True):
+        options = jax.tree.map(lambda x: x.ravel()[0] if jnp.ndim(x) else x, dict(options))
+        scalars.update(dict.fromkeys(member.rule.init_scalars(options), count))
+        for shape in ((1,), (1, 1)):
+            with contextlib.suppress(ValueError):  # the rule trains no such leaf
+                slots = member.rule.init(jnp.zeros(shape, jnp.float32), options)
+                names.add(frozenset(config.storage.create(jnp.zeros(shape, jnp.bfloat16), slots)))
+    # Where the slots' names depend on the leaves, all slots are mapped as one tree.
+    trees = dict.fromkeys(names.pop(), placeholder) if len(names) == 1 else placeholder
+    scheduler = {} if config.scheduler is None else config.scheduler.init(groups)
+    return State(count, count, trees, scalars, count, scheduler, layout=count)  # type: ignore[arg-type]
