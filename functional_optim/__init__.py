@@ -1,11 +1,13 @@
 """PyTorch's optimizers and gradient life cycle for JAX."""
 
 from functional_optim import distributed, schedulers
+from functional_optim import exporting as _exporting  # noqa: F401  # registers our containers
 from functional_optim.backends.native_library import kernel_status
 from functional_optim.engine.groups import Group
 from functional_optim.engine.optimizer import Optimizer
 from functional_optim.engine.rule import Rule
 from functional_optim.engine.state import State
+from functional_optim.engine.step import Metrics
 from functional_optim.gradients.carry import absent_like
 from functional_optim.gradients.clipping import clip_grad_norm, clip_grad_value, grad_norm
 from functional_optim.gradients.differentiation import forward, grad, value_and_grad
@@ -29,6 +31,7 @@ __all__ = [
     "Group",
     "Maybe",
     "MemoryReport",
+    "Metrics",
     "Optimizer",
     "Rows",
     "Rule",
