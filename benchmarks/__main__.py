@@ -1,10 +1,11 @@
-"""Times AdamW against optax, PyTorch and the memory's bandwidth, on whatever device JAX finds."""
+"""Times training steps against optax, PyTorch and the memory's bandwidth, on whatever device JAX finds."""
 
 import argparse
 import gc
 import math
 import os
 from collections.abc import Callable
+from typing import Any
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the GPU
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # silences the profiler that counts torch's bytes
@@ -15,7 +16,7 @@ import optax
 import torch
 
 import functional_optim as fo
-from benchmarks import compiling, training
+from benchmarks import compiling, routed, training
 from benchmarks.contenders import (
     DECAY,
     LR,
@@ -43,6 +44,20 @@ def _adamw(title: str, shapes: Shapes, rounds: int, steps: int = 1) -> None:
         "streaming pass": streaming(shapes, steps=steps),
     }
     report(f"AdamW, {title}", contenders, rounds, 28 * _size(shapes))
+
+
+def _other_rule(title: str, rule: str, rounds: int, **options: Any) -> None:
+    shapes = gpt2_small()
+    contenders = {
+        f"fo.{rule.lower()}": ours(shapes, rule, **options),
+        "torch fused": pytorch(shapes, rule, fused=True, **options),
+    }
+    report(f"{title}, GPT-2 small", contenders, rounds, 20 * _size(shapes))
+
+
+def _experts(batch: int, rounds: int, *, stacked: bool) -> None:
+    title = f"4 layers of 32 experts {'in a stack' if stacked else 'in a switch'}, batch {batch}"
+    report(f"A whole training step, {title}", routed.experts(32, batch, stacked=stacked), 4 * rounds)
 
 
 def _clipped(rounds: int) -> None:
@@ -112,9 +127,17 @@ def _whole_step(title: str, model: training.Model, rounds: int) -> None:
 
 
 CASES: dict[str, Callable[[int], None]] = {
+    "switch": lambda rounds: _experts(256, rounds, stacked=False),
+    "switch32": lambda rounds: _experts(32, rounds, stacked=False),
+    "stack": lambda rounds: _experts(32, rounds, stacked=True),
+    "table": lambda rounds: report(
+        "A whole training step, 4096 rows of 1,000,000", routed.table(), 4 * rounds
+    ),
     "gpt2": lambda rounds: _adamw("GPT-2 small", gpt2_small(), rounds),
     "resnet": lambda rounds: _adamw("ResNet-50", resnet50(), 2 * rounds),
     "small": lambda rounds: _adamw("1000 small leaves, inside scan", small_leaves(), rounds, steps=100),
+    "sgd": lambda rounds: _other_rule("Nesterov SGD with decay", "SGD", rounds, momentum=0.9, nesterov=True),
+    "adagrad": lambda rounds: _other_rule("Adagrad", "Adagrad", rounds),
     "clipped": _clipped,
     "scaled": _scaled,
     "moments": _moments,

@@ -1,4 +1,4 @@
-"""AdamW steps on given shapes: ours, optax's, PyTorch's, and a plain pass over the same bytes."""
+"""Optimizer steps on given shapes: ours, optax's, PyTorch's, and a plain pass over the same bytes."""
 
 import functools
 import itertools
@@ -33,15 +33,34 @@ def arrays(shapes: Shapes, dtype: Any = jnp.float32) -> list[jax.Array]:
     return [jnp.array(_values(shape), dtype) + 0 for shape in shapes]
 
 
+def torch_device() -> str:
+    """The device that JAX uses, under torch's name."""
+    return "cuda" if jax.default_backend() == "gpu" else "cpu"
+
+
+def wait_for_torch() -> None:
+    """Returns when torch's device has finished its work."""
+    if torch_device() == "cuda":
+        torch.cuda.synchronize()
+
+
+def tensors(shapes: Shapes) -> list[torch.Tensor]:
+    """torch's parameters, with the values of `arrays`."""
+    return [torch.tensor(_values(shape), device=torch_device(), requires_grad=True) for shape in shapes]
+
+
 def ours(
-    shapes: Shapes, *, dtype: Any = jnp.float32, flags: Any = None, steps: int = 1, **options: Any
+    shapes: Shapes,
+    rule: str = "AdamW",
+    *,
+    dtype: Any = jnp.float32,
+    flags: Any = None,
+    steps: int = 1,
+    **options: Any,
 ) -> Contender:
-    """`fo.adamw(**options).step`, with a run-time flag on each leaf if `flags` are given."""
-    opt, params, grads = (
-        fo.adamw(LR, weight_decay=DECAY, **options),
-        arrays(shapes, dtype),
-        arrays(shapes, dtype),
-    )
+    """The step of torch's `rule` here, with a run-time flag on each leaf if `flags` are given."""
+    opt = getattr(fo, rule.lower())(LR, weight_decay=DECAY, **options)
+    params, grads = arrays(shapes, dtype), arrays(shapes, dtype)
     if flags is not None:
         grads = fo.mask(grads, [jnp.array(flag) for flag in flags])
     return jitted(
@@ -89,13 +108,14 @@ def streaming(shapes: Shapes, *, steps: int = 1) -> Contender:
     return jitted(step, tuple(carry), grad, steps=steps)
 
 
-def pytorch(shapes: Shapes, *, clip: bool = False, unscale: bool = False, **options: Any) -> Contender:
-    """`torch.optim.AdamW(**options)`, after `GradScaler.unscale_` and `clip_grad_norm_` if asked."""
-    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
-    params = [torch.tensor(_values(shape), device=device, requires_grad=True) for shape in shapes]
+def pytorch(
+    shapes: Shapes, rule: str = "AdamW", *, clip: bool = False, unscale: bool = False, **options: Any
+) -> Contender:
+    """One of `torch.optim`'s steps, after `GradScaler.unscale_` and `clip_grad_norm_` if asked."""
+    device, params = torch_device(), tensors(shapes)
     for param in params:
         param.grad = param.detach().clone()
-    opt = torch.optim.AdamW(params, LR, weight_decay=DECAY, **options)
+    opt = getattr(torch.optim, rule)(params, LR, weight_decay=DECAY, **options)
     # torch unscales in place, so any other scale would shrink the gradients from one round to the next.
     scaler = torch.amp.GradScaler(device, init_scale=1.0, growth_interval=10**9, enabled=unscale)
     scaler.scale(torch.ones((), device=device))
@@ -106,8 +126,7 @@ def pytorch(shapes: Shapes, *, clip: bool = False, unscale: bool = False, **opti
             torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
         scaler.step(opt)
         scaler.update()
-        if device == "cuda":
-            torch.cuda.synchronize()
+        wait_for_torch()
 
     run()  # allocates the state
     return Contender(run, temporary_bytes=_peak_bytes(run, device))

@@ -1,4 +1,10 @@
-"""The parameter shapes of the models that the benchmarks use."""
+"""The models that the benchmarks use: their parameters' shapes, or their losses."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
 
 Shapes = list[tuple[int, ...]]
 
@@ -38,3 +44,24 @@ def resnet50() -> Shapes:
 def small_leaves(count: int = 1000) -> Shapes:
     """Leaves of 256 parameters each, on which the cost of a leaf outweighs that of its elements."""
     return [(16, 16)] * count
+
+
+def mlp(params: Any, x: jax.Array) -> jax.Array:
+    """The loss of layers that each have a weight and a bias."""
+    for weight, bias in params:
+        x = jnp.tanh(x @ weight + bias)
+    return jnp.mean(x * x)
+
+
+def routed_by_switch(layers: Sequence[Sequence[jax.Array]], x: jax.Array, route: jax.Array) -> jax.Array:
+    """The loss of layers that each use one of a list of matrices."""
+    for experts, index in zip(layers, route, strict=True):
+        x = jnp.tanh(jax.lax.switch(index, [lambda x, weight=weight: x @ weight for weight in experts], x))
+    return jnp.mean(x * x)
+
+
+def routed_by_index(layers: Sequence[jax.Array], x: jax.Array, route: jax.Array) -> jax.Array:
+    """The same, with each layer's matrices stacked in one array."""
+    for experts, index in zip(layers, route, strict=True):
+        x = jnp.tanh(x @ experts[index])
+    return jnp.mean(x * x)

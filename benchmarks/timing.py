@@ -1,9 +1,10 @@
 """Timing contenders side by side, and printing them as ratios."""
 
 import dataclasses
+import itertools
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,8 +20,14 @@ class Contender:
     temporary_bytes: int | None = None
 
 
-def jitted(step: Callable[..., Any], carry: Any, *inputs: Any, steps: int = 1) -> Contender:
-    """Compiles `carry = step(carry, *inputs)` with the carry donated. More than one step runs in a `scan`."""
+def jitted(
+    step: Callable[..., Any], carry: Any, *inputs: Any, steps: int = 1, each_of: Sequence[Any] = ()
+) -> Contender:
+    """Compiles `carry = step(carry, *inputs)` with the carry donated. More than one step runs in a `scan`.
+
+    With `each_of`, the one input is each of those batches in turn.
+    """
+    supply = itertools.cycle([(batch,) for batch in each_of] or [inputs])
 
     def loop(carry: Any, *inputs: Any) -> Any:
         if steps == 1:
@@ -28,12 +35,12 @@ def jitted(step: Callable[..., Any], carry: Any, *inputs: Any, steps: int = 1) -
         return jax.lax.scan(lambda carry, _: (step(carry, *inputs), None), carry, length=steps)[0]
 
     start = time.perf_counter()
-    compiled = jax.jit(loop, donate_argnums=0).lower(carry, *inputs).compile()
+    compiled = jax.jit(loop, donate_argnums=0).lower(carry, *next(supply)).compile()
     seconds = time.perf_counter() - start
 
     def run() -> None:
         nonlocal carry
-        carry = jax.block_until_ready(compiled(carry, *inputs))
+        carry = jax.block_until_ready(compiled(carry, *next(supply)))
 
     return Contender(run, steps, seconds, compiled.memory_analysis().temp_size_in_bytes)
 

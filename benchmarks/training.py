@@ -9,6 +9,7 @@ import numpy as np
 
 import functional_optim as fo
 from benchmarks.contenders import DECAY, LR, arrays, optax_adamw, optax_step
+from benchmarks.models import mlp
 from benchmarks.timing import Contender, jitted
 
 Model = tuple[Callable[[Any, Any], jax.Array], Callable[[], Any], Any]
@@ -45,14 +46,8 @@ def transformer(layers: int = 4, width: int = 256, vocabulary: int = 8192, heads
 
 def deep_mlp(layers: int = 24, width: int = 1024, batch: int = 256) -> Model:
     """A model whose memory is mostly parameters, gradients and moments."""
-
-    def loss(params: Any, x: jax.Array) -> jax.Array:
-        for weight, bias in params:
-            x = jnp.tanh(x @ weight + bias)
-        return jnp.mean(x * x)
-
     return (
-        loss,
+        mlp,
         lambda: [arrays([(width, width), (width,)]) for _ in range(layers)],
         arrays([(batch, width)])[0],
     )

@@ -1,0 +1,117 @@
+"""Whole steps of models that use a small part of their parameters at a time, against PyTorch and optax."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import torch
+
+import functional_optim as fo
+from benchmarks.contenders import (
+    DECAY,
+    LR,
+    arrays,
+    optax_adamw,
+    optax_step,
+    tensors,
+    torch_device,
+    wait_for_torch,
+)
+from benchmarks.models import routed_by_index, routed_by_switch
+from benchmarks.timing import Contender, jitted
+
+_BATCHES = 16
+
+
+def _training(opt: Any, gradient: Callable[..., Any], params: Any, batches: list[Any]) -> Contender:
+    def step(carry: Any, batch: Any) -> Any:
+        grads = gradient(carry[0], *batch)
+        if isinstance(opt, fo.Optimizer):
+            return opt.step(carry[0], grads, carry[1])
+        return optax_step(opt)(carry, grads)
+
+    return jitted(step, (params, opt.init(params)), each_of=batches)
+
+
+def _torch_training(opt: torch.optim.Optimizer, loss: Callable[..., Any], batches: list[Any]) -> Contender:
+    supply: Iterator[Any] = itertools.cycle(batches)
+
+    def run() -> None:
+        loss(*next(supply)).backward()
+        opt.step()
+        opt.zero_grad()
+        wait_for_torch()
+
+    for _ in batches:  # allocates the state
+        run()
+    return Contender(run)
+
+
+def experts(
+    count: int, batch: int, *, stacked: bool, layers: int = 4, width: int = 512, with_optax: bool = True
+) -> dict[str, Contender]:
+    """Each layer uses one of `count` experts, another at each step. They are one array if `stacked`."""
+    routes = np.random.default_rng(0).integers(count, size=(_BATCHES, layers))
+    (x,) = arrays([(batch, width)])
+    batches = [(x, jnp.array(route)) for route in routes]
+
+    def params() -> Any:
+        if stacked:
+            return arrays([(count, width, width)] * layers)
+        return [arrays([(width, width)] * count) for _ in range(layers)]
+
+    loss = routed_by_index if stacked else routed_by_switch
+    opt = fo.adamw(LR, weight_decay=DECAY, stacked={"*": 0} if stacked else None)
+    weights = [tensors([(width, width)] * count) for _ in range(layers)]
+    inputs = torch.tensor(np.asarray(x), device=torch_device())
+
+    def torch_loss(*route: int) -> torch.Tensor:
+        h = inputs
+        for layer, index in zip(weights, route, strict=True):
+            h = torch.tanh(h @ layer[index])
+        return (h * h).mean()
+
+    theirs = torch.optim.AdamW(itertools.chain(*weights), LR, weight_decay=DECAY, fused=True)
+    contenders = {
+        "fo.adamw": _training(
+            opt, fo.grad(loss, sparse="*") if stacked else fo.grad(loss), params(), batches
+        ),
+        "torch fused": _torch_training(theirs, torch_loss, routes.tolist()),
+    }
+    if with_optax:
+        contenders["optax"] = _training(optax_adamw(), jax.grad(loss), params(), batches)
+    return contenders
+
+
+def table(rows: int = 1_000_000, width: int = 64, lookups: int = 4096) -> dict[str, Contender]:
+    """Looks up random rows of a table, others at each step."""
+
+    def ids(rows: int) -> np.ndarray:
+        return np.random.default_rng(0).integers(rows, size=(_BATCHES, lookups))
+
+    def loss(table: jax.Array, ids: jax.Array) -> jax.Array:
+        return jnp.mean(jnp.tanh(table[ids]) ** 2)
+
+    def in_jax(opt: Any, gradient: Callable[..., Any], rows: int) -> Contender:
+        return _training(
+            opt, gradient, arrays([(rows, width)])[0], [(jnp.array(each),) for each in ids(rows)]
+        )
+
+    (weight,) = tensors([(rows, width)])
+
+    def torch_loss(ids: torch.Tensor) -> torch.Tensor:
+        return (torch.nn.functional.embedding(ids, weight, sparse=True).tanh() ** 2).mean()
+
+    batches = [(torch.tensor(each, device=torch_device()),) for each in ids(rows)]
+    return {
+        "fo.sparse_adam": in_jax(fo.sparse_adam(LR), fo.grad(loss, sparse="*"), rows),
+        "torch SparseAdam": _torch_training(torch.optim.SparseAdam([weight], LR), torch_loss, batches),
+        "fo.sparse_adam, a tenth of the rows": in_jax(
+            fo.sparse_adam(LR), fo.grad(loss, sparse="*"), rows // 10
+        ),
+        "optax": in_jax(optax.adam(LR), jax.grad(loss), rows),
+    }
