@@ -16,7 +16,7 @@ import optax
 import torch
 
 import functional_optim as fo
-from benchmarks import compiling, routed, training
+from benchmarks import routed, training
 from benchmarks.contenders import (
     DECAY,
     LR,
@@ -146,7 +146,6 @@ CASES: dict[str, Callable[[int], None]] = {
     "update": _update,
     "transformer": lambda rounds: _whole_step("small transformer", training.transformer(), 2 * rounds),
     "mlp": lambda rounds: _whole_step("deep MLP", training.deep_mlp(), rounds),
-    "compile": lambda _: compiling.report(),
 }
 
 

@@ -1,42 +1,96 @@
-"""The time that it takes to trace and compile a step, as the number of leaves grows."""
+"""The time that it takes to trace and compile a step: `python -m benchmarks.compiling`."""
 
+import argparse
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import functional_optim as fo
-from benchmarks.contenders import optax_adamw, optax_step
 from benchmarks.models import small_leaves
 
+Steps = Mapping[str, tuple[Any, Callable[..., Any]]]
+"""Under each name, an optimizer and a function of `(optimizer, params, grads, state)`."""
 
-def _seconds(opt: Any, step: Callable[..., Any], leaves: int) -> tuple[float, float]:
-    params = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in small_leaves(leaves)]
-    state = jax.eval_shape(opt.init, params)
+
+def _ours(opt: fo.Optimizer, params: Any, grads: Any, state: Any) -> Any:
+    return opt.step(params, grads, state)
+
+
+def _optax(opt: Any, params: Any, grads: Any, state: Any) -> Any:
+    updates, state = opt.update(grads, state, params)
+    return optax.apply_updates(params, updates), state
+
+
+def _seconds(opt: Any, step: Callable[..., Any], params: Any, state: Any) -> tuple[float, float]:
     jax.clear_caches()
     start = time.perf_counter()
-    lowered = jax.jit(step, donate_argnums=0, keep_unused=True).lower((params, state), params)
+    jitted = jax.jit(lambda *args: step(opt, *args), donate_argnums=(0, 2), keep_unused=True)
+    lowered = jitted.lower(params, params, state)
     middle = time.perf_counter()
     lowered.compile()
     return middle - start, time.perf_counter() - middle
 
 
-def report() -> None:
-    """Prints a table. A program that only returns its arguments shows what JAX and XLA need for any step."""
-    opt, peer = fo.adamw(), optax_adamw()
-    steps: dict[str, tuple[Any, Callable[..., Any]]] = {
-        "fo.adamw": (opt, lambda carry, grads: opt.step(carry[0], grads, carry[1])),
-        "returning the arguments": (opt, lambda carry, _: carry),
-        "optax": (peer, optax_step(peer)),
-    }
-    print("\n### Compiling, small leaves\n")
-    print(f"| | leaves | trace and lower, s | XLA, s | ours / this |\n|{' --- |' * 5}")
-    for leaves, rounds in ((1000, 5), (3000, 1), (10_000, 1)):
-        names = [name for name in steps if leaves == 1000 or name != "optax"]
-        medians = np.median([[_seconds(*steps[name], leaves) for name in names] for _ in range(rounds)], 0)
-        for name, (lowering, compiling) in zip(names, medians, strict=True):
-            ratio = medians[0].sum() / (lowering + compiling)
-            print(f"| {name} | {leaves} | {lowering:.1f} | {compiling:.1f} | {ratio:.2f} |", flush=True)
+def _report(title: str, steps: Steps, leaves: int, rounds: int, sharding: Any = None) -> None:
+    params = jax.device_put([np.zeros(shape, jnp.float32) for shape in small_leaves(leaves)], sharding)
+    states = [opt.init(params) for opt, _ in steps.values()]
+    samples = [
+        [_seconds(*pair, params, state) for pair, state in zip(steps.values(), states, strict=True)]
+        for _ in range(rounds)
+    ]
+    medians = np.median(samples, 0)
+    print(
+        f"\n### {title}\n\n| | trace and lower, s | first / this | XLA, s | first / this |\n|{' --- |' * 5}"
+    )
+    for name, times in zip(steps, medians, strict=True):
+        cells = (f"{own:.2f} | {first / own:.2f}" for own, first in zip(times, medians[0], strict=True))
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
+_PEERS: Steps = {"fo.adamw": (fo.adamw(), _ours), "optax": (optax.adamw(1e-3), _optax)}
+
+
+def _leaves(rounds: int) -> None:
+    # A program that only returns its arguments shows what JAX and XLA need for any step.
+    floor: Steps = {"returning the arguments": (fo.adamw(), lambda _, params, grads, state: (params, state))}
+    _report("1,000 leaves", {**_PEERS, **floor}, 1000, rounds)
+    _report("10,000 leaves", {"fo.adamw": _PEERS["fo.adamw"], **floor}, 10_000, 1)
+
+
+def _sharded(rounds: int) -> None:
+    for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
+        sharding = jax.NamedSharding(jax.make_mesh((4,), ("d",), (kind,)), jax.P("d"))
+        _report(f"300 leaves on 4 devices, {kind.name.lower()} axes", _PEERS, 300, rounds, sharding)
+
+
+def _groups(rounds: int) -> None:
+    groups = [fo.Group(str(i), lr=1e-3 * 0.999**i) for i in range(1000)]
+    for title, scheduler in (("", None), (", under a scheduler", fo.schedulers.CosineAnnealingLR(100))):
+        steps = {
+            "a group each": (fo.adamw(groups=groups, scheduler=scheduler), _ours),
+            "one group": (fo.adamw(scheduler=scheduler), _ours),
+        }
+        _report(f"1,000 leaves with a rate each{title}", steps, 1000, rounds)
+
+
+CASES = {"leaves": _leaves, "sharded": _sharded, "groups": _groups}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.compiling", description=__doc__)
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=f"any of {', '.join(CASES)}")
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 4)
+    for name in args.cases:
+        CASES[name](args.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -8,6 +8,7 @@ about time. Import this module before JAX starts a backend.
 
 import argparse
 import json
+import math
 import os
 import re
 import shutil
@@ -21,7 +22,16 @@ import optax
 from jax.experimental import topologies
 
 import functional_optim as fo
-from benchmarks.models import Shapes, gpt2_small, small_leaves
+from benchmarks.models import (
+    Shapes,
+    gpt2_small,
+    language_model,
+    mlp,
+    routed_by_index,
+    routed_by_switch,
+    small_leaves,
+    transformer_shapes,
+)
 
 # NVIDIA's published figures for the H100 SXM, under the names of XLA's target description.
 _DEVICE = {
@@ -47,8 +57,10 @@ _DEVICE = {
 
 jax.config.update("jax_platforms", "cpu")
 if _nvcc := shutil.which("nvcc"):
+    # Tuning a matrix product would need a real device.
     os.environ["XLA_FLAGS"] = (
-        f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_cuda_data_dir={Path(_nvcc).resolve().parents[1]}"
+        f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_cuda_data_dir={Path(_nvcc).resolve().parents[1]} "
+        "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
     )
 
 
@@ -64,22 +76,36 @@ def h100_devices(count: int = 1) -> Sequence[Any]:
 
 
 def compile_step(step: Callable[..., Any], *args: Any) -> jax.stages.Compiled:
-    """Compiles `step(params, grads, state, ...)` for one H100, with the parameters and the state donated."""
+    """Compiles `step(params, inputs, state, ...)` for one H100, with the parameters and the state donated."""
     place = jax.NamedSharding(jax.sharding.Mesh(h100_devices(), "device"), jax.P())
     outlines = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), args)
     return jax.jit(step, donate_argnums=(0, 2)).lower(*outlines).compile()
 
 
 def launches(compiled: jax.stages.Compiled) -> dict[str, int]:
-    """Counts a program's kernels, copies and conditionals, and the bytes of its temporaries."""
-    entry = compiled.as_text().partition("\nENTRY")[2]
-    found = re.findall(r"(\S+) = .*? (fusion|custom-call|copy|conditional)\(", entry)
+    """Counts a program's kernels, conditionals and loops, its copies, and the bytes of its temporaries.
+
+    Copies are counted inside loops and branches too. "largest copy" is in elements.
+    """
+    text = compiled.as_text()
+    kinds = re.findall(r" = .*? (fusion|custom-call|conditional|while)\(", text.partition("\nENTRY")[2])
+    unfused = re.sub(r"(?ms)^%(fused|wrapped)_\S+ \(.*?^}", "", text)
+    found = re.findall(r"(\S+) = \(?\w+\[([\d,]*)\].*? (fusion|copy)\(", unfused)
+    copies = [
+        math.prod(map(int, re.findall(r"\d+", shape))) for name, shape, op in found if "copy" in name + op
+    ]
     return {
-        "kernels": sum(kind in ("fusion", "custom-call") for _, kind in found),
-        "copies": sum("copy" in name + kind for name, kind in found),
-        "conditionals": sum(kind == "conditional" for _, kind in found),
+        "kernels": kinds.count("fusion") + kinds.count("custom-call"),
+        "conditionals": kinds.count("conditional"),
+        "loops": kinds.count("while"),
+        "copies": len(copies),
+        "largest copy": max(copies, default=0),
         "temporary bytes": compiled.memory_analysis().temp_size_in_bytes,
     }
+
+
+def _outline(*shape: int, dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, dtype)
 
 
 def _ours(dtype: Any = jnp.float32, shapes: Shapes | None = None, **options: Any) -> tuple[Any, ...]:
@@ -95,29 +121,72 @@ def _scaled() -> tuple[Any, ...]:
     return (lambda *args: scaler.step(opt, *args)), params, grads, state, jax.eval_shape(scaler.init)
 
 
-def _optax() -> tuple[Any, ...]:
-    opt, params = optax.adamw(1e-3), _ours()[1]
-
-    def step(params: Any, grads: Any, state: Any) -> Any:
+def _training(opt: Any, gradient: Callable[..., Any], params: Any, *batch: Any) -> tuple[Any, ...]:
+    def step(params: Any, batch: Any, state: Any) -> Any:
+        grads = gradient(params, *batch)
+        if isinstance(opt, fo.Optimizer):
+            return opt.step(params, grads, state)
         updates, state = opt.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
-    return step, params, params, jax.eval_shape(opt.init, params)
+    return step, params, batch, jax.eval_shape(opt.init, params)
+
+
+def _given(opt: optax.GradientTransformation) -> tuple[Any, ...]:
+    params = _ours()[1]
+    return _training(opt, lambda _, grads: grads, params, params)
+
+
+def _mlp(opt: Any, grad: Callable[..., Any]) -> tuple[Any, ...]:
+    return _training(opt, grad(mlp), [(_outline(2048, 2048), _outline(2048))] * 24, _outline(256, 2048))
+
+
+def _transformer(opt: Any, grad: Callable[..., Any]) -> tuple[Any, ...]:
+    shapes = transformer_shapes(layers=6, width=1024, vocabulary=8192)
+    params = jax.tree.map(
+        lambda shape: _outline(*shape), shapes, is_leaf=lambda node: isinstance(node, tuple)
+    )
+    return _training(opt, grad(language_model), params, _outline(4, 129, dtype=jnp.int32))
+
+
+def _switch(opt: Any, grad: Callable[..., Any]) -> tuple[Any, ...]:
+    batch = _outline(256, 2048), _outline(3, dtype=jnp.int32)
+    return _training(opt, grad(routed_by_switch), [[_outline(2048, 2048)] * 8] * 3, *batch)
+
+
+def _stack() -> tuple[Any, ...]:
+    opt, batch = fo.adamw(stacked={"*": 0}), (_outline(32, 512), _outline(4, dtype=jnp.int32))
+    return _training(opt, fo.grad(routed_by_index, sparse="*"), [_outline(32, 512, 512)] * 4, *batch)
+
+
+def _table() -> tuple[Any, ...]:
+    gradient = fo.grad(lambda table, ids: jnp.mean(jnp.tanh(table[ids]) ** 2), sparse="*")
+    return _training(fo.sparse_adam(), gradient, _outline(1_000_000, 64), _outline(4096, dtype=jnp.int32))
 
 
 STEPS: dict[str, Callable[[], tuple[Any, ...]]] = {
+    "mlp": lambda: _mlp(fo.adamw(), fo.grad),
+    "mlp-optax": lambda: _mlp(optax.adamw(1e-3), jax.grad),
+    "transformer": lambda: _transformer(fo.adamw(), fo.grad),
+    "transformer-optax": lambda: _transformer(optax.adamw(1e-3), jax.grad),
+    "switch": lambda: _switch(fo.adamw(), fo.grad),
+    "switch-optax": lambda: _switch(optax.adamw(1e-3), jax.grad),
+    "stack": _stack,
+    "table": _table,
+    "large-flagged-leaves": lambda: _ours(shapes=[(4096, 4096)] * 4),
     "adamw": _ours,
+    "adamw-optax": lambda: _given(optax.adamw(1e-3)),
     "clipped": lambda: _ours(max_grad_norm=1.0, skip_nonfinite=True),
+    "clipped-optax": lambda: _given(optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))),
     "master-weights": lambda: _ours(jnp.bfloat16, master_weights=True),
     "bfloat16-moments": lambda: _ours(moment_dtype=jnp.bfloat16),
     "loss-scaled": _scaled,
     "300-small-leaves": lambda: _ours(shapes=small_leaves(300)),
-    "optax": _optax,
 }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Compiles steps for an H100, most on GPT-2 small's shapes.")
+    parser = argparse.ArgumentParser(description="Compiles steps for an H100.")
     parser.add_argument("steps", nargs="*", default=list(STEPS), help=f"any of {', '.join(STEPS)}")
     for name in parser.parse_args().steps:
         print(json.dumps({"step": name, **launches(compile_step(*STEPS[name]()))}), flush=True)

@@ -65,3 +65,28 @@ def routed_by_index(layers: Sequence[jax.Array], x: jax.Array, route: jax.Array)
     for experts, index in zip(layers, route, strict=True):
         x = jnp.tanh(x @ experts[index])
     return jnp.mean(x * x)
+
+
+def transformer_shapes(layers: int, width: int, vocabulary: int) -> dict[str, Any]:
+    """The parameters of `language_model`."""
+    block = {
+        "gain1": (width,),
+        "qkv": (width, 3 * width),
+        "out": (width, width),
+        "gain2": (width,),
+        "up": (width, 4 * width),
+        "down": (4 * width, width),
+    }
+    return {"embedding": (vocabulary, width), "blocks": [block] * layers}
+
+
+def language_model(params: Any, tokens: jax.Array, heads: int = 4) -> jax.Array:
+    """The loss of a causal transformer with tied embeddings."""
+    x = params["embedding"][tokens[:, :-1]]
+    for p in params["blocks"]:
+        qkv = (jax.nn.standardize(x) * (1 + p["gain1"])) @ p["qkv"]
+        q, k, v = jnp.split(qkv.reshape(*x.shape[:2], 3 * heads, -1), 3, axis=2)
+        x += jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape) @ p["out"]
+        x += jax.nn.gelu((jax.nn.standardize(x) * (1 + p["gain2"])) @ p["up"]) @ p["down"]
+    scores = jax.nn.log_softmax(jax.nn.standardize(x) @ params["embedding"].T)
+    return -jnp.take_along_axis(scores, tokens[:, 1:, None], -1).mean()

@@ -9,5 +9,5 @@ export XLA_PYTHON_CLIENT_PREALLOCATE=false
 
 "$python" -m pytest -q -n "$((cores < 8 ? cores : 8))" tests/equivalence tests/engine tests/gradients
 tests=$?
-"$python" -m benchmarks --without compile "$@" || exit
+"$python" -m benchmarks "$@" || exit
 exit "$tests"

@@ -1,13 +1,14 @@
 """The back end for XLA on one GPU or TPU."""
 
+import bisect
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
 
-from functional_optim.backends.interface import Leaf, Place, Updated, Vectors
+from functional_optim.backends.interface import Leaf, Origins, Place, Updated, Vectors
 from functional_optim.backends.portable import Portable, batches
 
 # XLA merges the updates that read one vector into one kernel, if that vector is smaller than this.
@@ -29,13 +30,16 @@ class Accelerator(Portable):
     leaves_per_reduction: ClassVar[int] = 32
 
     def visit(
-        self, places: Sequence[Place], vectors: Vectors, leaves: Sequence[Leaf]
+        self, places: Sequence[Place], vectors: Vectors, leaves: Sequence[Leaf], origins: Origins
     ) -> Iterator[tuple[int, Leaf, Vectors, int | jax.Array]]:
+        later = _later_gradients(leaves, origins())
+
         # If XLA's merging stops in the middle of a leaf, that leaf is read twice and copied. So each batch,
         # which fits one kernel, reads the vectors through a barrier of its own.
         def apart(batch: list[int], visible: Vectors, entries: Iterable[int]) -> Iterator[tuple]:
             # The parameter makes each barrier unique; XLA would merge equal ones.
-            own, first = jax.lax.optimization_barrier((visible, leaves[batch[0]].param))
+            unread = later[batch[0]] if len(batch) == 1 else None
+            own, first, _ = jax.lax.optimization_barrier((visible, leaves[batch[0]].param, unread))
             for i, entry in zip(batch, entries, strict=True):
                 yield i, leaves[i]._replace(param=first) if i == batch[0] else leaves[i], own, entry
 
@@ -73,6 +77,22 @@ class Accelerator(Portable):
             return ~carry[0], take(Leaf(param, leaf.grad, slots))
 
         return jax.lax.while_loop(lambda carry: carry[0], once, (go, old))[1]
+
+
+def _later_gradients(leaves: Sequence[Leaf], origins: Sequence[Any]) -> list[jax.Array | None]:
+    """For each leaf, the first gradient that the backward pass computes after it last reads that leaf.
+
+    XLA copies a weight unless its update provably follows that read. Waiting for this gradient proves it.
+    """
+    order = sorted(range(len(leaves)), key=lambda i: origins[i].grad.position)
+    positions = [origins[i].grad.position for i in order]
+    found = (
+        bisect.bisect(positions, own.param.last_read)
+        if own.param.last_read > own.grad.position
+        else len(order)
+        for own in origins
+    )
+    return [leaves[order[at]].grad if at < len(order) else None for at in found]
 
 
 def _is_small(place: Place, leaf: Leaf) -> bool:

@@ -46,6 +46,10 @@ class Leaf(NamedTuple):
     indices: jax.Array | None = None
 
 
+Origins: TypeAlias = Callable[[], Sequence[Any]]
+"""Returns, for each `Leaf`, one that holds an `Origin` in place of each array. It reads the whole program."""
+
+
 class Place(NamedTuple):
     """What is known of a leaf while tracing.
 
@@ -109,12 +113,9 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def update(
-        self, task: Update, vectors: Vectors, leaves: Sequence[Leaf], origins: Callable[[], Sequence[Leaf]]
+        self, task: Update, vectors: Vectors, leaves: Sequence[Leaf], origins: Origins
     ) -> list[Updated]:
-        """Returns each leaf's new parameter and slots. Where `go` is false, they keep every bit.
-
-        `origins()` tells where in the program each of the leaves' arrays is computed.
-        """
+        """Returns each leaf's new parameter and slots. Where `go` is false, they keep every bit."""
 
     @abc.abstractmethod
     def norm(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from functional_optim.backends.cpu import Cpu
-from functional_optim.backends.interface import Leaf, Norm, Place, Update, Updated, Vectors
+from functional_optim.backends.interface import Leaf, Norm, Origins, Place, Update, Updated, Vectors
 from functional_optim.backends.native_library import KERNELS
 from functional_optim.base.stacks import Stack
 from functional_optim.jax_compat.lowering import Origin
@@ -34,7 +34,7 @@ class NativeKernel(Cpu):
     """Hands the leaves that the kernel cannot read to XLA."""
 
     def update(
-        self, task: Update, vectors: Vectors, leaves: Sequence[Leaf], origins: Callable[[], Sequence[Leaf]]
+        self, task: Update, vectors: Vectors, leaves: Sequence[Leaf], origins: Origins
     ) -> list[Updated]:
         own = [i for i, leaf in enumerate(leaves) if fits(leaf.param, task.places[i].stack)]
         rest = sorted({*range(len(leaves))} - {*own})
@@ -44,7 +44,7 @@ class NativeKernel(Cpu):
         )
         if own:
             small = _table(task, vectors), vectors.go, _seeds(vectors)
-            sources: list[Any] = [leaf.grad for leaf in origins()]
+            sources = [leaf.grad for leaf in origins()]
             calls = sorted(_calls(own, leaves, sources), key=lambda call: sources[call[-1]].position)
             for call, following in zip(calls, [*calls[1:], calls[-1]], strict=True):
                 # The backward pass still reads a weight after it has computed that weight's gradient, and XLA

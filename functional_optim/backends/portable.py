@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from functional_optim.backends.interface import Backend, Leaf, Norm, Place, Update, Updated, Vectors
+from functional_optim.backends.interface import Backend, Leaf, Norm, Origins, Place, Update, Updated, Vectors
 from functional_optim.backends.rows import as_dense, update_rows
 from functional_optim.base.dtypes import no_update, widened
 from functional_optim.base.sharding import partitioned_by_compiler, resharded_like
@@ -44,18 +44,18 @@ class Portable(Backend):
     leaves_per_reduction: ClassVar[int] = 1
 
     def update(
-        self, task: Update, vectors: Vectors, leaves: Sequence[Leaf], origins: Callable[[], Sequence[Leaf]]
+        self, task: Update, vectors: Vectors, leaves: Sequence[Leaf], origins: Origins
     ) -> list[Updated]:
         # Jitted, and given the entry as an argument, so that leaves of one shape are traced once.
         one_leaf = jax.jit(functools.partial(self._update_leaf, task), static_argnums=0)
         results = {
             i: one_leaf(task.places[i]._replace(entry=0), visible, entry, leaf)
-            for i, leaf, visible, entry in self.visit(task.places, vectors, leaves)
+            for i, leaf, visible, entry in self.visit(task.places, vectors, leaves, origins)
         }
         return [results[i] for i in range(len(leaves))]
 
     def visit(
-        self, places: Sequence[Place], vectors: Vectors, leaves: Sequence[Leaf]
+        self, places: Sequence[Place], vectors: Vectors, leaves: Sequence[Leaf], origins: Origins
     ) -> Iterator[tuple[int, Leaf, Vectors, int | jax.Array]]:
         """Yields each leaf's position, its arrays, the vectors that it reads, and its entry in those."""
         for i, (place, leaf) in enumerate(zip(places, leaves, strict=True)):

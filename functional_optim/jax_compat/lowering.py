@@ -35,9 +35,16 @@ class Target(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """Where an array comes from: the position of its operation in the program, or -1, and its identity."""
+    """An array's place in the program so far.
+
+    Attributes:
+        position: That of the operation that computes it, or -1 if it comes from outside.
+        last_read: That of the last operation that reads it, or -1.
+        identity: Equal for two arrays that are the same value.
+    """
 
     position: int
+    last_read: int
     identity: Hashable
 
 
@@ -102,7 +109,9 @@ def dispatch(function: Lowered, args: tuple[Any, ...], *, like: Any) -> Any:
     def flat(target: Target, origins: Callable[[], list[Origin]] | None, *leaves: Any) -> list[Any]:
         @functools.cache
         def as_tree() -> Any:
-            return in_tree.unflatten(origins() if origins else [Origin(-1, i) for i in range(len(leaves))])
+            return in_tree.unflatten(
+                origins() if origins else [Origin(-1, -1, i) for i in range(len(leaves))]
+            )
 
         with jax.enable_x64(x64):  # lowering may happen outside the caller's context
             return jax.tree.leaves(function(target, as_tree, *in_tree.unflatten(leaves)))
@@ -141,8 +150,14 @@ def _dispatch_primitive() -> Any:
         block = ir.InsertionPoint.current.block
 
         def origins() -> list[Origin]:
-            position = {result: i for i, op in enumerate(block.operations) for result in op.results}
-            return [Origin(position.get(value, -1), value) for value in values]
+            position = {operation.operation: i for i, operation in enumerate(block.operations)}
+
+            def of(owner: Any) -> int:
+                return -1 if isinstance(owner, ir.Block) else position.get(owner.operation, -1)
+
+            return [
+                Origin(of(x.owner), max((of(use.owner) for use in x.uses), default=-1), x) for x in values
+            ]
 
         function = functools.partial(choice.function, _target(ctx, on_cpu), origins)
         return mlir.lower_fun(function)(ctx, *values)
