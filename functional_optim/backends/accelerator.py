@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from functional_optim.backends.interface import Leaf, Origins, Place, Updated, Vectors
-from functional_optim.backends.portable import Portable, batches
+from functional_optim.backends.portable import Entry, Portable, batches
 
 # XLA merges the updates that read one vector into one kernel, if that vector is smaller than this.
 _MERGED_BYTES = 1024
@@ -31,7 +31,7 @@ class Accelerator(Portable):
 
     def visit(
         self, places: Sequence[Place], vectors: Vectors, leaves: Sequence[Leaf], origins: Origins
-    ) -> Iterator[tuple[int, Leaf, Vectors, int | jax.Array]]:
+    ) -> Iterator[tuple[int, Leaf, Vectors, Entry]]:
         later = _later_gradients(leaves, origins())
 
         # If XLA's merging stops in the middle of a leaf, that leaf is read twice and copied. So each batch,

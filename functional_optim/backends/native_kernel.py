@@ -39,8 +39,12 @@ class NativeKernel(Cpu):
         own = [i for i, leaf in enumerate(leaves) if fits(leaf.param, task.places[i].stack)]
         rest = sorted({*range(len(leaves))} - {*own})
         in_xla = dataclasses.replace(task, places=[task.places[i] for i in rest])
-        results = dict(
-            zip(rest, super().update(in_xla, vectors, [leaves[i] for i in rest], origins), strict=True)
+        results = (
+            {}
+            if not rest
+            else dict(
+                zip(rest, super().update(in_xla, vectors, [leaves[i] for i in rest], origins), strict=True)
+            )
         )
         if own:
             small = _table(task, vectors), vectors.go, _seeds(vectors)

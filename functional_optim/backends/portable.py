@@ -4,10 +4,11 @@ import collections
 import functools
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from functional_optim.backends.interface import Backend, Leaf, Norm, Origins, Place, Update, Updated, Vectors
 from functional_optim.backends.rows import as_dense, update_rows
@@ -16,14 +17,18 @@ from functional_optim.base.sharding import partitioned_by_compiler, resharded_li
 from functional_optim.base.stacks import Stack
 from functional_optim.gradients.clipping import squared_magnitude
 
+Entry: TypeAlias = int | tuple[np.ndarray, jax.Array]
+"""A position in the vectors, or an array and the index at which it holds one."""
 
-def entries_of(vectors: Any, entry: int | jax.Array, stack: Stack) -> Any:
+
+def entries_of(vectors: Any, entry: Entry, stack: Stack) -> Any:
     """One leaf's entries of a tree of vectors, in the shape of its stack."""
+    start = jax.lax.dynamic_slice_in_dim(*entry, 1).reshape(()) if isinstance(entry, tuple) else entry
 
     def read(vector: jax.Array) -> jax.Array:
         if not vector.ndim:
             return vector
-        own = jax.lax.dynamic_slice_in_dim(vector, entry, stack.size, allow_negative_indices=False)
+        own = jax.lax.dynamic_slice_in_dim(vector, start, stack.size, allow_negative_indices=False)
         return own.reshape(stack.shape + vector.shape[1:])
 
     return jax.tree.map(read, vectors)
@@ -56,11 +61,17 @@ class Portable(Backend):
 
     def visit(
         self, places: Sequence[Place], vectors: Vectors, leaves: Sequence[Leaf], origins: Origins
-    ) -> Iterator[tuple[int, Leaf, Vectors, int | jax.Array]]:
+    ) -> Iterator[tuple[int, Leaf, Vectors, Entry]]:
         """Yields each leaf's position, its arrays, the vectors that it reads, and its entry in those."""
+        # XLA compiles one loop for all leaves of a shape only if no loop has its leaf's entry built in. It
+        # builds in a scalar constant, even behind a barrier if the program is sharded, but not an array. So
+        # the entry is read from an array, at an index of 0 that is known only at run time.
+        number = (
+            next(vector for vector in jax.tree.leaves(vectors) if vector.ndim).ravel()[:1].astype("float32")
+        )
+        zero = jnp.any(number < number).astype("uint32")
         for i, (place, leaf) in enumerate(zip(places, leaves, strict=True)):
-            # With the entry hidden from the compiler, all leaves of one shape share one compiled loop.
-            yield i, leaf, vectors, jax.lax.optimization_barrier(jnp.uint32(place.entry))
+            yield i, leaf, vectors, (np.array([place.entry, place.entry + 1], "uint32"), zero)
 
     def guarded(
         self, place: Place, go: jax.Array, take: Callable[[Leaf], Updated], leaf: Leaf, old: Updated
