@@ -11,6 +11,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from functional_optim.jax_compat.jaxprs import Excerpt, bind, evaluate, inner_jaxprs, opened
+
 
 def _apply(eqn: Any, args: list[Any]) -> Sequence[Any]:
     name, params = eqn.primitive.name, eqn.params
@@ -23,32 +25,19 @@ def _apply(eqn: Any, args: list[Any]) -> Sequence[Any]:
     rounded = name in ("mul", "div") and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating)
     if rounded and name == "div":
         args = [args[0], jnp.where(jnp.isnan(args[0]), *args)]
-    results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(params))
-    if rounded:
-        results = jnp.where(jnp.abs(results) == jnp.finfo(results.dtype).tiny, 0.0, results)
-    return results if eqn.primitive.multiple_results else [results]
+    results = bind(eqn, args)
+    return [jnp.where(jnp.abs(x) == jnp.finfo(x.dtype).tiny, 0.0, x) for x in results] if rounded else results
 
 
 def replay(traced: Any, consts: Sequence[Any], *args: Any) -> list[Any]:
     """Evaluates a result of `jax.make_jaxpr`, with `consts` in place of its own."""
-    jaxpr = traced.jaxpr
-    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *args), strict=True))
-
-    def read(atom: Any) -> Any:
-        return atom.val if hasattr(atom, "val") else values[atom]
-
-    for eqn in jaxpr.eqns:
-        with eqn.ctx.manager:
-            values.update(zip(eqn.outvars, _apply(eqn, list(map(read, eqn.invars))), strict=True))
-    return list(map(read, jaxpr.outvars))
+    body = opened(traced)
+    return evaluate(Excerpt(body.constvars, consts, body.invars, body.eqns, body.outvars), args, _apply)
 
 
 def draws_random_numbers(traced: Any) -> bool:
     """Whether a result of `jax.make_jaxpr` draws random bits. How many it draws depends on the dtype."""
-    from jax.extend.core import jaxprs_in_params
-
-    jaxpr = getattr(traced, "jaxpr", traced)
     return any(
-        eqn.primitive.name == "random_bits" or any(map(draws_random_numbers, jaxprs_in_params(eqn.params)))
-        for eqn in jaxpr.eqns
+        eqn.primitive.name == "random_bits" or any(map(draws_random_numbers, inner_jaxprs(eqn)))
+        for eqn in opened(traced).eqns
     )

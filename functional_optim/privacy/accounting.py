@@ -16,6 +16,7 @@ Accountant: TypeAlias = Literal["rdp", "pld"]
 _WHOLE_ORDERS = [*range(2, 11), *range(12, 64)]
 _FRACTIONAL_ORDERS = np.array([tenths / 10 for tenths in range(11, 110) if tenths % 10])
 _MOST_NOISE = 2.0**12
+_LEAST_EPSILON = 1e-4  # the spacing of the PLD accountant's grid
 
 POSITIVE = Range(lambda x: 0 < x < math.inf, "a finite number above 0")
 RATE = Range(lambda x: 0 < x <= 1, "a rate in (0, 1]")
@@ -81,11 +82,14 @@ def epsilon_of(rows: Iterable[tuple[Any, Any, Any]], delta: float, accountant: A
     tally = library.pld.PLDAccountant() if accountant == "pld" else library.rdp.RdpAccountant(_WHOLE_ORDERS)
     for noise, rate, steps in settings:
         tally.compose(library.PoissonSampledDpEvent(rate, library.GaussianDpEvent(noise)), steps)
-    epsilon = tally.get_epsilon(delta)
-    if accountant == "rdp":
-        divergences = sum(steps * _fractional_rdp(noise, rate) for noise, rate, steps in settings)
-        epsilon = min(epsilon, library.rdp.compute_epsilon(_FRACTIONAL_ORDERS, divergences, delta)[0])
-    return float(epsilon)
+    if accountant == "pld":
+        return max(float(tally.get_epsilon(delta)), _LEAST_EPSILON)
+    fractional = sum(steps * _fractional_rdp(noise, rate) for noise, rate, steps in settings)
+    orders, divergences = np.r_[_WHOLE_ORDERS, _FRACTIONAL_ORDERS], np.r_[tally.rdp, fractional]
+    # The library returns 0 for a divergence below delta squared, which rounding alone can bring about.
+    floor = -2 * math.log1p(-(delta**2))
+    epsilon, _ = library.rdp.compute_epsilon(orders, np.maximum(divergences, floor), delta)
+    return max(float(epsilon), _LEAST_EPSILON)
 
 
 def get_noise_multiplier(

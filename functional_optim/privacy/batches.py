@@ -1,5 +1,8 @@
 """Physical batches, and the Poisson sampler that makes them."""
 
+import dataclasses
+import functools
+import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,6 +14,49 @@ from functional_optim.base.dtypes import is_numeric
 from functional_optim.base.messages import describe
 from functional_optim.base.paths import PyTree, flatten
 from functional_optim.gradients.leaves import check_flag
+from functional_optim.privacy.padding import padded
+
+
+class Origin(NamedTuple):
+    """What the guarantee needs to know of how the sampler drew a physical batch.
+
+    Attributes:
+        rate: The sample rate, in float32.
+        sampler: A digest of all else that decides the rows of each piece.
+        examples: The rows that are not padding.
+        last: Whether it completes its logical batch.
+    """
+
+    rate: Any
+    sampler: Any
+    examples: Any
+    last: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Position:
+    """A `Batch.position` from the sampler. It reads as the array `place`, and also carries the `Origin`."""
+
+    place: Any
+    origin: Origin
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.place[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.place)
+
+    def __len__(self) -> int:
+        return len(self.place)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.place, dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in ("place", "origin"):
+            raise AttributeError(name)
+        return getattr(self.place, name)
 
 
 class Batch(NamedTuple):
@@ -23,7 +69,8 @@ class Batch(NamedTuple):
         mask: A boolean for each row, false for padding. `None` means that there is no padding.
         last: Whether this completes the logical batch. Until then, `step` only clips and adds.
         position: The step that the sampler drew this for, and its place among that step's physical batches.
-            With it, `step` refuses a batch that is repeated or out of order.
+            With it, `step` refuses a batch that is repeated, out of order, drawn at another rate, or whose
+            `mask` or `last` was changed.
     """
 
     data: PyTree
@@ -71,20 +118,26 @@ def poisson_batches(data: PyTree, rate: float, size: int, seed: list[int], steps
     if not length:
         raise ValueError("The data has no rows; expected at least one example.")
 
+    sampler = np.int32(zlib.crc32(repr((seed, length, size)).encode()) >> 1)
+
     def generate() -> Iterator[Batch]:
         for step in steps:
             # A binomial size and then a uniform subset is one coin per example, at the cost of the batch.
             generator = np.random.default_rng([*seed, step])
             chosen = generator.choice(length, generator.binomial(length, rate), replace=False)
             pieces = max(1, -(-len(chosen) // size))
-            for piece in range(pieces):
-                real = chosen[piece * size : (piece + 1) * size]
-                rows = np.pad(real, (0, size - len(real)))
+            # For the leaves that get no pattern. If the mask is lost, no row should count many times over.
+            others = generator.choice(length, min(length, pieces * size), replace=False)
+            spare = np.concatenate([others[~np.isin(others, chosen)], chosen])
+            all_rows = np.concatenate([chosen, np.resize(spare, pieces * size - len(chosen))])
+            for piece, rows in enumerate(all_rows.reshape(pieces, size)):
+                mask, last = np.arange(size) < len(chosen) - piece * size, np.array(piece == pieces - 1)
+                origin = Origin(np.float32(rate), sampler, np.int32(mask.sum()), last.copy())
                 yield Batch(
-                    jax.tree.map(lambda leaf, rows=rows: leaf[rows], data),
-                    mask=np.arange(size) < len(real),
-                    last=np.array(piece == pieces - 1),
-                    position=np.array([step, piece], np.int32),
+                    jax.tree.map(functools.partial(padded, rows=rows, mask=mask), data),
+                    mask=mask,
+                    last=last,
+                    position=Position(np.array([step, piece], np.int32), origin),
                 )
 
     return generate()

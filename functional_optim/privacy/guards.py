@@ -2,13 +2,12 @@
 
 Uncleared gradients show in a tree's structure, so `backward` always raises for them. Reuse does not, since a
 pure step cannot mark what it has used. So gradients carry a stamp of the state that they were computed at,
-and each step moves the state on. No check looks at the data: whether a step is refused must not leak it.
+and each step moves the state on. This module raises for what a stamp shows before the program runs.
 """
 
-import functools
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,45 +16,10 @@ import numpy as np
 from functional_optim.base.messages import describe, listing, suggestion
 from functional_optim.base.paths import Flat, PyTree, flatten
 from functional_optim.gradients.leaves import Maybe, is_gradient
+from functional_optim.privacy.mechanism import Mechanism
 from functional_optim.privacy.per_example import PerExample
+from functional_optim.privacy.stamps import FAULTS, judge
 from functional_optim.privacy.state import PrivateState
-
-_REUSED = (
-    "These gradients were computed at another state than the one given to step: an earlier step has used "
-    "them, or came between their forward and this step. Each batch may be used once. Call forward with the "
-    "newest state, and clear the gradients with backward(dp.zero_grad(grads))."
-)
-_OUT_OF_ORDER = (
-    "The sampler drew this batch for another step. Under Poisson sampling every batch must be used once and "
-    "in order, empty ones too. Call dp.batches with the newest state, and neither skip nor replay batches."
-)
-
-
-class Stamp(NamedTuple):
-    """The entries of the vector that gradients carry from `forward` to `step`."""
-
-    steps: Any
-    pieces: Any
-    in_order: Any
-    first: Any
-    last: Any
-
-
-@functools.partial(jax.jit, inline=True)
-def make_stamp(steps: jax.Array, pieces: jax.Array, position: jax.Array | None, last: Any) -> jax.Array:
-    """Records where the run stands, and what a `Batch` with `position` and `last` is to its logical batch."""
-    step, piece = (steps, pieces) if position is None else position
-    # A logical batch may start again at any time: that drops its unfinished sum, and adds nothing to it.
-    in_order = (step == steps) & ((piece == 0) | (piece == pieces))
-    stamp = Stamp(steps, pieces, in_order, piece == 0, last)
-    return jnp.stack([jnp.asarray(entry, jnp.int32) for entry in stamp])
-
-
-def verdict(stamps: Sequence[Any], state: PrivateState, xp: Any = jnp) -> tuple[Any, Any]:
-    """Whether all gradients are from this very state, and whether their batches came in order."""
-    found = Stamp(*xp.stack(stamps).T)
-    return xp.all((found.steps == state.steps) & (found.pieces == state.pieces)), xp.all(found.in_order == 1)
-
 
 # A traced count has no value, but within one trace it is known which came from which. This maps the id of a
 # living count or stamp to a token for its oldest known ancestor and the calls of `step` since then.
@@ -78,19 +42,24 @@ def record_descent(arrays: Sequence[Any], state: PrivateState, calls: int) -> No
             note(array, (origin, earlier + calls))
 
 
-def check_unused(stamps: Sequence[Any], state: PrivateState) -> None:
+def check_stamps(
+    stamps: Sequence[Sequence[Any]], state: PrivateState, mechanism: Mechanism, poisson: bool
+) -> None:
     """Raises for what the step would refuse, as far as that is known before the program runs."""
-    clock = (state.steps, state.pieces)
-    if any(isinstance(array, jax.core.Tracer) for array in (*stamps, *clock)):
+    clock = state._replace(inner=None, pending=None)
+    if any(isinstance(array, jax.core.Tracer) for array in jax.tree.leaves((stamps, clock, mechanism))):
         origin, calls = _descent.get(id(state.steps), (None, 0))
-        known = [_descent[id(stamp)] for stamp in stamps if id(stamp) in _descent]
+        known = [_descent[id(stamp)] for part in stamps for stamp in part if id(stamp) in _descent]
         if any(other is origin and other_calls != calls for other, other_calls in known):
-            raise ValueError(_REUSED)
+            raise ValueError(FAULTS["reused"])
         return
-    stamps, (steps, pieces) = jax.device_get((stamps, clock))
-    fresh, in_order = verdict(stamps, state._replace(steps=steps, pieces=pieces), np)
-    if not (fresh and in_order):
-        raise ValueError(_OUT_OF_ORDER if fresh else _REUSED)
+    with jax.ensure_compile_time_eval():
+        verdict = jax.device_get(judge(stamps, clock, mechanism, poisson))
+    for name, message in FAULTS.items():
+        if verdict.faults[name]:
+            expected = mechanism.expected_batch_size * len(stamps)
+            found = {"examples": int(verdict.pending.examples), "drawn_at": verdict.drawn_at}
+            raise ValueError(message.format(expected=expected, rate=mechanism.sample_rate, **found))
 
 
 def check_cleared(grads: PyTree) -> None:
@@ -118,6 +87,11 @@ def private_leaves(grads: PyTree, params: Flat) -> dict[str, PerExample]:
             raise TypeError(
                 f"The gradient at {path!r} is {describe(grad)}; expected per-example gradients, as the "
                 f"backward of dp.forward returned them.{advice}"
+            )
+        if any((part.real.dtype, part.stamp.dtype) != (jnp.bool_, jnp.int32) for part in grad.parts):
+            raise TypeError(
+                f"The gradient at {path!r} was changed leaf by leaf; expected per-example gradients, as the "
+                "backward of dp.forward returned them. To scale them, scale the loss."
             )
         if path not in known:
             raise ValueError(

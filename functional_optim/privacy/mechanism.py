@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from functional_optim.base.dtypes import widest_float
 from functional_optim.base.messages import listing, suggestion
 from functional_optim.base.paths import PyTree, flatten, flatten_params, lineage
 from functional_optim.base.sharding import keep_shardings
@@ -15,9 +16,9 @@ from functional_optim.engine.optimizer import Optimizer
 from functional_optim.engine.state import check_layout
 from functional_optim.engine.step import saturating_add
 from functional_optim.gradients.clipping import clip_factor
-from functional_optim.privacy.guards import Stamp, verdict
 from functional_optim.privacy.per_example import PerExample
-from functional_optim.privacy.state import PrivateState, noise_keys
+from functional_optim.privacy.stamps import judge, stamps_of
+from functional_optim.privacy.state import Ledger, PrivateState, noise_keys
 
 
 class Mechanism(NamedTuple):
@@ -55,15 +56,16 @@ def _clipped_sums(
     grads: dict[str, PerExample], index: int, layers: dict[str, list[str]], bounds: dict[str, Any]
 ) -> dict[str, jax.Array]:
     """Clips and adds the examples of one `backward`. One whose norm is not finite adds nothing."""
-    norms = {
-        layer: jnp.sqrt(sum(grads[path].parts[index].squared_norms() for path in paths))
-        for layer, paths in layers.items()
-    }
+    norms = {}
+    for layer, paths in layers.items():
+        squares = [grads[path].parts[index].squared_norms() for path in paths]
+        dtype = max((square.dtype for square in squares), key=lambda dtype: dtype.itemsize)
+        norms[layer] = jnp.sqrt(sum(square.astype(dtype) for square in squares))
     real = next(iter(grads.values())).parts[index].real
     keep = functools.reduce(jnp.logical_and, map(jnp.isfinite, norms.values()), real)
     sums = {}
     for layer, paths in layers.items():
-        weights = clip_factor(norms[layer], bounds[layer])
+        weights = clip_factor(norms[layer], jnp.asarray(bounds[layer], norms[layer].dtype))
         for path in paths:
             sums[path] = grads[path].parts[index].weighted_sum(weights, keep, grads[path].shape)
     return sums
@@ -75,10 +77,11 @@ def _noised(total: jax.Array, key: jax.Array, deviation: Any) -> jax.Array:
     return total + jax.random.normal(key, total.shape, total.dtype) * jnp.asarray(deviation, total.dtype)
 
 
-@functools.partial(jax.jit, inline=True)
+@functools.partial(jax.jit, static_argnums=2, inline=True)
 def private_step(
     optimizer: Optimizer,
     mechanism: Mechanism,
+    poisson: bool,
     params: PyTree,
     grads: dict[str, PerExample],
     state: PrivateState,
@@ -86,32 +89,36 @@ def private_step(
     """Adds a physical batch to the logical one, and steps if that is complete. `grads` is keyed by path."""
     flat, stored = flatten_params(params), flatten(state.pending)
     check_layout(state.inner, flat)
-    for path, param, before in zip(flat.paths, flat.leaves, stored.leaves, strict=True):
-        if before.shape != param.shape:
-            raise ValueError(f"The state of {path!r} has shape {before.shape}; expected {param.shape}.")
+    shapes = {path: before.shape for path, before in stored.by_path().items()}
+    for path, param in flat.by_path().items():
+        if path in grads and shapes.get(path) != param.shape:
+            raise ValueError(f"The state of {path!r} has shape {shapes.get(path)}; expected {param.shape}.")
     layers = layers_of(mechanism.bounds, grads, flat.paths)
     parts = next(iter(grads.values())).parts
-    stamps = {id(part.stamp): part.stamp for grad in grads.values() for part in grad.parts}
-    fresh, in_order = verdict(list(stamps.values()), state)
-    # A count that has saturated would repeat a key.
-    accepted = fresh & in_order & (state.steps < jnp.iinfo(state.steps.dtype).max)
-    stamp = Stamp(*parts[-1].stamp)
-    complete = accepted & (stamp.last == 1)
+    verdict = judge(stamps_of(grads), state._replace(inner=None, pending=None), mechanism, poisson)
+    accepted = ~jnp.any(jnp.stack(list(verdict.faults.values())))
+    complete = accepted & verdict.last
+    ledger = jax.lax.cond(
+        accepted & (state.ledger.steps[-1] > 0), Ledger.with_room, lambda x: x, state.ledger
+    )
+    noted = ledger.noting(jax.tree.map(lambda entry: jnp.where(complete, 0, entry), verdict.pending))
+    ledger = jax.tree.map(functools.partial(jnp.where, accepted), noted, ledger)
 
     sums = [_clipped_sums(grads, index, layers, mechanism.bounds) for index in range(len(parts))]
     totals, pending = {}, []
     for path, before in stored.by_path().items():
         total = jnp.zeros_like(before)
         if path in grads:
-            total = jnp.where(stamp.first == 1, 0, before) + sum(one[path] for one in sums)
-            total = totals[path] = total.astype(before.dtype)
+            added = sum(one[path].astype(before.dtype) for one in sums)
+            total = totals[path] = jnp.where(verdict.first, 0, before) + added
         pending.append(jnp.where(accepted, jnp.where(complete, 0, total), before))
 
     def update(params: PyTree, inner: Any, ledger: Any) -> Any:
         noise_multiplier, released = jnp.zeros(()), totals
         if mechanism.noise_multiplier is not None:
-            noise_multiplier = jnp.abs(mechanism.noise_multiplier)
-            deviation = noise_multiplier * jnp.linalg.norm(jnp.stack([mechanism.bounds[at] for at in layers]))
+            noise_multiplier = jnp.abs(jnp.asarray(mechanism.noise_multiplier, widest_float()))
+            bounds = [jnp.asarray(mechanism.bounds[layer], widest_float()) for layer in layers]
+            deviation = noise_multiplier * jnp.linalg.norm(jnp.stack(bounds))
             keys = dict(zip(flat.paths, noise_keys(state, len(flat.paths)), strict=True))
             released = {path: _noised(total, keys[path], deviation) for path, total in totals.items()}
         divisor = mechanism.expected_batch_size * len(parts)
@@ -120,13 +127,11 @@ def private_step(
         return *optimizer.step(params, flat.rebuild(map(means.get, flat.paths)), inner), ledger
 
     # A branch, and not absent gradients: schedules and Apex's count must not see physical batches.
-    new_params, inner, ledger = jax.lax.cond(
-        complete, update, lambda *old: old, params, state.inner, state.ledger
-    )
-    pieces = jnp.where(complete, 0, jnp.where(stamp.first == 1, 0, state.pieces) + 1)
+    new_params, inner, ledger = jax.lax.cond(complete, update, lambda *old: old, params, state.inner, ledger)
+    pieces = jnp.where(complete, 0, jnp.where(verdict.first, 0, state.pieces) + 1)
     return new_params, state._replace(
         inner=inner,
-        steps=state.steps + complete,
+        steps=saturating_add(state.steps, complete),
         refused=saturating_add(state.refused, ~accepted),
         ledger=ledger,
         pieces=jnp.where(accepted, pieces, state.pieces),

@@ -17,12 +17,14 @@ from functional_optim.base.paths import Flat, PyTree, flatten, flatten_params
 from functional_optim.base.patterns import Pattern, check_pattern, matches
 from functional_optim.engine.optimizer import Optimizer, config_of
 from functional_optim.engine.options import ByValue, Range, boolean, known
+from functional_optim.jax_compat.mesh_axes import manual_axes
 from functional_optim.privacy import guards
 from functional_optim.privacy.accounting import POSITIVE, RATE, Accountant, constant, epsilon_of, whole
 from functional_optim.privacy.batches import Batch, checked_batch, poisson_batches
 from functional_optim.privacy.differentiation import per_example_gradients
 from functional_optim.privacy.mechanism import Mechanism, layers_of, private_step
-from functional_optim.privacy.per_example import PerExample, Rows, only_rows
+from functional_optim.privacy.per_example import Examples, PerExample, only_rows
+from functional_optim.privacy.stamps import implausible_size, make_stamp, stamps_of
 from functional_optim.privacy.state import PrivateState, check_state, init_state, on_host
 
 _NOISE = Range(lambda x: 0 <= x < math.inf, "a finite number of at least 0")
@@ -89,7 +91,7 @@ class PrivateOptimizer(ByValue):
                 row of `aux` for each row of the batch.
         """
         check_state(state)
-        if axes := jax.sharding.get_abstract_mesh().manual_axes:
+        if axes := manual_axes():
             raise ValueError(
                 f"forward was called inside shard_map or pmap, over {listing(map(str, axes))}, where JAX "
                 "adds up different examples' gradients before they are clipped. Shard the batch under jit."
@@ -98,8 +100,8 @@ class PrivateOptimizer(ByValue):
         losses, aux, factors = per_example_gradients(
             example_loss, flat, self._trained(flat), batch.data, has_aux
         )
-        stamp = guards.make_stamp(state.steps, state.pieces, batch.position, batch.last)
-        loss, rows = _assemble(losses, factors, batch.mask, stamp)
+        self._warn_of_size(batch, len(losses))
+        loss, rows = _assemble(losses, factors, batch, state.steps, state.pieces)
         guards.record_descent([part.stamp for part in rows.values()], state, calls=0)
 
         def backward(grads: PyTree = None) -> PyTree:
@@ -123,8 +125,8 @@ class PrivateOptimizer(ByValue):
     def step(self, params: PyTree, grads: PyTree, state: PrivateState) -> tuple[PyTree, PrivateState]:
         """Clips and adds the examples' gradients. If the logical batch is complete, adds noise and steps.
 
-        Gradients that an earlier step has used raise ValueError. Where that shows only while a compiled
-        program runs, nothing changes but `state.refused`.
+        Gradients that the guarantee would not cover, such as those that an earlier step has used, raise
+        ValueError. Where that shows only while a compiled program runs, nothing changes but `state.refused`.
         """
         check_state(state)
         leaves = guards.private_leaves(grads, flatten_params(params))
@@ -133,8 +135,9 @@ class PrivateOptimizer(ByValue):
                 "step got no gradients; expected those that backward returned. An empty batch needs its "
                 "forward and backward too."
             )
-        guards.check_unused([part.stamp for leaf in leaves.values() for part in leaf.parts], state)
-        params, new_state = private_step(self.optimizer, self._mechanism, params, leaves, state)
+        mechanism, poisson = self._mechanism, self._poisson_sampling
+        guards.check_stamps(stamps_of(leaves), state, mechanism, poisson)
+        params, new_state = private_step(self.optimizer, mechanism, poisson, params, leaves, state)
         guards.record_descent([new_state.steps], state, calls=1)
         return params, new_state
 
@@ -147,15 +150,44 @@ class PrivateOptimizer(ByValue):
             accountant: `"rdp"`, or the tighter and slower `"pld"`.
         """
         check_state(state)
-        ledger, refused = on_host((state.ledger, state.refused), state, "epsilon")
+        ledger, steps, refused = on_host((state.ledger, state.steps, state.refused), state, "epsilon")
+        if ledger.steps.sum() < steps:
+            raise ValueError(
+                f"state.ledger accounts for {ledger.steps.sum()} steps; expected all {steps} of state.steps. "
+                "Restore the whole state, and not some of its fields."
+            )
         if refused:
             warnings.warn(
                 f"step refused {refused} of its calls, which were neither applied nor accounted: gradients "
-                "were used twice, or batches came out of order. Run the loop without jit to see which.",
+                "were used twice, or batches were out of order, altered, or drawn at another rate. Run the "
+                "loop without jit to see which.",
                 RuntimeWarning,
                 stacklevel=2,
             )
-        return epsilon_of(zip(*ledger, strict=True), delta, accountant)
+        epsilon = epsilon_of(zip(*ledger, strict=True), delta, accountant)
+        examples = float(self._mechanism.expected_batch_size) / float(self._mechanism.sample_rate)
+        if delta * examples > 1:
+            warnings.warn(
+                f"delta is {delta}; expected well below one over the {examples:.0f} examples. A run that "
+                "publishes some of them outright can meet this guarantee.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return epsilon
+
+    def _warn_of_size(self, batch: Batch, length: int) -> None:
+        """A compiled step cannot raise, but an unmasked batch's size is known while it is traced."""
+        expected = known(self._mechanism.expected_batch_size)
+        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(batch.data))
+        if traced and batch.mask is None and batch.position is None and expected is not None:
+            too_many, _ = implausible_size(length, expected, np)
+            if too_many:
+                warnings.warn(
+                    f"The batch has {length} rows and no mask, and expected_batch_size is {expected:g}, so "
+                    "step will refuse it. With dp.batches, pass the whole batch, and not batch.data.",
+                    RuntimeWarning,
+                    stacklevel=3,
+                )
 
     def _trained(self, params: Flat) -> list[str]:
         if self._frozen is None:
@@ -171,12 +203,14 @@ class PrivateOptimizer(ByValue):
 
 @functools.partial(jax.jit, inline=True)
 def _assemble(
-    losses: jax.Array, factors: dict[str, Any], mask: jax.Array | None, stamp: jax.Array
-) -> tuple[jax.Array, dict[str, Rows]]:
+    losses: jax.Array, factors: dict[str, Any], batch: Batch, steps: jax.Array, pieces: jax.Array
+) -> tuple[jax.Array, dict[str, Examples]]:
     """The mean loss of the real examples, which is 0 if there are none, and their stamped gradients."""
-    real = jnp.ones_like(losses, bool) if mask is None else mask
-    loss = jnp.sum(only_rows(real, widened(losses))) / jnp.maximum(jnp.sum(real), 1)
-    rows = {path: Rows(left, right, real, stamp) for path, (left, right) in factors.items()}
+    real = jnp.ones_like(losses, bool) if batch.mask is None else batch.mask
+    total = jnp.sum(only_rows(real, widened(losses)))
+    loss = total / jnp.maximum(jnp.sum(real), 1).astype(total.dtype)
+    stamp = make_stamp(steps, pieces, batch, real)
+    rows = {path: Examples(left, right, real, stamp) for path, (left, right) in factors.items()}
     return loss.astype(losses.dtype), rows
 
 

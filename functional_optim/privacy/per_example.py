@@ -12,7 +12,7 @@ from functional_optim.gradients.clipping import squared_magnitude
 from functional_optim.gradients.leaves import Maybe
 
 
-class Rows(NamedTuple):
+class Examples(NamedTuple):
     """One parameter's gradients from one `backward`. Each array but the stamp has a row for each example.
 
     Attributes:
@@ -81,10 +81,10 @@ class PerExample(Maybe):
     else rewrites it gives a plain `Maybe`, which a private step refuses.
     """
 
-    parts: tuple[Rows, ...]
+    parts: tuple[Examples, ...]
     shape: tuple[int, ...]
 
-    def __init__(self, parts: Sequence[Rows], shape: tuple[int, ...]) -> None:
+    def __init__(self, parts: Sequence[Examples], shape: tuple[int, ...]) -> None:
         vars(self).update(parts=tuple(parts), shape=shape, present=True)
 
     @property  # type: ignore[misc]
@@ -92,7 +92,7 @@ class PerExample(Maybe):
         """The unclipped gradients, with the examples along the first axis. Padding has zeros."""
         return jnp.concatenate([part.dense(self.shape) for part in self.parts])
 
-    def tree_flatten(self) -> tuple[tuple[Rows, ...], tuple[int, ...]]:
+    def tree_flatten(self) -> tuple[tuple[Examples, ...], tuple[int, ...]]:
         """The parameter's shape is static."""
         return self.parts, self.shape
 

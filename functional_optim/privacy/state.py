@@ -11,6 +11,7 @@ from functional_optim.base.messages import describe
 from functional_optim.base.paths import PyTree, flatten_params
 from functional_optim.base.sharding import keep_shardings, replicated_beside
 from functional_optim.engine.state import State
+from functional_optim.privacy.merging import merge_nearest_rows
 
 FORMAT_VERSION = 1
 LEDGER_ROWS = 64
@@ -18,8 +19,23 @@ _GENERATOR = "threefry2x32"
 _STREAM = 0x44505347  # sets our keys apart from those that the caller splits off the same key
 
 
+class Pending(NamedTuple):
+    """What is known of the sum in `PrivateState.pending`. Both are whole numbers, in float32.
+
+    Attributes:
+        settings: A digest of the bounds, the rate and the sampler, or 0 if it was not recorded.
+        examples: How many examples it holds.
+    """
+
+    settings: jax.Array
+    examples: jax.Array
+
+
 class Ledger(NamedTuple):
-    """How many steps were taken at each setting. A row with no steps is free."""
+    """How many steps were taken at each setting. A row with no steps is free.
+
+    While a logical batch is unfinished, the last row is free, and its two floats hold a `Pending`.
+    """
 
     noise_multiplier: jax.Array
     sample_rate: jax.Array
@@ -36,7 +52,24 @@ class Ledger(NamedTuple):
         return Ledger(
             jnp.where(hit, least_noise, self.noise_multiplier),
             jnp.where(hit, jnp.maximum(self.sample_rate, rate), self.sample_rate),
-            self.steps + hit,
+            jnp.where(hit, self.steps + 1, self.steps),
+        )
+
+    def with_room(self) -> "Ledger":
+        """Frees the last row, by counting the steps of two near settings at the less private of the two."""
+        return Ledger(*merge_nearest_rows(*self))
+
+    def pending(self) -> Pending:
+        """Reads what `noting` wrote."""
+        return Pending(*(jnp.where(self.steps[-1] == 0, column[-1], 0) for column in self[:2]))
+
+    def noting(self, pending: Pending) -> "Ledger":
+        """Writes `pending` into the last row, which must be free."""
+        last = np.arange(LEDGER_ROWS) == LEDGER_ROWS - 1
+        return Ledger(
+            jnp.where(last, pending.settings, self.noise_multiplier),
+            jnp.where(last, pending.examples, self.sample_rate),
+            self.steps,
         )
 
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from functional_optim import privacy
+from functional_optim.privacy.accounting import epsilon_of
 from functional_optim.privacy.state import LEDGER_ROWS
 from tests.privacy.setups import advance, compiled, gradients, ones, private, start
 from tests.support import require
@@ -22,12 +23,16 @@ def run(carry, noise, rate, steps):
     return jax.lax.fori_loop(0, steps, lambda _, carry: advance(dp, *carry, ones(1)), carry)
 
 
-def spent(history, delta=1e-5, accountant="rdp"):
-    dp = private(noise_multiplier=123.0)  # today's settings have no say in what was spent
-    carry = start(dp)
+def spent_state(history):
+    carry = start(private())
     for noise, rate, steps in history:
         carry = run(carry, float(noise), float(rate), steps)
-    return dp.epsilon(carry[1], delta, accountant)
+    return carry[1]
+
+
+def spent(history, delta=1e-5, accountant="rdp"):
+    dp = private(noise_multiplier=123.0)  # today's settings have no say in what was spent
+    return dp.epsilon(spent_state(history), delta, accountant)
 
 
 def opacus_epsilon(history, delta=1e-5, kind="rdp"):
@@ -106,3 +111,39 @@ def test_bad_input():
         privacy.get_noise_multiplier(target_epsilon=-1, target_delta=1e-5, sample_rate=0.1, steps=1)
     with pytest.raises(ValueError, match="accountant='pld'"):
         privacy.get_noise_multiplier(target_epsilon=0.01, target_delta=1e-5, sample_rate=0.1, steps=100)
+
+
+def test_epsilon_never_rounds_to_zero():
+    history = [(3.0, 1e-7, 10**6)]
+    assert epsilon_of(history, 1e-10, "rdp") == pytest.approx(opacus_epsilon(history, 1e-10), abs=1e-4)
+    assert all(epsilon_of([(1e3, 1e-9, 1)], 0.1, accountant) > 0 for accountant in ("rdp", "pld"))
+
+
+SCHEDULES = {
+    "falling": (np.linspace(2.0, 0.8, 600), np.full(600, 0.02)),
+    "rising": (np.geomspace(0.7, 5.0, 600), np.full(600, 0.02)),
+    "at random": (np.random.default_rng(0).uniform(0.9, 1.5, 600), np.full(600, 0.02)),
+    "with the rate": (np.linspace(1.5, 1.0, 600), np.linspace(0.01, 0.03, 600)),
+}
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_a_setting_for_each_step_gets_a_tight_epsilon(name):
+    history = [(noise, rate, 1) for noise, rate in zip(*SCHEDULES[name], strict=True)]
+    accountant = accountants.RDPAccountant()
+    accountant.history = history
+    orders = list(range(2, 13))  # Opacus is slow at the others, and the best one is among these
+    ledger = spent_state(history).ledger
+    exact = accountant.get_epsilon(1e-5, alphas=orders)
+    accountant.history = [(float(a), float(b), int(n)) for a, b, n in zip(*ledger, strict=True) if n]
+    assert ledger.steps.sum() == 600
+    assert exact <= accountant.get_epsilon(1e-5, alphas=orders) < 1.015 * exact
+
+
+def test_epsilon_needs_the_whole_state_and_a_small_delta():
+    dp = private(noise_multiplier=1.0)
+    state = spent_state([(1.0, 0.5, 2)])
+    with pytest.raises(ValueError, match="accounts for 0 steps; expected all 2"):
+        dp.epsilon(state._replace(ledger=start(dp)[1].ledger), 1e-5)
+    with pytest.warns(RuntimeWarning, match="one over the 8 examples"):
+        dp.epsilon(state, 0.2)

@@ -1,0 +1,166 @@
+"""What gradients carry from `forward` to `step`, and whether the guarantee covers a step on them.
+
+Whether a step is refused must not leak the data. In a correct loop only the check of a batch's size depends
+on it, and that fails with a probability below 1e-18.
+"""
+
+import functools
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from functional_optim.privacy.batches import Batch, Origin, Position
+from functional_optim.privacy.padding import is_padding
+from functional_optim.privacy.per_example import PerExample
+from functional_optim.privacy.state import Pending, PrivateState
+
+_SURPRISE = 41.5  # minus the logarithm of 1e-18
+_SLACK = 1.1  # expected_batch_size may be a round number
+_LEAST_MEAN = 6.0  # a lower one, such as 1, is often just a divisor
+
+FAULTS = {
+    "reused": (
+        "These gradients were computed at another state than the one given to step: an earlier step has used "
+        "them, or came between their forward and this step. Each batch may be used once. Call forward with "
+        "the newest state, and clear the gradients with backward(dp.zero_grad(grads))."
+    ),
+    "out of order": (
+        "The sampler drew this batch for another step. Under Poisson sampling every batch must be used once "
+        "and in order, empty ones too. Call dp.batches with the newest state, and neither skip nor replay "
+        "batches."
+    ),
+    "mixed": (
+        "These gradients come from different batches, or add up batches of dp.batches; expected those of one "
+        "backward on one batch. Call dp.step after every backward."
+    ),
+    "rate": (
+        "The batch was drawn at the rate {drawn_at:.6g}; expected this optimizer's sample_rate, {rate:.6g}. "
+        "After make_private, call batches on the new optimizer."
+    ),
+    "altered": (
+        "The batch counts padding as examples, or its mask or last is not the sampler's. Pass forward the "
+        "whole batch, and not batch.data. To change the data, pass batch._replace(data=...)."
+    ),
+    "settings": (
+        "The unfinished logical batch began with another max_grad_norm, sample_rate, sampler or number of "
+        "accumulated batches. Change those between logical steps, or start again with dp.batches."
+    ),
+    "size": (
+        "The logical batch holds {examples} examples, which a sample at sample_rate={rate:.6g} with an "
+        "expected size of {expected:.6g} would never do. Correct sample_rate and expected_batch_size, mask "
+        "any padding, and mark each piece but the last as privacy.Batch(data, last=False)."
+    ),
+    "saturated": "state.steps has reached its largest value, so the next step would repeat its noise.",
+}
+
+
+class Stamp(NamedTuple):
+    """The entries of the int32 vector that gradients carry. `rate` has a float's bits, or 0 if unknown."""
+
+    steps: Any
+    pieces: Any
+    in_order: Any
+    first: Any
+    last: Any
+    intact: Any
+    examples: Any
+    rate: Any
+    sampler: Any
+
+
+class Verdict(NamedTuple):
+    """What `judge` finds.
+
+    Attributes:
+        faults: For each of `FAULTS`, whether it applies.
+        first: Whether the gradients begin a logical batch.
+        last: Whether they complete it.
+        pending: The record of the logical batch, with these gradients in it.
+        drawn_at: The rate that the sampler used, or 0.
+    """
+
+    faults: dict[str, jax.Array]
+    first: jax.Array
+    last: jax.Array
+    pending: Pending
+    drawn_at: jax.Array
+
+
+def _bits(value: Any) -> jax.Array:
+    return jax.lax.bitcast_convert_type(jnp.asarray(value, jnp.float32), jnp.int32)
+
+
+def make_stamp(steps: jax.Array, pieces: jax.Array, batch: Batch, real: jax.Array) -> jax.Array:
+    """Records where the run stands, and what `batch`, whose examples are `real`, is to its logical batch."""
+    step, piece = (steps, pieces) if batch.position is None else jnp.asarray([*batch.position], jnp.int32)
+    # A logical batch may start again at any time: that drops its unfinished sum, and adds nothing to it.
+    in_order = (step == steps) & ((piece == 0) | (piece == pieces))
+    examples = jnp.sum(real, dtype=jnp.int32)
+    drawn = isinstance(batch.position, Position)
+    origin = batch.position.origin if drawn else Origin(0.0, 0, examples, batch.last)
+    intact = (examples <= origin.examples) & (batch.last == origin.last)
+    intact &= ~jnp.any(real & is_padding(batch.data))
+    stamp = Stamp(
+        steps, pieces, in_order, piece == 0, batch.last, intact, examples, _bits(origin.rate), origin.sampler
+    )
+    return jnp.stack([jnp.asarray(entry, jnp.int32) for entry in stamp])
+
+
+def stamps_of(grads: Mapping[str, PerExample]) -> list[list[jax.Array]]:
+    """For each `backward` that `grads` holds, the distinct arrays among the leaves' stamps."""
+    by_backward = zip(*(grad.parts for grad in grads.values()), strict=True)
+    return [list({id(part.stamp): part.stamp for part in parts}.values()) for parts in by_backward]
+
+
+def implausible_size(examples: Any, expected: Any, xp: Any = jnp) -> tuple[Any, Any]:
+    """Whether a Poisson sample of that expected size never has so many examples, and never so few."""
+
+    def is_surprising(mean: Any) -> Any:  # Chernoff's bound, for either tail
+        return examples * xp.log(xp.maximum(examples, 1) / mean) - examples + mean > _SURPRISE
+
+    examples, expected = xp.asarray(examples, np.float32), xp.asarray(expected, np.float32)
+    high, low = xp.maximum(expected * _SLACK, _LEAST_MEAN), expected / _SLACK
+    return (examples > high) & is_surprising(high), (examples < low) & is_surprising(low)
+
+
+def _digest(words: Sequence[Any]) -> jax.Array:
+    """A whole number from 1 to 2**24, which float32 holds exactly."""
+    mixed = jnp.stack([jnp.asarray(word, jnp.int32) for word in words]).astype(jnp.uint32)
+    mixed += np.arange(len(words), dtype=np.uint32) * np.uint32(0x9E3779B9)
+    for factor in (0x85EBCA6B, 0xC2B2AE35):
+        mixed = (mixed ^ (mixed >> 16)) * np.uint32(factor)
+    return ((jnp.sum(mixed, dtype=jnp.uint32) >> 8) + 1).astype(jnp.float32)
+
+
+@functools.partial(jax.jit, static_argnums=3, inline=True)
+def judge(stamps: Sequence[Sequence[Any]], state: PrivateState, mechanism: Any, poisson: bool) -> Verdict:
+    """Checks `stamps_of` some gradients against the state and the `Mechanism` that their step got."""
+    by_leaf = [jnp.stack(part) for part in stamps]
+    every, each = Stamp(*jnp.concatenate(by_leaf).T), Stamp(*jnp.stack([part[0] for part in stamps]).T)
+    newest = Stamp(*stamps[-1][0])
+    first, last, drawn = newest.first == 1, newest.last == 1, jnp.any(every.rate != 0)
+    mixed = [jnp.any(part != part[:1]) for part in by_leaf] + [drawn] * (len(stamps) > 1)
+
+    rate, before = _bits(mechanism.sample_rate), state.ledger.pending()
+    layers = zlib.crc32(repr(sorted(mechanism.bounds)).encode()) >> 1
+    settings = _digest([rate, newest.sampler, len(stamps), layers, *map(_bits, mechanism.bounds.values())])
+    examples = jnp.where(first, 0, before.examples) + jnp.sum(each.examples).astype(jnp.float32)
+    recorded = first | (before.settings != 0)
+    many, few = implausible_size(examples, mechanism.expected_batch_size * len(stamps))
+    faults = {
+        "reused": jnp.any((every.steps != state.steps) | (every.pieces != state.pieces)),
+        "out of order": jnp.any(every.in_order != 1),
+        "mixed": jnp.any(jnp.stack(mixed)),
+        "rate": drawn & (newest.rate != rate),
+        "altered": jnp.any(every.intact != 1),
+        "settings": ~first & recorded & (before.settings != settings),
+        # Our own samples are right at any size. A shuffled epoch may end with a short batch.
+        "size": ~drawn & (many | (few & last & recorded & poisson)),
+        "saturated": state.steps == jnp.iinfo(state.steps.dtype).max,
+    }
+    pending = Pending(jnp.where(recorded, settings, 0), examples)
+    return Verdict(faults, first, last, pending, jax.lax.bitcast_convert_type(newest.rate, jnp.float32))
