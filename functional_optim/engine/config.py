@@ -50,7 +50,7 @@ class Config(ByValue):
 
         def at_count(name: str, value: Any) -> Any:
             if id(value) not in found:
-                found[id(value)] = evaluate(name, value, count)
+                found[id(value)] = evaluate(name, value, count, stacked=bool(self.stacked))
             return found[id(value)]
 
         return [{name: at_count(name, value) for name, value in m.options.items()} for m in self.members]

@@ -121,12 +121,15 @@ def anything(name: str, value: Any) -> Any:
     return value if value is None or isinstance(value, int | str) else hyperparameter(name, value)
 
 
-def evaluate(name: str, value: Any, count: jax.Array) -> Any:
-    """An option's value at `count`. Python numbers stay as they are, and so keep double precision."""
+def evaluate(name: str, value: Any, count: jax.Array, *, stacked: bool = False) -> Any:
+    """An option's value at `count`. Python numbers stay as they are, and so keep double precision.
+
+    Under `stacked`, a schedule may return an array that varies along a stack.
+    """
     if isinstance(value, tuple):
-        return tuple(evaluate(f"{name}[{i}]", item, count) for i, item in enumerate(value))
+        return tuple(evaluate(f"{name}[{i}]", item, count, stacked=stacked) for i, item in enumerate(value))
     if callable(value):
-        return call(value, count, f"The schedule's {name}").value
+        return call(value, count, f"The schedule's {name}", scalar=not stacked).value
     return value.astype(widest_float()) if isinstance(value, jax.Array) else value
 
 

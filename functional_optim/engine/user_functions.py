@@ -7,6 +7,7 @@ traced with the count in each of `_FORMS` in turn. The first form that traces, a
 
 import concurrent.futures
 import contextlib
+import gc
 import math
 import weakref
 from collections.abc import Callable, Iterator
@@ -18,6 +19,7 @@ import numpy as np
 
 from functional_optim.base.dtypes import is_numeric, widest_float
 from functional_optim.jax_compat.float64 import call_in_float64
+from functional_optim.jax_compat.numpy_constants import closes_over_numpy, holds_numpy_scalar_array
 from functional_optim.jax_compat.python_rounding import draws_random_numbers, replay
 
 Function: TypeAlias = Callable[[Any], Any]
@@ -30,7 +32,7 @@ _PROBES = (0, 1, 2, 3, 7, 64, 101, 1031, 10_007, 65_537, 250_007, 500_009, 750_0
 # How a function fails on an argument that it was not written for.
 _UNFIT = (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
-_verdicts: weakref.WeakKeyDictionary[Function, dict[type, bool]] = weakref.WeakKeyDictionary()
+_findings: weakref.WeakKeyDictionary[Function, dict[Any, bool]] = weakref.WeakKeyDictionary()
 
 
 class Result(NamedTuple):
@@ -40,30 +42,40 @@ class Result(NamedTuple):
     less_one: jax.Array
 
 
-def call(function: Function, count: Any, name: str) -> Result:
-    """Returns `function(count)` for an integer `count`, which may be traced. `name` is for error messages."""
+def call(function: Function, count: Any, name: str, *, scalar: bool = True) -> Result:
+    """Returns `function(count)` for an integer `count`, which may be traced.
+
+    `name` is for error messages. Unless `scalar` is false, the result must have one element.
+    """
     failure = None
     for form in _FORMS:
+        widens = np.dtype(form).itemsize > widest_float().itemsize
+        if widens and _once(_uses_numpy_array, function, count):
+            continue
         try:
             traced, outline = _trace(function, form, count)
         except _UNFIT as error:
             failure = failure or error
             continue
-        _check_scalar(outline, name)
-        widens = np.dtype(form).itemsize > widest_float().itemsize
+        _check_result(outline, name, scalar)
         if widens and (traced.effects or draws_random_numbers(traced)):
             continue
         # A function that closes over a traced value has no value in Python to compare with.
-        if traced.effects or any(map(_is_traced, traced.consts)) or _agrees_with_python(function, form):
+        unchecked = traced.effects or any(map(_is_traced, traced.consts))
+        if unchecked or _once(_agrees_with_python, function, form, key=form):
             return Result(*_in_program(traced, form, count, widens))
     try:
-        value = _in_python(function, 1 if _is_traced(count) else int(count), name)
+        value = _in_python(function, 1 if _is_traced(count) else int(count), name, scalar)
     except _UNFIT as error:
         if failure is not None and str(failure) != str(error):
             error.add_note(f"{name} was called with an int, since tracing it raised {failure!r}")
         raise
     return Result(
-        *(_on_host(function, count) if _is_traced(count) else jnp.asarray(_pair(value, widest_float())))
+        *(
+            _on_host(function, count, value.shape)
+            if _is_traced(count)
+            else jnp.asarray(_pair(value, widest_float()))
+        )
     )
 
 
@@ -89,10 +101,10 @@ def _in_form(function: Function, form: type) -> Function:
     return lambda count: function(jax.lax.full_like(form(0), count))  # astype would drop a weak type
 
 
-def _check_scalar(value: Any, name: str) -> None:
+def _check_result(value: Any, name: str, scalar: bool) -> None:
     if not is_numeric(value):
         raise TypeError(f"{name} returned {value!r}; expected a number.")
-    if math.prod(shape := getattr(value, "shape", ())) != 1:
+    if scalar and math.prod(shape := getattr(value, "shape", ())) != 1:
         raise ValueError(f"{name} has shape {tuple(shape)}; expected a scalar.")
 
 
@@ -105,28 +117,49 @@ def _in_program(traced: Any, form: type, count: Any, widens: bool) -> jax.Array:
         supply = iter(tracers)
         with _settings(form):
             (value,) = replay(traced, [next(supply) if const is None else const for const in fixed], count)
-            value = jnp.real(jnp.asarray(value)).astype(widest_float()).reshape(())
+            value = _squeezed(jnp.real(jnp.asarray(value)).astype(widest_float()))
             return jnp.stack([value, value - 1]).astype(dtype)
 
     count = jnp.asarray(count, jnp.int32)
     return call_in_float64(pair, count, *tracers) if widens else pair(count, *tracers)
 
 
-def _agrees_with_python(function: Function, form: type) -> bool:
+def _once(find: Callable[[Function, Any], bool], function: Function, argument: Any, key: Any = None) -> bool:
+    """`find(function, argument)`, which is remembered under `key` for as long as the function lives."""
     try:
-        verdicts = _verdicts.setdefault(function, {})
+        findings = _findings.setdefault(function, {})
     except TypeError:  # it cannot be hashed, or weakly referred to
-        verdicts = {}
-    if form not in verdicts:
-        # A new thread is outside the caller's `jit`, `shard_map` and mesh.
-        with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            verdicts[form] = thread.submit(_compare, function, form).result()
-    return verdicts[form]
+        findings = {}
+    if key not in findings:
+        findings[key] = find(function, argument)
+    return findings[key]
 
 
-def _compare(function: Function, form: type) -> bool:
+def _uses_numpy_array(function: Function, count: Any) -> bool:
+    """Whether the function must keep to the caller's x64 setting. The narrow forms can ask with no harm."""
+    if holds_numpy_scalar_array(function):
+        return True
+    for form in reversed(_FORMS):
+        try:
+            found = closes_over_numpy(lambda form=form: _trace(function, form, count)[0])  # type: ignore[misc]
+        except _UNFIT:
+            continue
+        if found and np.dtype(form).itemsize == 8:
+            gc.collect()  # frees JAX's float64 copy of the array
+        return found
+    return False
+
+
+def _agrees_with_python(function: Function, form: type) -> bool:
+    # A new thread is outside the caller's `jit`, `shard_map` and mesh.
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        return thread.submit(_compare, function, form, jax.config.jax_enable_x64).result()
+
+
+def _compare(function: Function, form: type, x64: bool) -> bool:
     """Looks for a wrapped integer or another meaning of an operator. It does not measure rounding."""
     with (
+        jax.enable_x64(x64),
         _settings(form),
         jax.transfer_guard("allow"),
         jax.debug_nans(False),
@@ -134,47 +167,52 @@ def _compare(function: Function, form: type) -> bool:
         np.errstate(all="ignore"),
     ):
         expected = {}
-        for count in _PROBES:
+        for probe, count in enumerate(_PROBES):
             with contextlib.suppress(*_UNFIT):  # a table may end, and a formula may have a pole
-                if math.isfinite(value := _number(function(count))):
-                    expected[count] = value
+                value = function(count)
+                if not np.iscomplexobj(value) and np.isfinite(value := _numbers(value)).all():
+                    expected[probe] = value
         try:
-            found = jax.vmap(_in_form(function, form))(jnp.asarray(_PROBES, jnp.int32))
+            found = np.real(np.asarray(jax.vmap(_in_form(function, form))(jnp.asarray(_PROBES, jnp.int32))))
         except _UNFIT:
             return False
-        found = dict(zip(_PROBES, np.ravel(np.real(found)).tolist(), strict=True))
-    slack = 3e-7 * max(map(abs, expected.values()), default=0)
-    return all(math.isclose(found[at], value, rel_tol=1e-5, abs_tol=slack) for at, value in expected.items())
+    wanted = np.array(list(expected.values()))
+    slack = 3e-7 * np.abs(wanted).max(initial=0)
+    return np.allclose(found[list(expected)].astype(float).ravel(), wanted.ravel(), rtol=1e-6, atol=slack)
 
 
-def _in_python(function: Function, count: int, name: str) -> float:
+def _in_python(function: Function, count: int, name: str, scalar: bool) -> np.ndarray:
     with jax.ensure_compile_time_eval():
         value = function(count)
-        if _is_traced(value):
-            raise TypeError(
-                f"{name} uses a traced value, but JAX cannot trace it; expected jnp.where, jnp.minimum and "
-                "so on in place of if, min and math."
-            )
-        if hasattr(value, "shape") or not hasattr(value, "__float__"):
-            _check_scalar(np.asarray(value) if hasattr(value, "shape") else value, name)
-        return _number(value)
+    if _is_traced(value):
+        raise TypeError(
+            f"{name} uses a traced value, but JAX cannot trace it; expected jnp.where, jnp.minimum and so on "
+            "in place of if, min and math."
+        )
+    value = _numbers(value) if hasattr(value, "__float__") else value
+    _check_result(value, name, scalar)
+    return value
 
 
-def _number(value: Any) -> float:
-    return float(value.item() if hasattr(value, "item") else value)
+def _squeezed(value: Any) -> Any:
+    return value.reshape(()) if value.size == 1 else value
 
 
-def _pair(value: float, dtype: np.dtype) -> np.ndarray:
+def _numbers(value: Any) -> np.ndarray:
+    return _squeezed(np.asarray(jax.device_get(value), float))
+
+
+def _pair(value: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return np.array([value, value - 1], dtype)
 
 
-def _on_host(function: Function, count: jax.Array) -> jax.Array:
+def _on_host(function: Function, count: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     dtype = widest_float()
 
     def run(count: Any) -> np.ndarray:
         # As bits, since this thread may not see the caller's float64 setting.
-        return _pair(_number(function(int(count))), dtype).view(np.uint32).reshape(2, -1)
+        return _pair(_numbers(function(int(count))), dtype).view(np.uint32).reshape(outline.shape)
 
-    outline = jax.ShapeDtypeStruct((2, dtype.itemsize // 4), np.uint32)
+    outline = jax.ShapeDtypeStruct((2, *shape, dtype.itemsize // 4), np.uint32)
     bits = jax.pure_callback(run, outline, count, vmap_method="sequential")
-    return jax.lax.bitcast_convert_type(bits, dtype).reshape(2)
+    return jax.lax.bitcast_convert_type(bits, dtype).reshape(2, *shape)

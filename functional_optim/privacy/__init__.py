@@ -1,5 +1,6 @@
 """Differentially private training (DP-SGD), with Opacus' gradient life cycle."""
 
+from functional_optim.privacy import exporting as _exporting  # noqa: F401  # registers our containers
 from functional_optim.privacy.accounting import get_noise_multiplier
 from functional_optim.privacy.batches import Batch
 from functional_optim.privacy.optimizer import PrivateOptimizer, make_private

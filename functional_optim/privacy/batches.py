@@ -33,13 +33,22 @@ class Origin(NamedTuple):
     last: Any
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True, eq=False)
 class Position:
     """A `Batch.position` from the sampler. It reads as the array `place`, and also carries the `Origin`."""
 
     place: Any
     origin: Origin
+
+    def tree_flatten(self) -> tuple[tuple[Any, Origin], tuple[()]]:
+        """Nothing is static."""
+        return (self.place, self.origin), ()
+
+    @classmethod
+    def tree_unflatten(cls, _: Any, children: Any) -> "Position":
+        """Undoes `tree_flatten`."""
+        return cls(*children)
 
     def __getitem__(self, index: Any) -> Any:
         return self.place[index]

@@ -16,6 +16,7 @@ import numpy as np
 from functional_optim.base.messages import describe, listing, suggestion
 from functional_optim.base.paths import Flat, PyTree, flatten
 from functional_optim.gradients.leaves import Maybe, is_gradient
+from functional_optim.gradients.rows import Rows
 from functional_optim.privacy.mechanism import Mechanism
 from functional_optim.privacy.per_example import PerExample
 from functional_optim.privacy.stamps import FAULTS, judge
@@ -80,8 +81,9 @@ def private_leaves(grads: PyTree, params: Flat) -> dict[str, PerExample]:
     for path, grad in found.items():
         if not isinstance(grad, PerExample):
             advice = (
-                " Presence that is decided at run time could leak the data: freeze with a Python boolean."
-                if isinstance(grad, Maybe)
+                " Presence that is decided at run time, of a leaf, a slice or a row, could leak the data: "
+                "freeze whole leaves, with a Python boolean."
+                if isinstance(grad, Maybe | Rows)
                 else ""
             )
             raise TypeError(

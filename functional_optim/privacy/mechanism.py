@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from functional_optim.base.dtypes import widest_float
 from functional_optim.base.messages import listing, suggestion
-from functional_optim.base.paths import PyTree, flatten, flatten_params, lineage
+from functional_optim.base.paths import PyTree, flatten, lineage
 from functional_optim.base.sharding import keep_shardings
 from functional_optim.engine.optimizer import Optimizer
 from functional_optim.engine.state import check_layout
@@ -87,7 +87,7 @@ def private_step(
     state: PrivateState,
 ) -> tuple[PyTree, PrivateState]:
     """Adds a physical batch to the logical one, and steps if that is complete. `grads` is keyed by path."""
-    flat, stored = flatten_params(params), flatten(state.pending)
+    flat, stored = flatten(params), flatten(state.pending)
     check_layout(state.inner, flat)
     shapes = {path: before.shape for path, before in stored.by_path().items()}
     for path, param in flat.by_path().items():
@@ -113,7 +113,7 @@ def private_step(
             total = totals[path] = jnp.where(verdict.first, 0, before) + added
         pending.append(jnp.where(accepted, jnp.where(complete, 0, total), before))
 
-    def update(params: PyTree, inner: Any, ledger: Any) -> Any:
+    def update(trained: dict[str, jax.Array], inner: Any, ledger: Any) -> Any:
         noise_multiplier, released = jnp.zeros(()), totals
         if mechanism.noise_multiplier is not None:
             noise_multiplier = jnp.abs(jnp.asarray(mechanism.noise_multiplier, widest_float()))
@@ -124,12 +124,21 @@ def private_step(
         divisor = mechanism.expected_batch_size * len(parts)
         means = {path: total / jnp.asarray(divisor, total.dtype) for path, total in released.items()}
         ledger = ledger.charged(noise_multiplier, mechanism.sample_rate * len(parts))
-        return *optimizer.step(params, flat.rebuild(map(means.get, flat.paths)), inner), ledger
+        stepped, inner = optimizer.step(with_frozen(trained), flat.rebuild(map(means.get, flat.paths)), inner)
+        return trained_part(stepped), inner, ledger
+
+    def trained_part(tree: PyTree) -> dict[str, jax.Array]:  # a branch would copy the frozen leaves
+        return {path: leaf for path, leaf in flatten(tree).by_path().items() if path in grads}
+
+    def with_frozen(trained: dict[str, jax.Array]) -> PyTree:
+        return flat.rebuild((flat.by_path() | trained).values())
 
     # A branch, and not absent gradients: schedules and Apex's count must not see physical batches.
-    new_params, inner, ledger = jax.lax.cond(complete, update, lambda *old: old, params, state.inner, ledger)
+    moved, inner, ledger = jax.lax.cond(
+        complete, update, lambda *old: old, trained_part(params), state.inner, ledger
+    )
     pieces = jnp.where(complete, 0, jnp.where(verdict.first, 0, state.pieces) + 1)
-    return new_params, state._replace(
+    return with_frozen(moved), state._replace(
         inner=inner,
         steps=saturating_add(state.steps, complete),
         refused=saturating_add(state.refused, ~accepted),

@@ -13,10 +13,11 @@ import numpy as np
 
 from functional_optim.base.dtypes import widened
 from functional_optim.base.messages import listing
-from functional_optim.base.paths import Flat, PyTree, flatten, flatten_params
-from functional_optim.base.patterns import Pattern, check_pattern, matches
+from functional_optim.base.paths import PyTree, flatten
+from functional_optim.base.patterns import Pattern, check_pattern, select
 from functional_optim.engine.optimizer import Optimizer, config_of
 from functional_optim.engine.options import ByValue, Range, boolean, known
+from functional_optim.engine.resolution import Resolved, resolve
 from functional_optim.jax_compat.mesh_axes import manual_axes
 from functional_optim.privacy import guards
 from functional_optim.privacy.accounting import POSITIVE, RATE, Accountant, constant, epsilon_of, whole
@@ -41,9 +42,9 @@ class PrivateOptimizer(ByValue):
 
     def init(self, params: PyTree, key: jax.Array) -> PrivateState:
         """Returns the state for `params`. All noise and sampling follow from `key`, so keep it secret."""
-        flat = flatten_params(params)
-        layers_of(self._mechanism.bounds, self._trained(flat), flat.paths)
-        return init_state(self.optimizer.init(params), params, key)
+        resolved = resolve(config_of(self.optimizer), params)
+        layers_of(self._mechanism.bounds, self._trained(resolved), resolved.params.paths)
+        return init_state(self.optimizer.init(params), resolved, key)
 
     def batches(
         self, data: PyTree, state: PrivateState, *, physical_batch_size: int, steps: int | None = None
@@ -96,9 +97,10 @@ class PrivateOptimizer(ByValue):
                 f"forward was called inside shard_map or pmap, over {listing(map(str, axes))}, where JAX "
                 "adds up different examples' gradients before they are clipped. Shard the batch under jit."
             )
-        flat, batch = flatten_params(params), checked_batch(batch)
+        resolved, batch = resolve(config_of(self.optimizer), params), checked_batch(batch)
+        flat = resolved.params
         losses, aux, factors = per_example_gradients(
-            example_loss, flat, self._trained(flat), batch.data, has_aux
+            example_loss, flat, self._trained(resolved), batch.data, has_aux
         )
         self._warn_of_size(batch, len(losses))
         loss, rows = _assemble(losses, factors, batch, state.steps, state.pieces)
@@ -129,7 +131,7 @@ class PrivateOptimizer(ByValue):
         ValueError. Where that shows only while a compiled program runs, nothing changes but `state.refused`.
         """
         check_state(state)
-        leaves = guards.private_leaves(grads, flatten_params(params))
+        leaves = guards.private_leaves(grads, flatten(params))
         if not leaves:
             raise ValueError(
                 "step got no gradients; expected those that backward returned. An empty batch needs its "
@@ -189,16 +191,18 @@ class PrivateOptimizer(ByValue):
                     stacklevel=3,
                 )
 
-    def _trained(self, params: Flat) -> list[str]:
-        if self._frozen is None:
-            return params.paths
-        trained = [path for path, leaf in params.by_path().items() if not matches(self._frozen, path, leaf)]
-        if len(trained) in (0, len(params.paths)):
+    def _trained(self, resolved: Resolved) -> list[str]:
+        """The paths that neither our `frozen=` nor the optimizer's selects."""
+        params = resolved.params
+        frozen = set() if self._frozen is None else set(select(self._frozen, params))
+        if self._frozen is not None and not frozen:
             raise ValueError(
-                f"frozen={self._frozen!r} matches {'no' if trained else 'every'} parameter; expected some of "
-                f"{listing(params.paths)}."
+                f"frozen={self._frozen!r} matches no parameter; expected some of {listing(params.paths)}."
             )
-        return trained
+        frozen.update(index for index, owner in enumerate(resolved.owners) if owner is None)
+        if len(frozen) == len(params.paths):
+            raise ValueError(f"frozen= matches every parameter; expected some of {listing(params.paths)}.")
+        return [path for index, path in enumerate(params.paths) if index not in frozen]
 
 
 @functools.partial(jax.jit, inline=True)
@@ -236,7 +240,8 @@ def make_private(
         poisson_sampling: If false, `backward` accumulates, and a step on k batches is divided by k times the
             size and accounted at k times the rate.
         frozen: A glob, a list of globs or a function of `(path, leaf)` for the parameters that get neither a
-            gradient nor noise. All others are noised in every step.
+            gradient nor noise. The optimizer's own `frozen=` does the same, and also allocates no state for
+            them. All others are noised in every step, with all their slices and rows.
 
     Example:
         >>> import functional_optim as fo
@@ -250,7 +255,12 @@ def make_private(
         >>> int(state.steps)
         1
     """
-    config_of(optimizer)
+    for rule in (member.rule for member in config_of(optimizer).members):
+        if not rule.takes_dense:
+            raise ValueError(
+                f"{type(rule).__name__} takes only sparse gradients, and private training noises every row, "
+                "since the rows that a batch looked up would tell what it held; expected a rule such as Adam."
+            )
     bounds = {
         path: constant(POSITIVE, f"max_grad_norm at {path!r}" if path else "max_grad_norm", bound)
         for path, bound in flatten(max_grad_norm).by_path().items()

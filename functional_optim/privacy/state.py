@@ -8,8 +8,9 @@ import numpy as np
 
 from functional_optim.base.dtypes import working_dtype
 from functional_optim.base.messages import describe
-from functional_optim.base.paths import PyTree, flatten_params
+from functional_optim.base.paths import PyTree
 from functional_optim.base.sharding import keep_shardings, replicated_beside
+from functional_optim.engine.resolution import Resolved
 from functional_optim.engine.state import State
 from functional_optim.privacy.merging import merge_nearest_rows
 
@@ -85,7 +86,8 @@ class PrivateState(NamedTuple):
         sampling_key: The seed of the sampler.
         pieces: The physical batches in `pending`. It is 0 between logical steps, since a running count would
             tell how large the batches were.
-        pending: The sum of their clipped gradients, with no noise yet.
+        pending: The sum of their clipped gradients, with no noise yet. It has `None` for a leaf that
+            the optimizer's `frozen=` selects.
         version: The format's version.
     """
 
@@ -111,9 +113,9 @@ def _typed(key: Any) -> jax.Array:
     return jax.random.wrap_key_data(key)
 
 
-def init_state(inner: State, params: PyTree, key: Any) -> PrivateState:
+def init_state(inner: State, resolved: Resolved, key: Any) -> PrivateState:
     """Returns the state before the first step."""
-    flat = flatten_params(params)
+    flat = resolved.params
     noise_key, sampling_key = jax.random.bits(jax.random.fold_in(_typed(key), _STREAM), (2, 2), jnp.uint32)
     small = {
         "steps": jnp.zeros((), jnp.int32),
@@ -124,8 +126,11 @@ def init_state(inner: State, params: PyTree, key: Any) -> PrivateState:
         "pieces": jnp.zeros((), jnp.int32),
         "version": jnp.full((), FORMAT_VERSION, jnp.int32),
     }
-    zeros = [jnp.zeros_like(leaf, working_dtype(jnp.result_type(leaf))) for leaf in flat.leaves]
-    pending = flat.rebuild(keep_shardings(zeros, flat.leaves))
+    trained = [
+        None if owner is None else leaf for owner, leaf in zip(resolved.owners, flat.leaves, strict=True)
+    ]
+    zeros = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, working_dtype(jnp.result_type(leaf))), trained)
+    pending = flat.rebuild(keep_shardings(zeros, trained))
     return PrivateState(inner=inner, pending=pending, **replicated_beside(small, flat.leaves))
 
 

@@ -71,7 +71,13 @@ class ReduceLROnPlateau(Checked):
     ) -> list[Options]:
         self.check_covers(max(indices, default=0))
         self._check_fits(groups, state)
-        return [{"lr": groups[i]["lr"] * real(state["scale"][i])} for i in indices]
+        return [{"lr": self._lowered(i, groups[i]["lr"], real(state["scale"][i]))} for i in indices]
+
+    def _lowered(self, group: int, own: Any, scale: jax.Array) -> jax.Array:
+        if not jnp.ndim(own):
+            return own * scale
+        # The scale follows a stack's highest rate, so the others may reach the floor before it.
+        return jnp.maximum(real(own) * scale, jnp.minimum(real(own), real(self.for_group(group).min_lr)))
 
     def step(self, groups: Sequence[Options], count: jax.Array, state: Any, metric: Any) -> Any:
         if not is_numeric(metric) or jnp.iscomplexobj(metric) or jnp.size(metric) != 1:
@@ -89,7 +95,7 @@ class ReduceLROnPlateau(Checked):
         bad = jnp.where(better | cooling, 0, saturating_add(state["num_bad_epochs"], True))
         reduce = bad > self.patience
 
-        own = jnp.stack([real(options["lr"]) for options in groups])
+        own = jnp.stack([jnp.max(real(options["lr"])) for options in groups])
         floor = jnp.stack([real(self.for_group(i).min_lr) for i in range(len(groups))])
         lowered = jnp.maximum(scale * self.factor, floor / jnp.where(own == 0, 1, own))
         worthwhile = own * (scale - lowered) > self.eps

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from functional_optim.jax_compat.float64 import call_in_float64
+from functional_optim.jax_compat.numpy_constants import closes_over_numpy
 from functional_optim.jax_compat.python_rounding import draws_random_numbers, replay
 
 
@@ -31,3 +32,14 @@ def test_a_replay_rounds_as_python_does(wrap):
 def test_random_numbers_are_found():
     assert draws_random_numbers(jax.make_jaxpr(jax.random.normal)(jax.random.key(0)))
     assert not draws_random_numbers(jax.make_jaxpr(jnp.sort)(jnp.ones(2)))
+
+
+def test_only_a_numpy_array_from_outside_the_function_is_found():
+    table = np.arange(3.0)
+
+    def found(function):
+        return closes_over_numpy(lambda: jax.make_jaxpr(lambda x: function(x))(1.0))
+
+    assert found(lambda x: table * x)
+    assert found(jax.jit(lambda x: table * x))
+    assert not found(lambda x: np.arange(3.0) * jnp.array([1, 2, 3]) * x)

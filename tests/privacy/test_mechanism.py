@@ -9,7 +9,7 @@ from scipy import stats
 import functional_optim as fo
 from functional_optim import privacy
 from tests.privacy.setups import advance, compiled, gradients, linear, ones, private, start
-from tests.support import assert_same_bits
+from tests.support import assert_same_bits, require
 
 MANY = 20_000
 
@@ -199,3 +199,39 @@ def test_a_sharded_batch_gives_the_same_step(axis_type):
     for a, b in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
         np.testing.assert_allclose(a, b, rtol=1e-12)
         assert a.sharding.is_fully_replicated
+
+
+def test_the_optimizers_frozen_leaves_get_no_noise_no_sum_and_no_share_of_the_norm():
+    optimizer = fo.sgd(lr=1.0, weight_decay=0.5, frozen=["v", "codes"])
+    dp = private(optimizer, noise_multiplier=1e-9, max_grad_norm={"w": 1.0})
+    before = {"w": jnp.zeros(1), "v": jnp.ones(1), "codes": jnp.ones(1, jnp.int8)}
+    state = dp.init(before, jax.random.key(0))
+    assert (state.pending["v"], state.pending["codes"]) == (None, None)
+    batch = {"w": jnp.full((1, 1), 0.5), "v": jnp.full((1, 1), 1e3), "codes": jnp.ones((1, 1))}
+    params, state = compiled(dp, before, state, batch)
+    assert_same_bits({**params, "w": None}, {**before, "w": None})
+    assert 0 < abs(params["w"] + 0.5 / 4) < 1e-8
+
+
+def test_every_slice_of_a_stack_is_noised_and_rows_are_refused():
+    dp = private(fo.adam(stacked={"w": 0}), noise_multiplier=1.0)
+    params, state = start(dp, w=(3, 2))
+    grads = dp.forward(lambda p, index: p["w"][index].sum(), params, jnp.zeros(2, int), state)[1]()
+    moved, after = dp.step(params, grads, state)
+    assert (moved["w"] != 0).all()
+    assert after.inner.steps.tolist() == [1, 1, 1]
+    for partial in (fo.Rows(jnp.array([0]), jnp.ones((1, 2))), fo.Maybe(params["w"], jnp.arange(3) == 0)):
+        with pytest.raises(TypeError, match="a slice or a row, could leak"):
+            dp.step(params, {"w": partial}, state)
+    with pytest.raises(ValueError, match="SparseAdam.*noises every row"):
+        private(fo.sparse_adam())
+
+
+def test_an_exported_step_is_the_same_step():
+    require("flatbuffers")
+    dp = private(fo.sgd(lambda count: 0.999999**count), noise_multiplier=1.0)
+    carry = start(dp)
+    batch = next(dp.batches(ones(8), carry[1], physical_batch_size=8))
+    step = jax.jit(lambda *args: (advance(dp, *args), gradients(dp, *args)))
+    restored = jax.export.deserialize(jax.export.export(step)(*carry, batch).serialize())
+    assert_same_bits(restored.call(*carry, batch), step(*carry, batch))

@@ -1,5 +1,6 @@
 """A user's function of the count gives the value that it gives in Python."""
 
+import functools
 import math
 
 import jax
@@ -169,3 +170,56 @@ def test_step_scheduler_takes_the_state_inside_an_nnx_optimizer(scheduler, calls
     assert opt.learning_rate(optimizer.opt_state) == 0.05
     optimizer.update(model, nnx.grad(lambda model: model.w[...])(model))
     assert model.w[...] == -0.05
+
+
+@pytest.mark.parametrize("warm_up", [lambda n: jnp.minimum(n * TOKENS / 2e10, 1), lambda n: min(n / 5e3, 1)])
+def test_under_stacked_a_function_may_give_a_rate_for_each_slice(warm_up, x32):
+    rates, param = np.array([0.1, 0.2, 0.4]), jnp.zeros((3, 2))
+    opt = fo.sgd(lambda n: rates * warm_up(n), stacked={"": 0})
+    moved, _ = opt.step(param, -jnp.ones((3, 2)), opt.init(param)._replace(count=jnp.int32(600)))
+    np.testing.assert_allclose(moved[:, 0], rates * warm_up(600.0), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "scheduler",
+    [
+        s.CosineAnnealingLR(5, 0.01),
+        s.SequentialLR([s.ConstantLR(), s.CosineAnnealingWarmRestarts(2)], [2]),
+        s.ChainedScheduler([s.MultiplicativeLR(lambda _: 0.9), s.CosineAnnealingLR(9, 0.01)]),
+        s.ReduceLROnPlateau(factor=0.5, patience=0, min_lr=0.04),
+    ],
+    ids=lambda scheduler: type(scheduler).__name__,
+)
+def test_a_scheduler_treats_each_slices_rate_as_a_groups(scheduler):
+    rates = [0.03, 0.1, 0.4]
+    stacked = fo.sgd(rates, stacked={"": 0}, scheduler=scheduler)
+    apart = fo.sgd(groups=[fo.Group(str(i), lr=lr) for i, lr in enumerate(rates)], scheduler=scheduler)
+
+    def run(opt, params):
+        def step(_, carry):
+            params, state = opt.step(carry[0], jax.tree.map(jnp.ones_like, carry[0]), carry[1])
+            return params, opt.step_scheduler(state, 1.0) if "best" in state.scheduler else state
+
+        return jax.lax.fori_loop(0, 7, step, (params, opt.init(params)))[0]
+
+    np.testing.assert_allclose(run(stacked, jnp.zeros(3)), run(apart, list(jnp.zeros(3))), rtol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda table: lambda n: jnp.interp(n, table, table) / 9,
+        lambda table: jax.jit(lambda n: jnp.sum(table * n) / 9),
+        lambda table: lambda n: jnp.sum(table * (n * TOKENS / 20_000_000_000)),
+        lambda table: lambda n: jnp.asarray(table)[n % 3] * 0.999999**n,
+        lambda table: functools.partial(lambda scalar, n: scalar * n, np.array(0.5)),
+    ],
+    ids=["interp", "jit", "wide only", "drifts in float32", "no axes"],
+)
+def test_a_functions_numpy_array_stays_usable_elsewhere(make, x32):
+    table = np.array([1.0, 2.0, 700.0])
+    function = make(table)
+    rate = jax.jit(option_at(fo.sgd(function)))
+    np.testing.assert_allclose([rate(np.int32(n)) for n in COUNTS], list(map(function, COUNTS)), rtol=1e-6)
+    for array in (table, *getattr(function, "args", ())):
+        assert (array * jnp.ones(())).dtype == jnp.float32
