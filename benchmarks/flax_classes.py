@@ -17,48 +17,47 @@ from benchmarks.timing import Contender, report
 from functional_optim.flax import Optimizer, TrainState
 
 OPT = fo.adamw()
+STEPS = 8
 
 
 def arrays(value: float) -> dict[str, jax.Array]:
     return {f"leaf_{i}": jnp.full(shape, value) for i, shape in enumerate(gpt2_small())}
 
 
-def carried(step: Any, carry: Any, grads: Any) -> Contender:
-    """Calls the `jit` itself, as a user does, so that the time to flatten each class counts."""
-    step = jax.jit(step, donate_argnums=0)
+def looped(step: Any, carry: Any, grads: Any) -> Contender:
+    """Calls `step` in a Python loop, as a user does, so that the time to flatten each class counts."""
 
     def run() -> None:
         nonlocal carry
-        carry = jax.block_until_ready(step(carry, grads))
+        for _ in range(STEPS):
+            carry = step(carry, grads)
+        jax.block_until_ready(carry)
 
-    return Contender(run)
+    return Contender(run, STEPS)
 
 
 def bare(grads: Any) -> Contender:
     params = arrays(1.0)
-    return carried(
-        lambda carry, grads: OPT.step(carry[0], grads, carry[1]), (params, OPT.init(params)), grads
-    )
+    step = jax.jit(lambda carry, grads: OPT.step(carry[0], grads, carry[1]), donate_argnums=0)
+    return looped(step, (params, OPT.init(params)), grads)
 
 
-def linen(cls: Any, grads: Any) -> Contender:
-    state = cls.create(apply_fn=None, params=arrays(1.0), tx=OPT)
-    return carried(lambda state, grads: state.apply_gradients(grads=grads), state, grads)
+def with_linen(cls: Any, grads: Any) -> Contender:
+    step = jax.jit(lambda state, grads: state.apply_gradients(grads=grads), donate_argnums=0)
+    return looped(step, cls.create(apply_fn=None, params=arrays(1.0), tx=OPT), grads)
 
 
-def with_nnx(cls: Any, grads: Any) -> Contender:
-    model = nnx.Dict({name: nnx.Param(value) for name, value in arrays(1.0).items()})
-    optimizer = cls(model, OPT, wrt=nnx.Param)
-
-    @nnx.jit(donate_argnums=(0, 1))
-    def step(model: Any, optimizer: Any, grads: Any) -> None:
+def with_nnx(cls: Any, grads: Any, jit: Any = jax.jit) -> Contender:
+    def update(carry: Any, grads: Any) -> Any:
+        model, optimizer = carry
         optimizer.update(model, nnx.State({name: nnx.Param(grad) for name, grad in grads.items()}))
+        return carry if jit is jax.jit else None
 
-    def run() -> None:
-        step(model, optimizer, grads)
-        optimizer.step[...].block_until_ready()
-
-    return Contender(run)
+    model = nnx.Dict({name: nnx.Param(value) for name, value in arrays(1.0).items()})
+    step = jit(update, donate_argnums=0)
+    return looped(
+        lambda carry, grads: step(carry, grads) or carry, (model, cls(model, OPT, wrt=nnx.Param)), grads
+    )
 
 
 def main() -> None:
@@ -67,17 +66,19 @@ def main() -> None:
     parser.add_argument("--only", choices=["linen", "nnx"])
     args, grads = parser.parse_args(), arrays(0.01)
     cases = {
-        "linen": (linen, TrainState, train_state.TrainState),
-        "nnx": (with_nnx, Optimizer, nnx.Optimizer),
+        "linen": lambda: {
+            "our TrainState": with_linen(TrainState, grads),
+            "Flax's TrainState": with_linen(train_state.TrainState, grads),
+        },
+        "nnx": lambda: {
+            "our Optimizer, nnx.jit": with_nnx(Optimizer, grads, nnx.jit),
+            "our Optimizer, jax.jit": with_nnx(Optimizer, grads),
+            "Flax's Optimizer, nnx.jit": with_nnx(nnx.Optimizer, grads, nnx.jit),
+        },
     }
-    for name, (make, ours, theirs) in cases.items():
+    for name, make in cases.items():
         if args.only in (None, name):
-            contenders = {
-                f"functional_optim.flax.{ours.__name__}": make(ours, grads),
-                "opt.step": bare(grads),
-                f"Flax's {theirs.__name__}": make(theirs, grads),
-            }
-            report(name, contenders, args.rounds)
+            report(name, {**make(), "opt.step": bare(grads)}, args.rounds)
 
 
 if __name__ == "__main__":
