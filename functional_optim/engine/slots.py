@@ -48,7 +48,7 @@ def _first_slots(rule: Rule, options: Options, param: jax.Array) -> Slots:
 def _init_leaf(config: Config, cohort: Cohort, start: int, stack: Stack, path: str, param: Any) -> Slots:
     """What is stored for the leaf whose first entry in the cohort is `start`."""
     rule, work = cohort.rule, widened(param)
-    if jnp.iscomplexobj(work) and not rule.elementwise:
+    if jnp.iscomplexobj(work) and not (rule.elementwise and rule.takes_dense):  # as torch refuses them
         raise TypeError(
             f"The parameter {path!r} is {describe(work)}; {type(rule).__name__} expects a real one."
         )
@@ -66,8 +66,11 @@ def _init_leaf(config: Config, cohort: Cohort, start: int, stack: Stack, path: s
         jax.lax.dynamic_slice_in_dim(x, start, stack.size).reshape(stack.shape) if x.ndim else x
         for x in arrays
     ]
+    make: Any = functools.partial(over_slices, rule, stack, one_slice)
+    if stack.axes and jax.typeof(work).sharding.mesh.explicit_axes:
+        make = jax.jit(make, keep_unused=True)  # under vmap, a rule's zeros would not know their devices
     try:
-        slots = over_slices(rule, stack, one_slice, own, work)
+        slots = make(own, work)
     except ValueError as error:
         what = "a slice of the parameter" if stack.axes else "the parameter"
         raise ValueError(f"{type(rule).__name__} cannot train {what} {path!r}: {error}") from None

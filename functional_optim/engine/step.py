@@ -112,6 +112,9 @@ def take_step(
         vectors = Vectors(
             arrays, cohort.of(present) & taken, scale, seeds if seeds is None else cohort.of(seeds)
         )
+        if any(resolved.stacks[leaf].axes for leaf in cohort.leaves):
+            # Or the compiler would shard the vectors like a stack, and with them the state's counts.
+            vectors = keep_shardings(vectors, jax.tree.map(lambda _: state.steps, vectors))
         places, leaves = _leaves(resolved, cohort, intakes, slots, may_skip=finite is not None)
         # With updates, XLA fuses the rule into the caller's addition, which a kernel could not.
         kernel = None if as_updates else kernel_for(config, cohort.rule)

@@ -218,3 +218,33 @@ def test_errors():
         init(opt, jax.device_put(tree(0), jax.devices("cpu")[0]), "data", mesh=mesh)
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda params: init(opt, params, "data", mesh=mesh))(tree(0))
+
+
+@both_kinds
+@pytest.mark.parametrize(
+    ("rule", "axis", "rows"),
+    [("adamw", 0, True), ("nadam", 0, False), ("adafactor", 1, False), ("muon", 0, False)],
+)
+def test_a_stack_sharded_over_experts_adds_no_collective(kind, rule, axis, rows):
+    rng, opt = np.random.default_rng(0), getattr(fo, rule)(stacked={"experts": axis})
+    start, mesh = rng.normal(size=(8, 8, 3)), mesh_of(kind, (4, 1))
+    split, whole = NamedSharding(mesh, P(*[None] * axis, "data")), NamedSharding(mesh, P())
+    if rows:
+        grads = [fo.Rows(rng.integers(8, size=3), rng.normal(size=(3, 8, 3))) for _ in range(3)]
+    else:
+        grads = [fo.Maybe(rng.normal(size=start.shape), rng.random((*[1] * axis, 8)) < 0.5) for _ in range(3)]
+
+    def run(split, whole):
+        params = {"experts": jax.device_put(start.copy(), split)}
+        placed = [{"experts": jax.device_put(g, whole if rows else fo.Maybe(split, whole))} for g in grads]
+        state = opt.init(params)
+        compiled = jax.jit(opt.step, donate_argnums=(0, 2)).lower(params, placed[0], state).compile()
+        for each in placed:
+            params, state = compiled(params, each, state)
+        return (params, state), collectives(compiled)
+
+    found, added = run(split, whole)
+    assert added == []
+    for leaf in jax.tree.leaves((found[0], found[1].slots)):
+        assert leaf.sharding.shard_shape(leaf.shape)[axis] == 2
+    assert_close(found, run(*[jax.devices("cpu")[0]] * 2)[0])
