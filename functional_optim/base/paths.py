@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 
+from functional_optim.base.dtypes import is_numeric
 from functional_optim.base.messages import check_inexact
 
 PyTree: TypeAlias = Any
@@ -100,6 +102,17 @@ def flatten_params(params: PyTree) -> Flat:
     for path, leaf in zip(flat.paths, flat.leaves, strict=True):
         check_inexact(leaf, f"The parameter {path!r}", " Put None in its place if it is not trained.")
     return flat
+
+
+def flatten_model(params: PyTree) -> tuple[Flat, set[int]]:
+    """Flattens parameters that may hold integer arrays, such as a quantised base, and says which do."""
+    flat, integers = flatten(params), set()
+    for index, (path, leaf) in enumerate(flat.by_path().items()):
+        if not (hasattr(leaf, "shape") and is_numeric(leaf)):
+            check_inexact(leaf, f"The parameter {path!r}", " Put None in its place if it is not trained.")
+        elif not jnp.issubdtype(leaf.dtype, jnp.inexact):
+            integers.add(index)
+    return flat, integers
 
 
 def lineage(path: str) -> Iterator[str]:

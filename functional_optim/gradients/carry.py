@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from functional_optim.base.dtypes import working_dtype
-from functional_optim.base.paths import Flat, PyTree, flatten_params
+from functional_optim.base.paths import Flat, PyTree, flatten_model
 from functional_optim.base.patterns import (
     Pattern,
     check_pattern,
@@ -26,7 +26,11 @@ from functional_optim.gradients.slices import (
 
 
 def absent_like(
-    params: PyTree, *, stacked: Stacked | None = None, rows: Mapping[Pattern, int] | None = None
+    params: PyTree,
+    *,
+    stacked: Stacked | None = None,
+    rows: Mapping[Pattern, int] | None = None,
+    frozen: Pattern | None = None,
 ) -> PyTree:
     """Returns an absent `Maybe` for each parameter, in float32 or wider.
 
@@ -37,6 +41,8 @@ def absent_like(
         stacked: As for the optimizer. These leaves get a flag for each slice.
         rows: A capacity under each pattern. These leaves get `Rows` with room for that many distinct rows,
             in place of a dense array. Adding more raises an error, also inside `jit`.
+        frozen: As for the optimizer. These leaves get `None`, as integer ones do anyway, and so must their
+            gradients in a loop.
 
     Example:
         >>> params = {"experts": jnp.ones((4, 8)), "table": jnp.ones((1000, 8))}
@@ -44,7 +50,8 @@ def absent_like(
         >>> carry["experts"].present.shape, carry["table"].value.values.shape
         ((4,), (64, 8))
     """
-    flat = flatten_params(params)
+    flat, integers = flatten_model(params)
+    idle = integers | set(() if frozen is None else first_matches([check_pattern(frozen)], flat, "frozen"))
     axes, capacities = stack_axes(check_stacked(stacked), flat), _capacities(rows, flat)
 
     def absent(index: int, leaf: Any) -> Maybe:
@@ -61,7 +68,9 @@ def absent_like(
         )
         return Maybe(RowBuffer(indices, values, shape[0]), jnp.zeros_like(leaf, bool, ()))
 
-    return flat.rebuild(absent(index, leaf) for index, leaf in enumerate(flat.leaves))
+    return flat.rebuild(
+        None if index in idle else absent(index, leaf) for index, leaf in enumerate(flat.leaves)
+    )
 
 
 def _capacities(rows: Any, params: Flat) -> dict[int, int]:

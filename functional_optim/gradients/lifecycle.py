@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from functional_optim.base.messages import describe, listing
-from functional_optim.base.paths import Flat, PyTree, dotted, flatten, flatten_params, lineage
+from functional_optim.base.paths import Flat, PyTree, dotted, flatten, flatten_model, lineage
 from functional_optim.base.patterns import (
     Pattern,
     check_pattern,
@@ -229,8 +229,9 @@ def densify(grads: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
     Both trees have the structure of `params`, and absent gradients are zeros. `mask(dense, present)`
     gives the same gradients back. `Rows` get a flag for each row, which says whether they list it.
     """
-    flat = flatten_params(params)
-    pairs = list(map(_dense, align(grads, flat, parts=True), flat.leaves))
+    flat, integers = flatten_model(params)
+    aligned = align(grads, flat, parts=True, ignore={flat.paths[index] for index in integers})
+    pairs = list(map(_dense, aligned, flat.leaves))
     return flat.rebuild(dense for dense, _ in pairs), flat.rebuild(present for _, present in pairs)
 
 

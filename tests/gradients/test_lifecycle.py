@@ -75,6 +75,13 @@ def test_absent_like_is_wide_and_can_be_donated():
     assert [meaning(leaf) for leaf in grads] == [None] * 4
 
 
+def test_frozen_leaves_take_no_room_in_a_carry():
+    params = {"base": jnp.ones(2, jnp.int8), "scale": jnp.ones(1), "adapter": jnp.ones(1)}
+    grads = fo.accumulate(fo.absent_like(params, frozen="scale"), {"adapter": jnp.ones(1)})
+    assert meanings(grads) == {"base": None, "scale": None, "adapter": 1}
+    assert fo.densify(grads, params)[1] == {"base": False, "scale": False, "adapter": True}
+
+
 def test_mask():
     assert fo.mask(kinds(), False) == dict.fromkeys(kinds())
     assert_same_bits(fo.mask(kinds(), True), kinds())

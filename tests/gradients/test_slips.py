@@ -50,6 +50,7 @@ def test_arithmetic_on_flags_and_indices(slip):
 
 TAKE_A_PATTERN = {
     "Group": fo.Group,
+    "frozen": lambda pattern: fo.sgd(frozen=pattern),
     "freeze": functools.partial(fo.freeze, PARAMS),
 }
 
