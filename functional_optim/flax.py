@@ -14,6 +14,7 @@ from functional_optim.base.messages import describe
 from functional_optim.base.paths import PyTree, flatten
 from functional_optim.engine import optimizer as engine
 from functional_optim.engine.state import State
+from functional_optim.engine.step import Metrics
 from functional_optim.gradients.leaves import is_gradient
 from functional_optim.gradients.lifecycle import densify, mask
 from functional_optim.scaler import GradScaler, ScalerState
@@ -72,13 +73,22 @@ class _Methods:
         new = _ours(self.tx, "step_scheduler").step_scheduler(_inner(old), metric)
         return new if self.scaler is None else old._replace(optimizer=new)
 
-    def _stepped(self: Any, params: PyTree, grads: PyTree, scaler_state: Any) -> tuple[PyTree, Any]:
-        old = self._arrays()
+    def _stepped(
+        self: Any, params: PyTree, grads: PyTree, scaler_state: Any, measured: bool
+    ) -> tuple[PyTree, Any, Any]:
+        """The new parameters, the new `opt_state`, and the metrics if they are `measured`."""
+        opt, old = _ours(self.tx, "a step with metrics"), self._arrays()
         if self.scaler is None:
-            return self.tx.step(params, grads, old)
-        scaler_state = old.scaler if scaler_state is None else scaler_state
-        params, *states = self.scaler.step(self.tx, params, grads, old.optimizer, scaler_state)
-        return params, ScaledState(*states)
+            return (
+                opt.step_with_metrics(params, grads, old)
+                if measured
+                else (*opt.step(params, grads, old), None)
+            )
+        args = opt, params, grads, old.optimizer, old.scaler if scaler_state is None else scaler_state
+        params, *states, metrics = (
+            self.scaler.step_with_metrics(*args) if measured else (*self.scaler.step(*args), None)
+        )
+        return params, ScaledState(*states), metrics
 
 
 class Optimizer(_Methods, nnx.Optimizer):
@@ -114,16 +124,27 @@ class Optimizer(_Methods, nnx.Optimizer):
         """
         if not isinstance(self.tx, engine.Optimizer):
             return super().update(model, grads, **extra_args)
+        return _changes(*self._update(model, grads, scaler_state, extra_args, measured=False)[:2])
+
+    def update_with_metrics(
+        self, model: Any, grads: PyTree, /, *, scaler_state: Any = None, **extra_args: Any
+    ) -> Metrics:
+        """`update`, which returns the gradient norm, whether the step was skipped, and each group's rate."""
+        return self._update(model, grads, scaler_state, extra_args, measured=True)[2]
+
+    def _update(
+        self, model: Any, grads: PyTree, scaler_state: Any, extra_args: dict[str, Any], measured: bool
+    ) -> tuple[PyTree, PyTree, Any]:
         if "metric" in extra_args:
             raise TypeError("update got metric=; expected it in a call of optimizer.step_scheduler(metric).")
         if (present := extra_args.get("present")) is not None:
             grads = mask(grads, present)
         old = self._params(model)
-        new, opt_state = self._stepped(old, self._trained(model, grads, old), scaler_state)
+        new, opt_state, metrics = self._stepped(old, self._trained(model, grads, old), scaler_state, measured)
         nnx.update(model, new)
         self._store(opt_state)
         self.step[...] += 1
-        return _changes(old, new)
+        return old, new, metrics
 
     def step_scheduler(self, metric: jax.typing.ArrayLike | None = None) -> None:
         """Steps a scheduler that does not follow the count, such as `ReduceLROnPlateau` with its metric."""
@@ -194,17 +215,28 @@ class TrainState(_Methods, train_state.TrainState):
         """
         if not isinstance(self.tx, engine.Optimizer):
             return super().apply_gradients(grads=grads, **fields)
+        return self._apply(grads, scaler_state, fields, measured=False)[0]
+
+    def apply_gradients_with_metrics(
+        self, *, grads: PyTree, scaler_state: Any = None, **fields: Any
+    ) -> tuple[Self, Metrics]:
+        """`apply_gradients`, which also returns the metrics of `opt.step_with_metrics`."""
+        return self._apply(grads, scaler_state, fields, measured=True)
+
+    def _apply(
+        self, grads: PyTree, scaler_state: Any, fields: dict[str, Any], measured: bool
+    ) -> tuple[Self, Any]:
         if not _has_fp8(self.params):
-            params, opt_state = self._stepped(self.params, grads, scaler_state)
+            params, opt_state, metrics = self._stepped(self.params, grads, scaler_state, measured)
         else:
-            grads = grads or {}
-            trained, opt_state = self._stepped(self.params["params"], grads.get("params"), scaler_state)
-            taken = _inner(opt_state).skipped == _inner(self.opt_state).skipped
-            scales = _overwritten(
-                self.params[OVERWRITE_WITH_GRADIENT], grads.get(OVERWRITE_WITH_GRADIENT), taken
+            grads, key = grads or {}, OVERWRITE_WITH_GRADIENT
+            trained, opt_state, metrics = self._stepped(
+                self.params["params"], grads.get("params"), scaler_state, measured
             )
-            params = type(self.params)({**self.params, "params": trained, OVERWRITE_WITH_GRADIENT: scales})
-        return self.replace(step=self.step + 1, params=params, opt_state=opt_state, **fields)
+            taken = _inner(opt_state).skipped == _inner(self.opt_state).skipped
+            scales = _overwritten(self.params[key], grads.get(key), taken)
+            params = type(self.params)({**self.params, "params": trained, key: scales})
+        return self.replace(step=self.step + 1, params=params, opt_state=opt_state, **fields), metrics
 
     def step_scheduler(self, metric: jax.typing.ArrayLike | None = None) -> Self:
         """Steps a scheduler that does not follow the count, such as `ReduceLROnPlateau` with its metric."""

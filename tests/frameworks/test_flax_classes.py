@@ -105,6 +105,24 @@ def test_every_kind_of_gradient_gives_the_bare_steps_bits(run):
 
 
 @both
+def test_rows_and_flags_for_each_slice(run):
+    run = run(fo.sgd(lr=0.5, stacked={"b": 0}))
+    run.step(
+        {"a": fo.Rows([2], jnp.ones((1, 2), "float32")), "b": fo.Maybe(START["b"], np.array([False, True]))}
+    )
+    assert (run.params()["a"][:, 0].tolist(), run.params()["b"].tolist()) == ([1, 1, 0.5], [1, 0.5])
+
+
+@pytest.mark.parametrize("scaler", [None, fo.GradScaler(init_scale=2)])
+def test_metrics(scaler):
+    first, second = (run(fo.sgd(lr=0.5), scaler=scaler) for run in (Nnx, Linen))
+    grads = {"b": first.held.scale(jnp.float32([3, 4]))}
+    second.held, metrics = second.held.apply_gradients_with_metrics(grads=grads)
+    assert metrics == first.held.update_with_metrics(first.model, grads) == (5, False, (0.5,))
+    assert first.params()["b"].tolist() == second.params()["b"].tolist() == [-0.5, -1]
+
+
+@both
 def test_a_scaler(run):
     run = run(fo.sgd(lr=0.5), scaler=fo.GradScaler(init_scale=8))
     run.step({"b": jnp.full(2, jnp.inf)})
