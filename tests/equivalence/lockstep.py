@@ -18,6 +18,10 @@ SHAPES = {"matrix": (6, 4), "scalar": (), "vector": (37,)}
 MATRICES = {"matrix": (6, 4), "scalar": (1, 1), "vector": (3, 7)}
 
 
+def constructor(name):
+    return fo.sparse_adam if name == "SparseAdam" else getattr(fo, name.lower())
+
+
 @dataclasses.dataclass
 class Case:
     """One of torch's optimizer classes, with arguments that both sides get."""
@@ -30,8 +34,8 @@ class Case:
         shown = [f"{k}={v}" for k, v in self.options.items() if k != "lr"] + ["xla"] * (self.fused is False)
         return "-".join([self.name, *shown]).replace(" ", "")
 
-    def ours(self):
-        return getattr(fo, self.name.lower())(**self.options, fused=self.fused)
+    def ours(self, **shared):
+        return constructor(self.name)(**self.options, **shared, fused=self.fused)
 
     def theirs(self, params):
         return getattr(torch.optim, self.name)(params, **self.options)
@@ -49,6 +53,8 @@ CASES = [
     Case("SGD", {"lr": 0.1, "weight_decay": 0.1}),
     Case("SGD", {"lr": 0.1, "momentum": 0.9, "dampening": 0.5, "maximize": True}),
     Case("SGD", {"lr": 0.1, "momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
+    Case("SGD", {"lr": 0.1, "momentum": 0.9, "dampening": 0.5, "weight_decay": 0.1}, fused=False),
+    Case("Adagrad", {"lr": 0.1, "lr_decay": 0.1, "weight_decay": 0.1, "maximize": True}, fused=False),
     Case("Adamax", {"lr": 0.1, "weight_decay": 0.1, "eps": 1e-3}),
     Case("NAdam", {"lr": 0.1, "weight_decay": 0.1, "momentum_decay": 0.1}),
     Case("RAdam", {"lr": 0.1, "weight_decay": 0.1, "decoupled_weight_decay": True, "eps": 1e-3}),

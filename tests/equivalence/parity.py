@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from functional_optim.testing.snapshot import gaps, pairs
-from tests.equivalence.lockstep import CASES, Lockstep, iterations
+from tests.equivalence.lockstep import CASES, Lockstep, constructor, iterations
+from tests.equivalence.partial_lockstep import SPARSE_CASES, Tables
 from tests.schedulers import cases as schedulers
 
 STEPS = 100
@@ -27,7 +28,6 @@ each operation so far.
 | torch | here | float64 | tolerance | float32 |
 | --- | --- | --- | --- | --- |"""
 NOTES = """\
-| `SparseAdam` | not offered: gradients here are dense | | | |
 | `LBFGS` | not offered: see `optax.lbfgs` | | | |
 
 - Muon orthogonalises in bfloat16, in torch and here, so another order of summation can tip a rounding. Its
@@ -39,7 +39,8 @@ NOTES = """\
 
 
 def largest_distance(case, dtype):
-    run, largest = Lockstep(case, dtype, flags=True), 0.0
+    run = Tables(case, dtype) if case.name == "SparseAdam" else Lockstep(case, dtype, flags=True)
+    largest = 0.0
     for operation in iterations(STEPS):
         for pair in pairs(*run.run([operation]).snapshots()):
             largest = max(
@@ -51,13 +52,14 @@ def largest_distance(case, dtype):
 def main():
     jax.config.update("jax_enable_x64", True)
     print(INTRODUCTION)
-    for name in dict.fromkeys(case.name for case in CASES):
-        cases = [case for case in CASES if case.name == name]
+    every = CASES + [case for case in SPARSE_CASES if case.name == "SparseAdam"]
+    for name in dict.fromkeys(case.name for case in every):
+        cases = [case for case in every if case.name == name]
         double = max(largest_distance(case, np.float64) for case in cases)
         with jax.enable_x64(False):
             single = max(largest_distance(case, np.float32) for case in cases)
         bound = "`lr / 32` a step" if name == "Muon" else "1e-12"
-        print(f"| `{name}` | `fo.{name.lower()}` | {double:.1g} | {bound} | {single:.1g} |")
+        print(f"| `{name}` | `fo.{constructor(name).__name__}` | {double:.1g} | {bound} | {single:.1g} |")
     for case in schedulers.CASES:
         distance = schedulers.largest_difference(case)
         print(f"| `{case.name}` | `fo.schedulers.{case.name}` | {distance:.1g} | 1e-12 | |")

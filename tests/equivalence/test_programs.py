@@ -7,6 +7,8 @@ import pytest
 from hypothesis import given, settings
 
 import functional_optim as fo
+from functional_optim.backends.choice import pretend
+from functional_optim.jax_compat.lowering import Target
 from functional_optim.rules.adam import Adam
 from tests.support import require
 
@@ -44,6 +46,12 @@ def test_complex(case):
 @pytest.mark.parametrize("case", ONE_OF_EACH, ids=str)
 def test_a_long_run(case):
     Lockstep(case, flags=True).run(iterations(150))
+
+
+@pytest.mark.parametrize("case", [case for case in ONE_OF_EACH if case.fused is None], ids=str)
+def test_the_accelerators_program(case):
+    with pretend(Target("cuda")):
+        Lockstep(case, flags=True).run(iterations(20))
 
 
 class TestVariants(chex.TestCase):

@@ -5,7 +5,6 @@ import inspect
 import jax.numpy as jnp
 import pytest
 
-import functional_optim as fo
 from tests.support import require
 
 torch = require("torch")
@@ -13,9 +12,10 @@ require("expecttest")
 
 from torch.testing._internal.common_optimizers import optim_db  # noqa: E402
 
-from tests.equivalence.lockstep import Case, Lockstep, iterations  # noqa: E402
+from tests.equivalence.lockstep import Case, Lockstep, constructor, iterations  # noqa: E402
+from tests.equivalence.partial_lockstep import Tables  # noqa: E402
 
-NOT_OFFERED = {"LBFGS", "SparseAdam"}
+NOT_OFFERED = {"LBFGS"}
 INFOS = [info for info in optim_db if info.optim_cls.__name__ not in NOT_OFFERED]
 
 CONFIGURATIONS = [
@@ -35,6 +35,7 @@ VALID_HERE = (
     "duplicate parameters",  # a leaf has one path, and the first group that matches it wins
     "with/without names",  # every leaf has a path
     "foreach",  # there is one implementation, and it takes arrays
+    "dense params required",  # JAX has no sparse parameter to refuse
     "either both floats or both Tensors",
 )
 
@@ -50,17 +51,18 @@ def in_double(options):
 
 @pytest.mark.parametrize("case", CONFIGURATIONS, ids=str)
 def test_configuration(case):
-    Lockstep(Case(case.name, in_double(case.options)), flags=True).run(iterations(12))
+    case = Case(case.name, in_double(case.options))
+    (Tables(case) if case.name == "SparseAdam" else Lockstep(case, flags=True)).run(iterations(12))
 
 
 @pytest.mark.parametrize(("cls", "error"), ERRORS)
 def test_error_input(cls, error):
     given = error.optimizer_error_input
     tensors = [p for p in given.params if torch.is_tensor(p)] if isinstance(given.params, list) else []
-    params = [jnp.asarray(p.detach().numpy()) for p in tensors] or jnp.ones((2, 2))
+    params = [jnp.asarray(p.detach().to_dense().numpy()) for p in tensors] or jnp.ones((2, 2))
 
     def train():
-        opt = getattr(fo, cls.__name__.lower())(**given.kwargs)
+        opt = constructor(cls.__name__)(**given.kwargs)
         return opt.init(params)
 
     if is_valid_here(error):
@@ -73,7 +75,7 @@ def test_error_input(cls, error):
 
 @pytest.mark.parametrize("cls", [info.optim_cls for info in INFOS], ids=lambda cls: cls.__name__)
 def test_argument_names_and_defaults(cls):
-    ours = inspect.signature(getattr(fo, cls.__name__.lower())).parameters
+    ours = inspect.signature(constructor(cls.__name__)).parameters
     theirs = dict(list(inspect.signature(cls).parameters.items())[1:])
     assert {name: ours[name].default for name in theirs} == {name: p.default for name, p in theirs.items()}
     positional = [name for name, p in ours.items() if p.kind is p.POSITIONAL_OR_KEYWORD]

@@ -1,0 +1,74 @@
+"""`Rows` against live sparse tensors."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+
+import functional_optim as fo
+from functional_optim.backends.choice import pretend
+from functional_optim.jax_compat.lowering import Target
+from tests.support import require
+
+torch = require("torch")
+
+from tests.equivalence.lockstep import constructor, iterations, programs  # noqa: E402
+from tests.equivalence.partial_lockstep import SPARSE_CASES, Tables  # noqa: E402
+
+
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
+@pytest.mark.parametrize("case", SPARSE_CASES, ids=str)
+@settings(max_examples=6)
+@given(program=programs)
+def test_float64(case, program):
+    Tables(case).run(program)
+
+
+def test_the_accelerators_program():
+    with pretend(Target("cuda")):
+        Tables(SPARSE_CASES[1]).run(iterations(12))
+
+
+def test_float32(x32):
+    Tables(SPARSE_CASES[0], np.float32).run(iterations(12))
+
+
+def test_rows_that_start_from_none_and_grow():
+    everything = ("backward", ["matrix", "scalar", "vector"])
+    program = [
+        everything,
+        ("step",),
+        everything,
+        ("clip", 0.5, 2.0),
+        ("step",),
+        ("zero_grad", False),
+        ("step",),
+    ]
+    Tables(SPARSE_CASES[0], carry=False).run(program)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "sparse"),
+    [
+        ("SparseAdam", {}, False),
+        ("Adagrad", {"weight_decay": 0.1}, True),
+        ("SGD", {"weight_decay": 0.1}, True),
+        ("Adam", {}, True),
+        ("RMSprop", {}, True),
+    ],
+)
+def test_what_torch_refuses_is_refused_by_name(name, options, sparse):
+    tensor = torch.nn.Parameter(torch.ones(3, 2))
+    tensor.grad = torch.ones(3, 2).to_sparse(1) if sparse else torch.ones(3, 2)
+    with pytest.raises(RuntimeError, match="(?i)sparse"):
+        getattr(torch.optim, name)([tensor], **options).step()
+    opt, params = constructor(name)(**options), {"table": jnp.ones((3, 2))}
+    grads = {"table": fo.Rows([0, 1, 2], params["table"])} if sparse else params
+    with pytest.raises((TypeError, ValueError), match="'table'"):
+        opt.step(params, grads, opt.init(params))
+
+
+def test_float_indices_are_refused_by_name():
+    opt, params = fo.sparse_adam(), {"table": jnp.ones((3, 2))}
+    with pytest.raises(TypeError, match="indices of the Rows at 'table' are float"):
+        opt.step(params, {"table": fo.Rows(jnp.zeros(1), jnp.ones((1, 2)))}, opt.init(params))
