@@ -1,220 +1,185 @@
-"""Finding the torch tensor that each JAX leaf stands for, and the order of its axes."""
+"""Finding the torch tensors that each JAX leaf stands for."""
 
 import collections
-import itertools
+import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
-
-import numpy as np
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 from functional_optim.base.messages import listing, suggestion
-from functional_optim.base.patterns import matches
-from functional_optim.interop.tensor_mapping import Link
-from functional_optim.interop.weights import Weight, class_names
+from functional_optim.base.paths import lineage
+from functional_optim.interop.axis_order import Leaf, has_shape_of
+from functional_optim.interop.tensor_names import ATTENTION_LAYERS, Found, Source, TensorNames, spellings
 
-Shape = tuple[int, ...]
+Names: TypeAlias = Mapping[tuple[str, ...], tuple[str, ...]]
+"""`Layout`'s `names`, with a tuple on both sides."""
 
-# Flax's names for a layer's arrays. Equinox uses torch's.
-_TORCH_NAMES = {
-    "kernel": "weight",
-    "embedding": "weight",
-    "scale": "weight",
-    "mean": "running_mean",
-    "var": "running_var",
-}
+_COLLECTION = r"(?:params\.|batch_stats\.)?"
+_RANGE = r"(?<![^.])(?:\*|(-?\d*):(-?\d*)(?::([1-9]\d*))?)(?![^.])"
 
 
-class _Leaf(NamedTuple):
-    path: str
-    shape: Shape
-    axes: Shape | None  # as the user gave them
-    in_flat_dict: bool
+class Partner(NamedTuple):
+    """What a leaf stands for: several sources if it fuses them. The leaves at `sharers` split one."""
 
-    @property
-    def key(self) -> str:
-        return self.path.rpartition(".")[2]
+    sources: tuple[Source, ...]
+    sharers: tuple[str, ...] = ()
 
 
-def match(
-    shapes: Mapping[str, Shape],
-    weights: Sequence[Weight],
-    names: Mapping[str, str],
-    axes: Mapping[str, Shape],
-    is_flat_dict: bool,
-) -> list[Link]:
-    """Links every leaf in `shapes`, or raises. `Layout` describes `names` and `axes`."""
-    for glob in axes:
-        if not any(matches(glob, path, None) for path in shapes):
-            raise ValueError(f"axes has {glob!r}, which matches no leaf. The paths are {listing(shapes)}.")
-    leaves = [
-        _Leaf(
-            path, shape, next((axes[glob] for glob in axes if matches(glob, path, None)), None), is_flat_dict
-        )
-        for path, shape in shapes.items()
-    ]
-    by_name = {name: weight for weight in weights for name in weight.layers}
-    stated = _stated(list(shapes), names, by_name)
-    found = {**_by_name([path for path in shapes if path not in stated], by_name), **stated}
-    free = {name: weight for name, weight in by_name.items() if name not in stated.values()}
-    found |= _by_shape([leaf for leaf in leaves if leaf.path not in found], free)
-    owners: dict[Weight, str] = {}
-    for path, name in found.items():
-        if (other := owners.setdefault(by_name[name], path)) != path:
-            tie = "Tied weights are one parameter: keep one leaf and use it twice."
-            advice = tie if found[other] != name else "Pair each with its own tensor in Layout(names=...)."
-            raise ValueError(f"The leaves {other!r} and {path!r} both stand for torch's {name!r}. {advice}")
-    links = [_link(leaf, found[leaf.path], by_name[found[leaf.path]]) for leaf in leaves]
-    _check_squares(leaves, links, found)
-    return links
+def partners(leaves: Mapping[str, Leaf], known: TensorNames, names: Names) -> dict[str, Partner]:
+    """Pairs every leaf, or raises: as `names` states, or else by its own name, or else by shape."""
+    found = _stated(leaves, known, names)
+    taken = {name for partner in found.values() for s in partner.sources for name in s.members.values()}
+    for path, leaf in leaves.items():
+        if path not in found and (hit := _look_up(path, leaf, known)):
+            found[path] = _partner(path, hit)
+    rest = [leaf for path, leaf in leaves.items() if path not in found]
+    found |= _attention_by_shape(rest, known)
+    return found | _by_shape([leaf for leaf in rest if leaf.path not in found], known, taken)
 
 
-def _spellings(name: str) -> list[str]:
-    layer, dot, key = name.rpartition(".")
-    return [name, layer + dot + _TORCH_NAMES.get(key, key)]
+def _look_up(name: str, leaf: Leaf, known: TensorNames) -> Found | None:
+    """A namesake. A series counts only if its size is the leaf's, since few numbered layers are a stack."""
+    if single := known.find(name, series=False):
+        return single
+    hit = known.find(name, series=True)
+    return hit if hit and (hit.layers or known.size(hit.source) == math.prod(leaf.shape)) else None
 
 
-def _stated(paths: Sequence[str], names: Mapping[str, str], known: Mapping[str, Weight]) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for ours in sorted(names, key=lambda ours: (-ours.count("."), ours.count("*"), -len(ours))):
-        start = re.escape(ours).replace(r"\*", "([^.]*)") + r"(?:\.|$)" if ours else ""
-        hits = [hit for path in paths if (hit := re.match(rf"(?:params\.|batch_stats\.)?{start}(.*)", path))]
+def _partner(path: str, hit: Found) -> Partner:
+    *outer, _, key = path.split(".") if hit.layers else ("", path)
+    return Partner((hit.source,), tuple(".".join([*outer, layer, key]) for layer in hit.layers))
+
+
+def _hits(paths: Sequence[str], keys: Sequence[str]) -> Iterator[tuple[str, list[tuple[str, re.Match[str]]]]]:
+    """Yields each path with the keys of `names` that start it, as matches of their stars and of the rest."""
+
+    def pattern(key: str) -> str:
+        start = re.escape(key).replace(r"\*", "([^.]*)") + r"(?:\.|$)" if key else ""
+        return f"(?P<collection>{_COLLECTION}){start}(.*)"
+
+    patterns = {key: pattern(key) for key in keys}
+    starred = [key for key in keys if "*" in key]
+    for path in paths:
+        literal = {*lineage(path), *lineage(re.sub(f"^{_COLLECTION}", "", path))} & patterns.keys()
+        near = sorted({*literal, *starred}, key=lambda key: (-key.count("."), key.count("*"), -len(key), key))
+        yield path, [(key, hit) for key in near if (hit := re.match(patterns[key], path))]
+
+
+def _joined(template: str, stars: Sequence[str], rest: str) -> str:
+    for star in stars:
+        template = template.replace("*", star, 1)
+    return ".".join(filter(None, (template, rest)))
+
+
+def _stated(leaves: Mapping[str, Leaf], known: TensorNames, names: Names) -> dict[str, Partner]:
+    entries = {key: (ours, theirs) for ours, theirs in names.items() for key in ours}
+    unused, found = dict.fromkeys(entries), {}
+    for path, hits in _hits(list(leaves), list(entries)):
+        for key, _ in hits:
+            unused.pop(key, None)
         if not hits:
-            raise ValueError(f"names has {ours!r}, which starts no path. The paths are {listing(paths)}.")
-        for hit in hits:
-            if hit.string in found:
-                continue
-            *stars, rest = hit.groups()
-            theirs = ".".join(filter(None, (names[ours].replace("*", "{}").format(*stars), rest)))
-            if (name := _by_name([theirs], known).get(theirs)) is None:
-                raise ValueError(
-                    f"names sends {hit.string!r} to {_spellings(theirs)[1]!r}, which the torch model lacks."
-                    f"{suggestion(theirs, known)} It has {listing(known)}."
-                )
-            found[hit.string] = name
+            continue
+        key, hit = hits[0]
+        (ours, theirs), (collection, *stars, rest) = entries[key], hit.groups()
+        results = [_named(path, _joined(name, stars, rest), known) for name in theirs]
+        if len(ours) == len(theirs) == 1:
+            found[path] = _partner(path, results[0])
+        else:
+            sharers = tuple(collection + _joined(other, stars, rest) for other in ours)
+            found[path] = Partner(tuple(result.source for result in results), sharers * (len(ours) > 1))
+    for key in unused:
+        raise ValueError(f"names has {key!r}, which starts no path. The paths are {listing(leaves)}.")
     return found
 
 
-def _by_name(paths: Sequence[str], known: Mapping[str, Weight]) -> dict[str, str]:
-    """Pairs equal names, first as they are and then less what only containers add to them."""
-    levels = zip(*(name.split(".")[:-1] for name in known), strict=False)
-    wrapper = "".join(f"{keys[0]}." for keys in itertools.takewhile(lambda keys: len({*keys}) == 1, levels))
+def _named(path: str, name: str, known: TensorNames) -> Found:
+    ranges = [slice(*(int(n) if n else None for n in hit.groups())) for hit in re.finditer(_RANGE, name)]
+    starred = re.sub(_RANGE, "*", name)
+    hit = known.find(name, series=False) or known.find(starred, series=True)
+    if hit is None or not (source := hit.source.limited(ranges)).members:
+        raise ValueError(
+            f"names sends {path!r} to {spellings(name)[1]!r}, which the torch model lacks."
+            f"{suggestion(name, known.weights)} It has {listing(known.weights)}."
+        )
+    return hit._replace(source=source)
 
-    def bare(name: str) -> str:
-        name = re.sub(r"_(\d+)\.", r".\1.", re.sub(r"^(params|batch_stats)\.", "", name))
-        return re.sub(r"(^|\.)layers\.(?=\d+\.)", r"\1", name)
 
-    passes: list[tuple[Callable[[str], str], str]] = [(str, ""), (bare, ""), (bare, wrapper)]
-    found: dict[str, str] = {}
-    for simplify, prefix in passes:
-        index = collections.defaultdict(list)
-        for name in known:
-            index[simplify(name.removeprefix(prefix))].append(name)
-        for path in paths:
-            for spelling in _spellings(simplify(path)):
-                if len(index[spelling]) == 1:
-                    found.setdefault(path, index[spelling][0])
-        if len(found) == len(paths):
-            break
+def _attention_by_shape(leaves: Sequence[Leaf], known: TensorNames) -> dict[str, Partner]:
+    """Pairs an attention layer that has no namesake with torch's only `MultiheadAttention` of its width."""
+    prefixes = collections.defaultdict(list)
+    for name, weight in known.weights.items():
+        if name.endswith("in_proj_weight"):
+            prefixes[math.prod(weight.shape)].append(name.removesuffix("in_proj_weight"))
+    queries, theirs = {layers[0] for layers in ATTENTION_LAYERS}, {}
+    for leaf in leaves:
+        outer, own = _last_two_keys(leaf.path)
+        if own.partition(".")[0] in queries and len(fitting := prefixes[3 * math.prod(leaf.shape)]) == 1:
+            theirs[outer] = fitting[0]
+    found = {}
+    for leaf in leaves:
+        outer, own = _last_two_keys(leaf.path)
+        if outer in theirs and (hit := known.find(theirs[outer] + own, series=False)):
+            found[leaf.path] = _partner(leaf.path, hit)
     return found
 
 
-def _by_shape(leaves: Sequence[_Leaf], known: Mapping[str, Weight]) -> dict[str, str]:
+def _last_two_keys(path: str) -> tuple[str, str]:
+    keys = path.split(".")
+    return ".".join(keys[:-2]), ".".join(keys[-2:])
+
+
+def _by_shape(leaves: Sequence[Leaf], known: TensorNames, taken: set[str]) -> dict[str, Partner]:
     """Pairs a layer with the only one of its shapes. Order is never used: JAX sorts keys."""
+    if not leaves:
+        return {}
     layers = collections.defaultdict(list)
     for leaf in leaves:
         layers[leaf.path.rpartition(".")[0]].append(leaf)
-
-    def partner(leaf: _Leaf, prefix: str) -> str | None:
-        for name in _spellings(prefix + leaf.key):
-            if name in known:
-                for axes in _orders(leaf, name, known[name]):
-                    if _squeezed(known[name].shape[axis] for axis in axes) == _squeezed(leaf.shape):
-                        return name
-        return None
-
-    prefixes = dict.fromkeys("".join(name.rpartition(".")[:2]) for name in known)
-    found: dict[str, str] = {}
+    pools = [_Pool(sources, known, taken) for sources in (known.singles, known.series)]
+    found = {}
     for layer, own in layers.items():
-        candidates = {}
-        for prefix in prefixes:
-            if len(partners := [name for leaf in own if (name := partner(leaf, prefix))]) == len(own):
-                candidates[tuple(known[name] for name in partners)] = partners
+        candidates = pools[0].layers_like(own) or pools[1].layers_like(own)
         if len(candidates) != 1:
-            rivals = [partners[0] for partners in candidates.values()]
-            cause = (
-                f"{listing(rivals)} all have its shape"
-                if rivals
-                else f"no layer has its shapes. The model has {listing(known)}"
-            )
             raise ValueError(
-                f"The leaf {own[0].path!r} of shape {own[0].shape} has no namesake in the torch model, and "
-                f"{cause}. Say which it is with Layout(names={{{layer or own[0].path!r}: ...}})."
+                f"The leaf {own[0].path!r} of shape {own[0].shape} "
+                f"{_why_unpaired(own[0], candidates, known)}. Say which it is with "
+                f"Layout(names={{{layer or own[0].path!r}: ...}})."
             )
-        found.update(zip((leaf.path for leaf in own), *candidates.values(), strict=True))
+        found.update({leaf.path: Partner((s,)) for leaf, s in zip(own, candidates[0], strict=True)})
     return found
 
 
-def _squeezed(shape: Iterable[int]) -> list[int]:
-    return [size for size in shape if size != 1]
+def _why_unpaired(leaf: Leaf, candidates: Sequence[Sequence[Source]], known: TensorNames) -> str:
+    start = "has no namesake in the torch model, and"
+    if candidates:
+        return f"{start} {listing(sources[0].name for sources in candidates)} all have its shape"
+    if hit := known.find(leaf.path, series=True):
+        shapes = dict.fromkeys(known.weights[name].shape for name in hit.source.members.values())
+        return (
+            f"is no stack of torch's {len(hit.source.members)} tensors {hit.source.name!r}, of shape "
+            f"{' and '.join(map(str, shapes))}. A range, as in 'layers.1:', takes some of them"
+        )
+    return f"{start} no layer has its shapes. The model has {listing(known.weights)}"
 
 
-def _orders(leaf: _Leaf, name: str, weight: Weight) -> list[Shape]:
-    """The orders of axes that the two frameworks' conventions leave open."""
-    same = tuple(range(len(weight.shape)))
-    if leaf.axes is not None:
-        return [leaf.axes] if len(leaf.axes) == len(same) else []
-    if len(same) < 2 or (leaf.in_flat_dict and leaf.path == name):
-        return [same]
-    flax = (*same[2:], 1, 0)
-    layer = weight.layers[name]
-    kinds = set(class_names(layer))
-    if "_ConvTransposeNd" in kinds:
-        return []
-    if leaf.key == "kernel" and not name.endswith("kernel"):
-        if layer is None or kinds & {"Linear", "_ConvNd"}:
-            return [flax]
-        return [same] if "Conv1D" in kinds else [same, flax]  # transformers' Conv1D is (in, out) already
-    return [same] if leaf.key in _TORCH_NAMES or leaf.key == name.rpartition(".")[2] else [same, flax]
+class _Pool:
+    """The sources that `names` has not taken, by name and by size."""
 
+    def __init__(self, sources: Sequence[Source], known: TensorNames, taken: set[str]) -> None:
+        self._known = known
+        self._sources = {source.name: source for source in sources if source.first not in taken}
+        self._prefixes: dict[int, dict[str, None]] = collections.defaultdict(dict)
+        for name, source in self._sources.items():
+            self._prefixes[known.size(source)]["".join(name.rpartition(".")[:2])] = None
 
-def _link(leaf: _Leaf, name: str, weight: Weight) -> Link:
-    options = [Link(leaf.path, weight, axes, leaf.shape) for axes in _orders(leaf, name, weight)]
-    fitting = [link for link in options if link.fits]
-    if len(fitting) == 1 or (fitting and len(_squeezed(leaf.shape)) < 2):
-        return fitting[0]
-    if fitting:
-        cause = "It fits both as it is and transposed"
-    elif options:
-        cause = f"It does not fit with the axes in the order {' or '.join(str(o.axes) for o in options)}"
-    elif leaf.axes is not None:
-        cause = f"The axes {leaf.axes} are for another number of dimensions"
-    else:
-        cause = "Libraries lay out a transposed convolution in several ways, some of them mirrored"
-    raise ValueError(
-        f"The leaf {leaf.path!r} has shape {leaf.shape}, and torch's {name!r} has {weight.shape}. {cause}. "
-        f"Give the order with Layout(axes={{{leaf.path!r}: ...}}), or another partner with names=."
-    )
+    def layers_like(self, own: Sequence[Leaf]) -> list[list[Source]]:
+        """Each distinct torch layer that has a tensor of the right key and shape for every leaf."""
+        candidates = {}
+        for prefix in self._prefixes[math.prod(own[0].shape)]:
+            if len(sources := [s for leaf in own if (s := self._fitting(leaf, prefix))]) == len(own):
+                candidates[tuple(self._known.weights[s.first] for s in sources)] = sources
+        return list(candidates.values())
 
-
-def _check_squares(leaves: Sequence[_Leaf], links: Sequence[Link], names: Mapping[str, str]) -> None:
-    """Shapes force the user to correct every oblong matrix of a kind, but not the square ones among them."""
-
-    def kind(link: Link) -> tuple[str, type]:
-        return link.path.rpartition(".")[2], type(link.weight.layers[names[link.path]])
-
-    corrected = {
-        kind(link): link.path
-        for leaf, link in zip(leaves, links, strict=True)
-        if len(link.axes) == 2
-        and np.ptp(link.weight.shape)
-        and link.axes not in _orders(leaf._replace(axes=None), names[link.path], link.weight)
-    }
-    for leaf, link in zip(leaves, links, strict=True):
-        is_square = len(link.axes) == 2 and link.weight.shape[0] == link.weight.shape[1] > 1
-        if is_square and leaf.axes is None and kind(link) in corrected:
-            raise ValueError(
-                f"The leaf {leaf.path!r} is square, and axes gives {corrected[kind(link)]!r}, "
-                "which is of the "
-                "same kind, an unusual order. Give this one its order too: (1, 0) to transpose, or (0, 1)."
-            )
+    def _fitting(self, leaf: Leaf, prefix: str) -> Source | None:
+        named = (self._sources.get(name) for name in spellings(prefix + leaf.key))
+        return next((s for s in named if s and has_shape_of(leaf, s, self._known)), None)

@@ -1,5 +1,6 @@
 """Translating the options of a torch group into one of our constructors with its arguments, and back."""
 
+import functools
 import inspect
 import numbers
 from collections.abc import Mapping
@@ -46,14 +47,20 @@ def translate(
 ) -> list[tuple[Constructor, dict[str, Any]]]:
     """Returns each group's constructor and the options to call it with, less the engine's."""
     results = []
+    decaying = {id(group.source) for group in groups if plain(group.options.get("weight_decay"))}
+    coupled = {id(group.source) for group in groups if not group.options.get("decoupled_weight_decay")}
     for group in groups:
-        kin = [other for other in groups if other.source is group.source]
-        chosen = constructor or _recognized(group, kin, overrides)
-        accepted = inspect.signature(chosen).parameters.keys() - ENGINE_OPTIONS
+        decays = id(group.source) in decaying
+        chosen = constructor or _recognized(group, decays, id(group.source) not in coupled, overrides)
+        accepted = _options_of(chosen)
         options = {name: plain(value) for name, value in group.options.items() if name in accepted}
         if chosen is fused_adam:
-            options |= _of_apex(group, kin, overrides)
-        elif chosen is adamw and group.options.get("decoupled_weight_decay") is False and _decays([group]):
+            options |= _of_apex(group, decays, overrides)
+        elif (
+            chosen is adamw
+            and group.options.get("decoupled_weight_decay") is False
+            and options.get("weight_decay")
+        ):
             raise ValueError(
                 "constructor is fo.adamw, but the optimizer's decay is an L2 penalty: use fo.adam."
             )
@@ -78,17 +85,26 @@ def translate(
     return results
 
 
-def _decays(groups: list[TorchGroup]) -> bool:
-    return any(plain(group.options.get("weight_decay")) for group in groups)
+@functools.cache
+def _options_of(constructor: Constructor) -> set[str]:
+    return inspect.signature(constructor).parameters.keys() - ENGINE_OPTIONS
 
 
-def _recognized(group: TorchGroup, kin: list[TorchGroup], overrides: Mapping[str, Any]) -> Constructor:
+@functools.cache
+def _rule_of(constructor: Constructor) -> type[Rule]:
+    return type(config_of(constructor()).members[-1].rule)
+
+
+def _recognized(
+    group: TorchGroup, decays: bool, is_decoupled: bool, overrides: Mapping[str, Any]
+) -> Constructor:
     constructor = (by_class(group.source) if group.is_live else group.record).constructor
     if constructor is None:
         found = (
             f"is a {type(group.source).__name__}"
             if group.is_live
-            else f"has the options {listing(name for name in group.options if name not in _BOOKKEEPING)}"
+            else f"has the options {listing(name for name in group.options if name not in _BOOKKEEPING)} "
+            f"and the state {listing(sorted(group.state_keys))}"
         )
         raise ValueError(
             f"The optimizer {found}; expected one that functional_optim has: "
@@ -97,9 +113,9 @@ def _recognized(group: TorchGroup, kin: list[TorchGroup], overrides: Mapping[str
         )
     if constructor is not adam or group.is_live:
         return constructor
-    if all(other.options.get("decoupled_weight_decay") for other in kin):
+    if is_decoupled:
         return adam if "decoupled_weight_decay" in overrides else adamw
-    if "decoupled_weight_decay" not in {*group.options, *overrides} and _decays(kin):
+    if "decoupled_weight_decay" not in {*group.options, *overrides} and decays:
         raise ValueError(
             "The optimizer's state has weight decay, and comes from a torch that saved Adam and AdamW alike. "
             "Pass constructor=fo.adam or constructor=fo.adamw."
@@ -107,13 +123,13 @@ def _recognized(group: TorchGroup, kin: list[TorchGroup], overrides: Mapping[str
     return adam
 
 
-def _of_apex(group: TorchGroup, kin: list[TorchGroup], overrides: Mapping[str, Any]) -> dict[str, Any]:
+def _of_apex(group: TorchGroup, decays: bool, overrides: Mapping[str, Any]) -> dict[str, Any]:
     options: dict[str, Any] = {"step_count": "per_group" if group.counts_by_group else "per_parameter"}
     if hasattr(group.source, "adam_w_mode"):
         options["adam_w_mode"] = bool(group.source.adam_w_mode)
     elif "decoupled_weight_decay" in group.options:
         options["adam_w_mode"] = group.options["decoupled_weight_decay"]
-    elif "adam_w_mode" not in overrides and _decays(kin):
+    elif "adam_w_mode" not in overrides and decays:
         raise ValueError(
             "The optimizer's state has weight decay, and does not record whether that is decoupled. "
             "Pass adam_w_mode=True (Apex's default) or adam_w_mode=False."
@@ -131,7 +147,7 @@ def torch_options(rule: Rule, options: Mapping[str, Any], group: TorchGroup, pat
     mismatch = f"The leaf {path!r} is trained by {type(rule).__name__}, and in torch by {name}"
     if type(rule) not in (Adam, AdamW, FusedAdam) or kind not in (ADAM, ADAMW, FUSED_ADAM):
         same = (
-            type(rule) is type(config_of(kind.constructor()).members[-1].rule)
+            type(rule) is _rule_of(kind.constructor)
             if kind.constructor
             else values.keys() <= group.options.keys()
         )

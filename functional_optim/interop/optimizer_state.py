@@ -2,24 +2,41 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from functional_optim.base.messages import listing
-from functional_optim.base.paths import flatten
+from functional_optim.base.paths import PyTree, flatten
 from functional_optim.engine.groups import Member
+from functional_optim.engine.optimizer import Optimizer
 from functional_optim.engine.state import State
 from functional_optim.engine.storage import MASTER
 from functional_optim.interop.optimizer_options import plain
 from functional_optim.interop.param_groups import TorchGroup
-from functional_optim.interop.tensor_mapping import Link, Write, placed
-from functional_optim.interop.tensors import is_tensor, to_numpy, to_tensor
+from functional_optim.interop.slice_entries import SliceEntries
+from functional_optim.interop.tensor_mapping import Link, TensorMap, Write
+from functional_optim.interop.tensors import (
+    aligned_empty,
+    in_place_of,
+    is_tensor,
+    release,
+    to_tensor,
+    view_of,
+)
 from functional_optim.interop.torch_optimizers import UNKNOWN, slot_shape
 from functional_optim.interop.weights import Weight
 
 _LARGEST_COUNT = np.iinfo(np.int32).max
+
+
+class _Entry(NamedTuple):
+    """torch's state of one parameter. It has no `items` if the parameter never stepped."""
+
+    group: TorchGroup
+    step: int
+    items: dict[str, Any]
 
 
 def steps_of(group: TorchGroup) -> list[int]:
@@ -33,48 +50,38 @@ def steps_of(group: TorchGroup) -> list[int]:
     return steps
 
 
-def read_entries(
-    fresh: State, groups: Sequence[TorchGroup], links: Mapping[Weight, Link], members: Mapping[str, Member]
+def read_state(
+    opt: Optimizer, params: PyTree, groups: Sequence[TorchGroup], mapping: TensorMap, slices: SliceEntries
 ) -> State:
-    """Returns `fresh` with torch's state in it. `members` has the member that governs each path."""
-    rows = {link.path: row for row, link in enumerate(links.values())}
-    trees = {name: flatten(tree) for name, tree in fresh.slots.items()}
-    slots = {name: flat.by_path() for name, flat in trees.items()}
-    steps = np.array(fresh.steps)
-    scalars = {name: np.array(vector) for name, vector in fresh.scalars.items()}
-    for group in groups:
-        for weight, entry, step in zip(group.weights, group.entries(), steps_of(group), strict=True):
-            link = links[weight]
-            member = members[link.path]
-            steps[rows[link.path]] = step if entry or member.rule.counts_absent_steps(member.options) else 0
-            if not entry:
-                continue
-            own = [name for name in slots if link.path in slots[name] and name != MASTER]
-            expected = sorted({*own, *_scalar_names(members[link.path])})
-            if (found := sorted(entry.keys() - {"step"})) != expected:
-                raise ValueError(
-                    f"torch's state of {weight.name!r} holds {listing(found)}; expected {listing(expected)}."
-                )
-            if (
-                "step" not in {*entry, *group.options}
-                and group.record is not UNKNOWN
-                and group.record.keeps_steps
-            ):
-                raise ValueError(f"torch's state of {weight.name!r} has no step; expected a step count.")
-            for name in _scalar_names(members[link.path]):
-                scalars[name][rows[link.path]] = plain(entry[name])
-            arrays = {name: to_numpy(entry[name]) for name in own}
-            for name, array in arrays.items():
-                if array.shape != (shape := slot_shape(name, weight.shape)):
-                    raise ValueError(
-                        f"torch's {name} of {weight.name!r} has shape {array.shape}; expected {shape}."
-                    )
-            for name, array in link.slots(arrays, link.to_jax).items():
-                slots[name][link.path] = in_place_of(slots[name][link.path], array)
-    return fresh._replace(
-        steps=in_place_of(fresh.steps, steps),
-        slots={name: flat.rebuild(slots[name].values()) for name, flat in trees.items()},
-        scalars={name: in_place_of(fresh.scalars[name], vector) for name, vector in scalars.items()},
+    """Returns the state of `opt`, with torch's counts, moments and scalars in it."""
+    entries = {
+        weight: _Entry(group, step, items)
+        for group in groups
+        for weight, step, items in zip(group.weights, steps_of(group), group.entries(), strict=True)
+    }
+    state = opt.init(params)
+    structures: dict[str, Any] = {name: jax.tree.structure(tree) for name, tree in state.slots.items()}
+    slots = {name: flatten(tree).by_path() for name, tree in state.slots.items()}
+    state = state._replace(slots={})  # so that each fresh slot is freed when it is replaced
+    steps = np.array(state.steps)
+    scalars = {name: np.array(vector) for name, vector in state.scalars.items()}
+    for path, links in mapping.links.items():
+        if (member := slices.member(links[0])) is None:
+            continue
+        names = [name for name in slots if path in slots[name] and name != MASTER]
+        for link in links:
+            for weight in link.weights:
+                _check_entry(weight, entries[weight], names, _scalar_names(member))
+            numbers = _common_numbers(link, [entries[weight] for weight in link.weights], member)
+            steps[slices.entries(link)] = numbers.pop("step")
+            for name, value in numbers.items():
+                scalars[name][slices.entries(link)] = value
+        for name in names:
+            slots[name][path] = _filled_slot(name, slots[name][path], links, entries)
+    return state._replace(
+        steps=in_place_of(state.steps, steps),
+        slots={name: structure.unflatten(slots[name].values()) for name, structure in structures.items()},
+        scalars={name: in_place_of(state.scalars[name], vector) for name, vector in scalars.items()},
     )
 
 
@@ -82,24 +89,95 @@ def _scalar_names(member: Member) -> list[str]:
     return list(member.rule.init_scalars(member.options))
 
 
-def in_place_of(old: jax.Array, new: np.ndarray) -> jax.Array:
-    """`new`, which nothing else may hold, with the dtype and the sharding of `old`."""
-    return placed(new.astype(old.dtype, copy=False), old, "The state")
+def _check_entry(weight: Weight, entry: _Entry, slots: Sequence[str], scalars: Sequence[str]) -> None:
+    if not entry.items:
+        return
+    record = entry.group.record
+    if (found := sorted(entry.items.keys() - {"step"})) != (expected := sorted({*slots, *scalars})):
+        raise ValueError(
+            f"torch's state of {weight.name!r} holds {listing(found)}; expected {listing(expected)}."
+        )
+    if "step" not in {*entry.items, *entry.group.options} and record is not UNKNOWN and record.keeps_steps:
+        raise ValueError(f"torch's state of {weight.name!r} has no step; expected a step count.")
+    for name in slots:
+        if (shape := tuple(np.shape(entry.items[name]))) != slot_shape(name, weight.shape):
+            raise ValueError(
+                f"torch's {name} of {weight.name!r} has shape {shape}; expected "
+                f"{slot_shape(name, weight.shape)}."
+            )
+
+
+def _common_numbers(link: Link, entries: Sequence[_Entry], member: Member) -> dict[str, Any]:
+    """The count and the scalars, which the tensors that are fused into one leaf must share."""
+    each = [
+        {
+            "step": entry.step if entry.items or member.rule.counts_absent_steps(member.options) else 0,
+            **{name: plain(entry.items[name]) for name in _scalar_names(member) if entry.items},
+        }
+        for entry in entries
+    ]
+    for weight, numbers in zip(link.weights, each, strict=True):
+        for name in (name for name in numbers if numbers[name] != each[0].get(name)):
+            raise ValueError(
+                f"The leaf {link.label!r} fuses {link.weights[0].name!r} and {weight.name!r}, whose {name} "
+                f"is {each[0].get(name)} and {numbers[name]}; expected one value. Give them separate leaves."
+            )
+    return each[0]
+
+
+def _filled_slot(
+    name: str, fresh: jax.Array, links: Sequence[Link], entries: Mapping[Weight, _Entry]
+) -> jax.Array:
+    stepped = [link for link in links if all(entries[weight].items for weight in link.weights)]
+    if not stepped:
+        return fresh
+    slot = aligned_empty(fresh.shape, fresh.dtype)
+    if len(stepped) < len(links):
+        slot[...] = fresh
+    for link in stepped:
+        tensors = [entries[weight].items[link.torch_name(name)] for weight in link.weights]
+        link.within(slot)[...] = link.slot_to_jax(name, [view_of(x) if is_tensor(x) else x for x in tensors])
+        for tensor in tensors:
+            release(tensor)
+    return in_place_of(fresh, slot)
 
 
 def entry_writes(
-    state: State, groups: Sequence[TorchGroup], links: Mapping[Weight, Link], members: Mapping[str, Member]
+    state: State,
+    slots: Mapping[str, Mapping[str, Any]],
+    groups: Sequence[TorchGroup],
+    mapping: TensorMap,
+    slices: SliceEntries,
 ) -> list[Write]:
-    """Prepares to replace torch's entries. A parameter that never stepped gets none, as in torch."""
-    rows = {link.path: row for row, link in enumerate(links.values())}
-    slots = {name: flatten(tree).by_path() for name, tree in state.slots.items() if name != MASTER}
-    steps = np.asarray(state.steps).tolist()
-    scalars = {name: np.asarray(vector).tolist() for name, vector in state.scalars.items()}
+    """Prepares to replace torch's entries. A parameter that never stepped gets none, as in torch.
+
+    `slots` has each slot's arrays under their paths. The entry of a leaf that is frozen in JAX stays.
+    """
+    vectors = {"step": np.asarray(state.steps), **{name: np.asarray(x) for name, x in state.scalars.items()}}
     writes: list[Write] = []
     for group in groups:
-        kind = group.record
-        shared = group.counts_by_group
-        counts = {steps[rows[links[weight].path]] for weight in group.weights}
+        kind, shared, counts = group.record, group.counts_by_group, set()
+        for key, weight, old in zip(group.options["params"], group.weights, group.entries(), strict=True):
+            links = [link for link, _ in mapping.holders[weight]]
+            if (member := _common_member(weight, links, slices)) is None:
+                continue
+            at = np.concatenate([slices.entries(link) for link in links])
+            numbers = {
+                n: _one_number(n, vectors[n][at], weight, links) for n in ("step", *_scalar_names(member))
+            }
+            counts.add(step := numbers["step"])
+            arrays = mapping.slots(weight, slots)
+            if not arrays or not (step or kind.state_at_once):
+                writes.append(functools.partial(group.state.pop, key, None))
+                continue
+            entry = {name: _scalar(group, weight, old.get(name), value) for name, value in numbers.items()}
+            if shared or not kind.keeps_steps:
+                del entry["step"]
+            elif kind.integer_steps:
+                entry["step"] = step
+            cast = group.is_live and not kind.float32_moments
+            entry |= {name: _moment(to_tensor(array), weight, cast) for name, array in arrays.items()}
+            writes.append(functools.partial(group.state.__setitem__, key, entry))
         if shared and len(counts) > 1:
             raise ValueError(
                 f"The step counts of {listing(w.name for w in group.weights)} are {sorted(counts)}, but Apex "
@@ -109,28 +187,26 @@ def entry_writes(
             writes.append(
                 functools.partial(group.options.update, step=like(group.options.get("step"), *counts))
             )
-        for key, weight, old in zip(group.options["params"], group.weights, group.entries(), strict=True):
-            link = links[weight]
-            row = rows[link.path]
-            arrays = {
-                name: np.asarray(leaves[link.path]) for name, leaves in slots.items() if link.path in leaves
-            }
-            if not arrays or not (steps[row] or kind.state_at_once):
-                writes.append(functools.partial(group.state.pop, key, None))
-                continue
-            entry: dict[str, Any] = {}
-            if kind.integer_steps and not shared:
-                entry["step"] = steps[row]
-            elif kind.keeps_steps and not shared:
-                entry["step"] = _scalar(group, weight, old.get("step"), steps[row])
-            for name in _scalar_names(members[link.path]):
-                entry[name] = _scalar(group, weight, old.get(name), scalars[name][row])
-            for name, array in link.slots(arrays, link.to_torch).items():
-                entry[name] = _moment(
-                    to_tensor(array), weight, cast=group.is_live and not kind.float32_moments
-                )
-            writes.append(functools.partial(group.state.__setitem__, key, entry))
     return writes
+
+
+def _common_member(weight: Weight, links: Sequence[Link], slices: SliceEntries) -> Member | None:
+    paths = {slices.owner(link) is None: link.path for link in links}
+    if len(paths) > 1:
+        raise ValueError(
+            f"{paths[True]!r} is frozen and {paths[False]!r} is not, but both are parts of torch's one "
+            f"tensor {weight.name!r}, which would train as a whole."
+        )
+    return slices.member(links[0])
+
+
+def _one_number(name: str, values: np.ndarray, weight: Weight, links: Sequence[Link]) -> Any:
+    if len(distinct := np.unique(values).tolist()) > 1:
+        raise ValueError(
+            f"torch's one tensor {weight.name!r} is {listing(link.label for link in links)}, whose {name} "
+            f"takes the values {distinct}; expected one, as torch keeps no more."
+        )
+    return distinct[0]
 
 
 def like(old: Any, value: Any) -> Any:
@@ -147,12 +223,9 @@ def _scalar(group: TorchGroup, weight: Weight, old: Any, value: float) -> Any:
         return like(old, value)
     fused, capturable = group.options.get("fused"), group.options.get("capturable")
     double = torch.get_default_dtype() == torch.float64 and not fused
-    device = (
-        weight.tensor.device
-        if group.is_live and (group.record.scalars_on_device or fused or capturable)
-        else "cpu"
-    )
-    return torch.tensor(value, dtype=torch.float64 if double else torch.float32, device=device)
+    beside = group.is_live and (group.record.scalars_on_device or fused or capturable)
+    dtype = torch.float64 if double else torch.float32
+    return torch.tensor(value, dtype=dtype, device=weight.tensor.device if beside else "cpu")
 
 
 def _moment(tensor: Any, weight: Weight, cast: bool) -> Any:
@@ -161,6 +234,6 @@ def _moment(tensor: Any, weight: Weight, cast: bool) -> Any:
 
     param = weight.tensor
     dtype = param.dtype if cast else tensor.dtype
-    if tensor.shape != param.shape:
+    if tensor.shape != param.shape or param.is_contiguous():
         return tensor.to(param.device, dtype)
     return torch.empty_like(param, dtype=dtype).copy_(tensor)

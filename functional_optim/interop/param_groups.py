@@ -8,7 +8,14 @@ from typing import Any
 from functional_optim.base.messages import describe, listing
 from functional_optim.interop.parameter_ids import by_names, by_shapes, shape_of
 from functional_optim.interop.torch_optimizers import FUSED_ADAM, UNKNOWN, TorchOptimizer, by_class, by_keys
-from functional_optim.interop.weights import Weight, identity
+from functional_optim.interop.weights import Weight, class_names, identity
+
+# The attribute in which each wrapper keeps its optimizer.
+_WRAPPERS = {
+    "DPOptimizer": "original_optimizer",
+    "AcceleratedOptimizer": "optimizer",
+    "LightningOptimizer": "optimizer",
+}
 
 
 @dataclasses.dataclass(eq=False)
@@ -18,12 +25,14 @@ class TorchGroup:
     Attributes:
         source: The optimizer or the state dict that it is part of.
         options: The group's own dict, not a copy.
+        state_keys: What the optimizer keeps for a parameter that has stepped.
         weights: Its parameters, in the order of `options["params"]`.
     """
 
     source: Any
     options: dict[str, Any]
-    weights: list[Weight]
+    state_keys: frozenset[str] = frozenset()
+    weights: list[Weight] = dataclasses.field(default_factory=list)
 
     @property
     def is_live(self) -> bool:
@@ -40,16 +49,12 @@ class TorchGroup:
         """The facts of its class, or of the one that it looks like. A saved AdamW looks like Adam."""
         if self.is_live and (record := by_class(self.source)) is not UNKNOWN:
             return record
-        return by_keys({*self.options, *self._any_entry})
+        return by_keys({*self.options, *self.state_keys})
 
     @property
     def counts_by_group(self) -> bool:
         """Whether the step count is in the group, as in Apex. DeepSpeed's FusedAdam has it in the state."""
-        return self.record is FUSED_ADAM and "step" not in self._any_entry
-
-    @property
-    def _any_entry(self) -> Mapping[str, Any]:
-        return next(filter(None, self.state.values()), {})
+        return self.record is FUSED_ADAM and "step" not in self.state_keys
 
     def entries(self) -> list[dict[str, Any]]:
         """Each parameter's state, which is empty if it never stepped."""
@@ -62,12 +67,28 @@ def is_optimizer_state(value: Any) -> bool:
     return isinstance(value, Mapping) and "param_groups" in value and isinstance(value.get("state"), Mapping)
 
 
-def read_groups(
-    optimizer: Any, weights: Sequence[Weight], param_names: Sequence[str] | None = None
-) -> list[TorchGroup]:
-    """Returns the groups of an optimizer, a state dict, or a list of either, in order."""
+def names_in(group: Mapping[str, Any]) -> Sequence[str] | None:
+    """The names of a saved group's parameters. FSDP and `torch.distributed.checkpoint` have them as ids."""
+    if all(isinstance(key, str) for key in group["params"]):
+        return group["params"]
+    return group["param_names"] if len(group.get("param_names", ())) == len(group["params"]) else None
+
+
+def inner_optimizer(optimizer: Any) -> Any:
+    """The optimizer inside the wrappers of Opacus, Accelerate and Lightning."""
+    attribute = next((_WRAPPERS[kind] for kind in class_names(optimizer) if kind in _WRAPPERS), None)
+    return optimizer if attribute is None else inner_optimizer(getattr(optimizer, attribute))
+
+
+def as_list(optimizers: Any) -> list[Any]:
+    """An argument that is one object or several, as a list."""
+    return list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
+
+
+def groups_of(optimizer: Any) -> list[TorchGroup]:
+    """Returns the groups of an optimizer, a state dict, or a list of either, with no weights yet."""
     groups = []
-    for source in optimizer if isinstance(optimizer, list | tuple) else [optimizer]:
+    for source in map(inner_optimizer, as_list(optimizer)):
         if is_optimizer_state(source):
             own = source["param_groups"]
             if stray := source["state"].keys() - {key for group in own for key in group["params"]}:
@@ -79,30 +100,39 @@ def read_groups(
                 f"The optimizer is {describe(source)}; expected a torch.optim.Optimizer or its state_dict(). "
                 "For a whole checkpoint, use from_checkpoint."
             )
-        groups += [TorchGroup(source, options, []) for options in own]
-    total = sum(len(group.options["params"]) for group in groups)
-    if not total:
+        state = source["state"] if is_optimizer_state(source) else source.state
+        keys = frozenset(next(filter(None, state.values()), ()))
+        groups += [TorchGroup(source, options, keys) for options in own]
+    if not any(group.options["params"] for group in groups):
         raise ValueError("The optimizer trains no parameter; expected at least one.")
+    return groups
+
+
+def identify(
+    groups: Sequence[TorchGroup], weights: Sequence[Weight], param_names: Sequence[str] | None = None
+) -> dict[Weight, int]:
+    """Fills in each group's weights. Returns the index of the group of each weight that has one."""
+    total = sum(len(group.options["params"]) for group in groups)
     if param_names is not None and (isinstance(param_names, str) or len(param_names) != total):
         raise ValueError(f"param_names is {param_names!r}; expected {total} names, one for each id.")
-    supply = iter(_identify(groups, weights) if param_names is None else by_names(param_names, weights))
-    seen: set[Weight] = set()
-    for group in groups:
+    supply = iter(_in_order(groups, weights) if param_names is None else by_names(param_names, weights))
+    held: dict[Weight, int] = {}
+    for index, group in enumerate(groups):
         group.weights = [next(supply) for _ in group.options["params"]]
         for weight, entry in zip(group.weights, group.entries(), strict=True):
-            if weight in seen:
+            if weight in held:
                 raise ValueError(f"The optimizer lists {weight.name!r} twice; expected each parameter once.")
             if shape_of(entry) not in (None, weight.shape):
                 raise ValueError(
                     f"The optimizer's state for {weight.name!r} has shape {shape_of(entry)}; "
                     f"expected {weight.shape}. It belongs to another parameter."
                 )
-            seen.add(weight)
+            held[weight] = index
             weight.is_parameter = True
-    return groups
+    return held
 
 
-def _identify(groups: Sequence[TorchGroup], weights: Sequence[Weight]) -> list[Weight]:
+def _in_order(groups: Sequence[TorchGroup], weights: Sequence[Weight]) -> list[Weight]:
     if all(group.is_live for group in groups):
         known = {identity(weight.tensor): weight for weight in weights}
         found = []
@@ -117,6 +147,7 @@ def _identify(groups: Sequence[TorchGroup], weights: Sequence[Weight]) -> list[W
                     )
                 found.append(known[identity(param)])
         return found
-    if all(len(group.options.get("param_names", ())) == len(group.options["params"]) for group in groups):
-        return by_names([name for group in groups for name in group.options.get("param_names", ())], weights)
+    names = [names_in(group.options) for group in groups]
+    if None not in names:
+        return by_names([name for own in names for name in own or ()], weights)
     return by_shapes([list(map(shape_of, group.entries())) for group in groups], weights)

@@ -8,22 +8,22 @@ from typing import Any
 from functional_optim.base.messages import listing, suggestion
 from functional_optim.interop.tensors import is_tensor
 from functional_optim.interop.torch_optimizers import FACTORS, SCALARS
-from functional_optim.interop.weights import Weight, unwrapped
+from functional_optim.interop.weights import Weight, by_any_name, unwrapped, without_wrappers
 
 Shape = tuple[int, ...] | None
 
 _ADVICE = (
     "Pass param_names=, the parameters' names in the order of the ids, which run on from group to group."
 )
-_MOST_READINGS = 20_000
+_MOST_TRIALS = 200_000  # for one tensor: the readings so far, times the groups
 
 
 def by_names(names: Sequence[str], weights: Sequence[Weight]) -> list[Weight]:
     """Looks up saved names, which may lack a prefix that the model's have, or carry a wrapper's."""
-    known = {key: weight for weight in weights for key in (*weight.keys, *weight.layers)}
+    known = by_any_name(weights)
     if all(name in known for name in names):
         return [known[name] for name in names]
-    names = unwrapped(list(names))
+    names = [name if name in known else without_wrappers(name) for name in unwrapped(list(names))]
     prefixes = {"", *(key.removesuffix(names[0]) for key in known if key.endswith(f".{names[0]}"))}
     readings = {
         tuple(known[prefix + name] for name in names)
@@ -57,6 +57,8 @@ def by_shapes(groups: Sequence[Sequence[Shape]], weights: Sequence[Weight]) -> l
     """
     weights = [weight for weight in weights if weight.is_parameter]
     shapes = [shape for group in groups for shape in group]
+    if len(trainable := [weight for weight in weights if weight.requires_grad]) == len(shapes):
+        weights = trainable
     counts = collections.Counter(weight.shape for weight in weights)
     if len(set(shapes)) == len(shapes) and all(shape is not None and counts[shape] == 1 for shape in shapes):
         unique: dict[Shape, Weight] = {weight.shape: weight for weight in weights}
@@ -69,7 +71,7 @@ def by_shapes(groups: Sequence[Sequence[Shape]], weights: Sequence[Weight]) -> l
             f"says nothing about the ids. Pass the torch model itself. Or: {_ADVICE}"
         )
     order = _interleaving(groups, weights)
-    chosen = [w for index in range(len(groups)) for w, at in zip(weights, order, strict=True) if at == index]
+    chosen = [weights[i] for i in sorted(range(len(weights)), key=order.__getitem__)][: len(shapes)]
     stepped = [weight for weight, shape in zip(chosen, shapes, strict=True) if shape is not None]
     if twins := [weight.name for weight in stepped if counts[weight.shape] > 1]:
         warnings.warn(
@@ -87,27 +89,35 @@ def _interleaving(groups: Sequence[Sequence[Shape]], weights: Sequence[Weight]) 
     """The group of each weight, or `len(groups)` for none, if exactly one assignment keeps every order."""
     spare = len(weights) - sum(map(len, groups))
     queues = [*groups, [None] * max(spare, 0)]
-    # Under how far each queue has been used: the number of ways to get there, and one of them.
-    readings: dict[tuple[int, ...], tuple[int, tuple[int, ...]]] = {(0,) * len(queues): (1, ())}
+    # Under how far each queue has been used: the number of ways there, and one as a linked list.
+    readings: dict[tuple[int, ...], tuple[int, Any]] = {(0,) * len(queues): (1, None)}
     for weight in weights:
-        further: dict[tuple[int, ...], tuple[int, tuple[int, ...]]] = {}
-        for used, (ways, order) in readings.items():
+        further: dict[tuple[int, ...], tuple[int, Any]] = {}
+        for used, (ways, chain) in readings.items():
             for index, queue in enumerate(queues):
                 if used[index] < len(queue) and queue[used[index]] in (None, weight.shape):
                     key = (*used[:index], used[index] + 1, *used[index + 1 :])
-                    further[key] = (ways + further.get(key, (0,))[0], (*order, index))
+                    further[key] = (min(ways + further.get(key, (0,))[0], 2), (index, chain))
+            if len(further) * len(queues) > _MOST_TRIALS:
+                raise _unassignable(groups, weights, ways=2)
         readings = further
-        if len(readings) > _MOST_READINGS:
-            break
-    ways, order = readings.get(tuple(map(len, queues)), (len(readings) > _MOST_READINGS and 2, ()))
-    if ways == 1:
-        return list(order)
+    ways, chain = readings.get(tuple(map(len, queues)), (0, None))
+    if ways != 1:
+        raise _unassignable(groups, weights, ways)
+    order = []
+    while chain is not None:
+        index, chain = chain
+        order.append(index)
+    return order[::-1]
+
+
+def _unassignable(groups: Sequence[Sequence[Shape]], weights: Sequence[Weight], ways: int) -> ValueError:
     cause = (
         "more than one assignment fits the shapes"
         if ways
         else "their shapes do not follow the model's order, or are another model's"
     )
-    raise ValueError(
+    return ValueError(
         f"The optimizer's state has no param_names, and its {sum(map(len, groups))} ids in {len(groups)} "
         f"group(s) cannot be assigned to the model's {len(weights)} tensors: {cause}. {_ADVICE}"
     )

@@ -2,14 +2,13 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal
 
 import jax
 import numpy as np
 
 from functional_optim.base.messages import listing
 from functional_optim.base.paths import PyTree, flatten
-from functional_optim.engine.groups import Group
 from functional_optim.engine.optimizer import Optimizer, config_of
 from functional_optim.engine.options import one_of
 from functional_optim.engine.resolution import resolve
@@ -17,31 +16,26 @@ from functional_optim.engine.rule import Rule, Slots
 from functional_optim.engine.schedule import Scheduler
 from functional_optim.engine.state import State
 from functional_optim.interop import schedules
-from functional_optim.interop.layout import Layout, filled, layout_or_flat, links_of
+from functional_optim.interop.layout import Layout, filled, layout_or_flat, mapping_of
+from functional_optim.interop.optimizer_building import Blueprint, Part
 from functional_optim.interop.optimizer_options import ENGINE_OPTIONS, plain, translate
-from functional_optim.interop.optimizer_state import in_place_of, read_entries, steps_of
-from functional_optim.interop.param_groups import TorchGroup, read_groups
-from functional_optim.interop.tensor_mapping import Link
-from functional_optim.interop.torch_optimizers import Constructor, by_constructor
-from functional_optim.interop.weights import Weight, read_weights
+from functional_optim.interop.optimizer_state import read_state, steps_of
+from functional_optim.interop.param_groups import TorchGroup, as_list, groups_of, identify
+from functional_optim.interop.slice_entries import SliceEntries, current_options
+from functional_optim.interop.tensor_mapping import TensorMap
+from functional_optim.interop.tensors import in_place_of
+from functional_optim.interop.ties import Tied, doubt_about_ties, tied_weights
+from functional_optim.interop.torch_optimizers import Constructor
+from functional_optim.interop.weights import class_names
 from functional_optim.schedulers import PerEpoch, ReduceLROnPlateau
 from functional_optim.schedulers.curve import Curve
 
 
 class Untrained(Rule):
-    """The rule of a model's parameters that its torch optimizer does not hold: they never change."""
+    """A rule that changes nothing. Pickled optimizers may hold it, for the leaves that are now `frozen=`."""
 
     def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
         return param, slots
-
-
-class _Part(NamedTuple):
-    """One member of the optimizer to be built, and the torch group that it comes from."""
-
-    origin: int
-    paths: list[str]
-    constructor: Constructor | None  # None for the untrained
-    options: dict[str, Any]
 
 
 def from_torch(
@@ -53,7 +47,9 @@ def from_torch(
     param_names: Sequence[str] | None = None,
     constructor: Constructor | None = None,
     interval: Literal["step", "epoch"] | None = None,
+    steps_per_epoch: int | None = None,
     count: int | None = None,
+    tied: Tied = None,
     **options: Any,
 ) -> tuple[PyTree, Optimizer, State]:
     """Returns the parameters, optimizer and state with which JAX continues a torch run.
@@ -69,7 +65,9 @@ def from_torch(
         constructor: Ours for this optimizer, such as `fo.adamw`, where the source does not tell.
         interval: Whether the torch scheduler was stepped with each `"step"` or each `"epoch"`. After
             `"epoch"`, end each epoch with `state = opt.step_scheduler(state)`.
+        steps_per_epoch: Means `interval="epoch"`, with epochs that end by themselves after so many steps.
         count: The steps so far. By default, the scheduler's position or else the largest step count.
+        tied: For a state dict that holds a tied weight as two copies, the original's name under the copy's.
         **options: Arguments for the constructor, such as `max_grad_norm=1.0`. One that torch has too, such
             as `lr=`, replaces its value in every group.
     """
@@ -78,100 +76,69 @@ def from_torch(
         raise TypeError("from_torch takes no groups; they are those of the torch optimizer.")
     if count is not None and not (isinstance(count, int) and 0 <= count < 2**31):
         raise ValueError(f"count is {count!r}; expected a number of steps.")
-    weights = read_weights(model)
-    groups = read_groups(optimizer, weights, param_names)
+    if steps_per_epoch is not None and interval == "step":
+        raise ValueError('steps_per_epoch is for a scheduler that counts epochs, but interval is "step".')
+    weights, groups = tied_weights(model, tied), groups_of(optimizer)
+    kinds = translate(groups, constructor, options)
+    held = identify(groups, weights, param_names)
     layout = layout_or_flat(layout, weights)
-    links = linked(layout, weights, groups)
-    parts = _parts(groups, links, translate(groups, constructor, options))
-    scheduler, saved = _schedule(scheduler, groups, parts, interval)
-    if scheduler is not None and not isinstance(scheduler, ReduceLROnPlateau) and "lr" not in options:
-        for part in parts:
-            part.options["lr"] = plain(groups[part.origin].options.get("initial_lr", part.options["lr"]))
-    elif scheduler is None and "lr" not in options and any("initial_lr" in g.options for g in groups):
-        warnings.warn(
-            "The torch optimizer has had a scheduler, and none was passed: its current lr stays constant.",
-            stacklevel=2,
-        )
-    opt = _build(parts, scheduler, {name: options[name] for name in options.keys() & ENGINE_OPTIONS})
-    config = config_of(opt)
-    _check_layouts(config.members, parts, links)
+    mapping = mapping_of(layout, weights)
+    mapping.check_covers(held)
+    params = filled(layout, mapping)
 
-    params = filled(layout, list(links.values()))
-    flat = flatten(params)
-    members = {
-        path: config.members[i] for path, i in zip(flat.paths, resolve(config, params).owners, strict=True)
-    }
-    state = read_entries(opt.init(params), groups, links, members)
+    if scheduler is not None and not schedules.is_plateau(scheduler) and "lr" not in options:
+        for group, (_, own) in zip(groups, kinds, strict=True):
+            own["lr"] = plain(group.options.get("initial_lr", own["lr"]))
+    engine = {name: options[name] for name in options.keys() & ENGINE_OPTIONS}
+    blueprint = Blueprint(mapping, flatten(params), held, kinds, engine)
+    scheduler, saved = _schedule(scheduler, groups, blueprint.parts, interval, steps_per_epoch)
+    opt = blueprint.build(kinds, scheduler)
+    slices = SliceEntries(resolve(config_of(opt), params))
+    slices.check_same_step(mapping)
+
+    state = read_state(opt, params, groups, mapping, slices)
     state = _positioned(opt, state, saved, _count(opt, groups, saved, options) if count is None else count)
     if scheduler is not None and not options.keys() & {"lr", "momentum", "betas"}:
-        for index, part in enumerate(parts):
-            if "initial_lr" in (theirs := groups[part.origin].options):
-                schedules.check_agreement(
-                    opt.hyperparams(state, index),
-                    theirs,
-                    f"In group {part.origin} at count {int(state.count)}",
-                    "Either the schedule or its position is another, or something else has changed the rate.",
-                )
+        _check_rates(state, groups, mapping, slices)
+
+    doubts = [doubt_about_ties(model, tied, list(mapping.holders), held), _doubt_about_privacy(optimizer)]
+    if scheduler is None and "lr" not in options and any("initial_lr" in g.options for g in groups):
+        doubts.append(
+            "The torch optimizer has had a scheduler, and none was passed: its current lr stays constant."
+        )
+    idle = [w.name for w in held if w.requires_grad is False and slices.member(mapping.holders[w][0][0])]
+    if idle and "frozen" not in options:
+        doubts.append(
+            f"{listing(idle, most=3)} have requires_grad=False, but the torch optimizer holds them, so in "
+            "JAX they train. Name them in frozen=, or pass frozen=None and use fo.freeze on their gradients."
+        )
+    for doubt in filter(None, doubts):
+        warnings.warn(doubt, stacklevel=2)
     return params, opt, state
 
 
-def linked(layout: Layout, weights: Sequence[Weight], groups: Sequence[TorchGroup]) -> dict[Weight, Link]:
-    """The layout's links in flattening order, after checking that they cover all that torch trains."""
-    links = {link.weight: link for link in links_of(layout, weights)}
-    if missing := [weight.name for group in groups for weight in group.weights if weight not in links]:
-        raise ValueError(f"torch trains {listing(missing)}, for which the JAX tree has no leaf.")
-    return links
+def _doubt_about_privacy(optimizer: Any) -> str | None:
+    if not any("DPOptimizer" in class_names(each) for each in as_list(optimizer)):
+        return None
+    return (
+        "The optimizer is Opacus', and what is returned is not private. To carry the privacy budget, save "
+        "the run with PrivacyEngine.save_checkpoint, and pass private= to from_checkpoint."
+    )
 
 
-def _parts(
-    groups: Sequence[TorchGroup], links: Mapping[Weight, Link], kinds: Sequence[tuple[Constructor, Any]]
-) -> list[_Part]:
-    parts = []
-    for origin, (group, (constructor, options)) in enumerate(zip(groups, kinds, strict=True)):
-        for turned in (False, True):  # Muon scales by the outputs over the inputs, so it must know the layout
-            own = [
-                links[w]
-                for w in group.weights
-                if (by_constructor(constructor).has_transposed and links[w].is_transposed) == turned
-            ]
-            if own:
-                extra = {"transposed": True} if turned else {}
-                parts.append(_Part(origin, [link.path for link in own], constructor, options | extra))
-    trained = {weight for group in groups for weight in group.weights}
-    if untrained := [link.path for weight, link in links.items() if weight not in trained]:
-        last = parts[-1]
-        parts += [
-            _Part(last.origin, untrained, None, dict(last.options)),
-            _Part(last.origin, [], last.constructor, dict(last.options)),
-        ]
-    return parts
-
-
-def _build(parts: Sequence[_Part], scheduler: Scheduler | None, engine: Mapping[str, Any]) -> Optimizer:
-    *others, rest = parts
-    groups = []
-    for part in others:
-        if part.constructor is None:
-            groups.append(Group(part.paths, Optimizer(Untrained(), part.options)))
-        elif part.constructor is rest.constructor and part.options.keys() == rest.options.keys():
-            changes = {name: value for name, value in part.options.items() if value != rest.options[name]}
-            groups.append(Group(part.paths, **changes))
-        else:
-            groups.append(Group(part.paths, part.constructor(**part.options)))
-    assert rest.constructor is not None
-    return rest.constructor(**rest.options, groups=groups, scheduler=scheduler, **engine)
-
-
-def _check_layouts(members: Sequence[Any], parts: Sequence[_Part], links: Mapping[Weight, Link]) -> None:
-    by_path = {link.path: link for link in links.values()}
-    for member, part in zip(members, parts, strict=True):
-        for link in map(by_path.__getitem__, part.paths):
-            if not (member.rule.elementwise or link.is_plain or link.is_transposed):
-                raise ValueError(
-                    f"{type(member.rule).__name__} works on a parameter's last two axes, and the leaf "
-                    f"{link.path!r} of shape {link.shape} does not end in those of torch's "
-                    f"{link.weight.shape}. "
-                    "Keep this leaf in torch's layout, and rearrange it inside the model."
+def _check_rates(
+    state: State, groups: Sequence[TorchGroup], mapping: TensorMap, slices: SliceEntries
+) -> None:
+    options, count = current_options(slices.resolved, state), int(state.count)
+    for index, group in enumerate(groups):
+        links = (link for weight in group.weights for link, _ in mapping.holders[weight])
+        for owner, link in {slices.owner(link): link for link in links}.items():
+            if owner is not None and "initial_lr" in group.options:
+                schedules.check_agreement(
+                    slices.options(link, options[owner]),
+                    group.options,
+                    f"In group {index} at count {count}",
+                    "Either the schedule or its position is another, or something else has changed the rate.",
                 )
 
 
@@ -180,20 +147,18 @@ def _largest_step(groups: Sequence[TorchGroup]) -> int:
 
 
 def _schedule(
-    given: Any, groups: Sequence[TorchGroup], parts: Sequence[_Part], interval: str | None
+    given: Any, groups: Sequence[TorchGroup], parts: Sequence[Part], interval: str | None, length: int | None
 ) -> tuple[Scheduler | None, Any]:
     """Returns our scheduler, and the torch scheduler or state dict that holds its position, if any does."""
     given, saved = given if isinstance(given, schedules.Resumed) else (given, given)
+    interval = interval if length is None else "epoch"
     if given is None or isinstance(given, Scheduler):
-        per_epoch = interval == "epoch" and isinstance(given, Curve) and not isinstance(given, PerEpoch)
-        return PerEpoch(cast(Curve, given)) if per_epoch else given, None if saved is given else saved
-    owner = schedules.fields(given).get("optimizer", groups[0].source)
-    if any(g.source is not groups[0].source or (g.is_live and g.source is not owner) for g in groups):
-        raise ValueError(
-            "The torch scheduler does not drive all of these groups; expected the one of this optimizer. "
-            "For several optimizers, pass one of fo.schedulers."
-        )
-    ours: Any = schedules.convert(given, [g.options for g in groups], [part.origin for part in parts])
+        saved = None if saved is given else saved
+        if interval == "epoch" and isinstance(given, Curve) and not isinstance(given, PerEpoch):
+            return PerEpoch(given, length), saved
+        return given, saved
+    schedules.check_drives(given, groups, " For several optimizers, pass one of fo.schedulers.")
+    ours: Any = schedules.convert(given, [g.options for g in groups], [part.origins for part in parts])
     if isinstance(ours, ReduceLROnPlateau):
         return ours, saved
     index, steps = schedules.position(saved), _largest_step(groups)
@@ -204,7 +169,7 @@ def _schedule(
             f"The scheduler has been stepped {index} times and {evidence}. Say when the scheduler is "
             'stepped: interval="step" or interval="epoch".'
         )
-    return PerEpoch(ours) if interval == "epoch" else ours, saved
+    return PerEpoch(ours, length) if interval == "epoch" else ours, saved
 
 
 def _count(opt: Optimizer, groups: Sequence[TorchGroup], saved: Any, options: Mapping[str, Any]) -> int:

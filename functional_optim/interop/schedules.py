@@ -11,7 +11,10 @@ from functional_optim import schedulers
 from functional_optim.base.messages import describe, listing
 from functional_optim.engine.schedule import Scheduler
 from functional_optim.interop.optimizer_options import plain
+from functional_optim.interop.param_groups import TorchGroup, inner_optimizer
 from functional_optim.interop.tensor_mapping import Write
+from functional_optim.interop.transformers_schedules import traceable
+from functional_optim.interop.weights import class_names
 
 PLATEAU_FIELDS = ("best", "cooldown_counter", "last_epoch", "num_bad_epochs")
 
@@ -48,16 +51,38 @@ class FunctionNotSaved(ValueError):
     """A scheduler's state dict lacks the function that defines it."""
 
 
+def _inner_scheduler(scheduler: Any) -> Any:
+    return scheduler.scheduler if "AcceleratedScheduler" in class_names(scheduler) else scheduler
+
+
+def check_drives(scheduler: Any, groups: Sequence[TorchGroup], advice: str = "") -> None:
+    """Raises unless all the groups are of one optimizer, which is the scheduler's if both are live."""
+    owner = inner_optimizer(fields(scheduler).get("optimizer", groups[0].source))
+    if any(g.source is not groups[0].source or (g.is_live and g.source is not owner) for g in groups):
+        raise ValueError(
+            f"The torch scheduler does not drive all of these groups; expected this optimizer's.{advice}"
+        )
+
+
 def fields(scheduler: Any) -> dict[str, Any]:
     """The attributes of a torch scheduler, which are also the items of its state dict; not a copy."""
     if isinstance(scheduler, dict):
         return scheduler
+    scheduler = _inner_scheduler(scheduler)
     if not hasattr(scheduler, "optimizer"):
         raise TypeError(
             f"scheduler is {describe(scheduler)}; expected a torch scheduler, its state_dict(), or one of "
             "fo.schedulers."
         )
     return vars(scheduler)
+
+
+def is_plateau(scheduler: Any) -> bool:
+    """Whether a scheduler, torch's or ours, follows a metric."""
+    scheduler = scheduler.scheduler if isinstance(scheduler, Resumed) else scheduler
+    if isinstance(scheduler, Scheduler):
+        return isinstance(scheduler, schedulers.ReduceLROnPlateau)
+    return "min_lrs" in fields(scheduler)
 
 
 def position(scheduler: Any) -> int:
@@ -76,7 +101,7 @@ def _class_name(scheduler: Any) -> str:
         if name := next((name for mark, name in _MARKS.items() if mark in own), None):
             return name
         raise ValueError(f"The scheduler's state holds {listing(own)}, which fits none of torch's. {_ADVICE}")
-    for kind in type(scheduler).__mro__:
+    for kind in type(_inner_scheduler(scheduler)).__mro__:
         if kind.__module__ == "torch.optim.lr_scheduler" and hasattr(schedulers, kind.__name__):
             return kind.__name__
         if vars(kind).keys() & {"get_lr", "step"}:
@@ -84,15 +109,27 @@ def _class_name(scheduler: Any) -> str:
     raise ValueError(f"The scheduler is a {type(scheduler).__name__}; expected one of torch's own. {_ADVICE}")
 
 
-def convert(scheduler: Any, groups: Sequence[Mapping[str, Any]], origins: Sequence[int]) -> Scheduler:
-    """Our scheduler for torch's, for an optimizer whose members come from the torch groups at `origins`."""
+def convert(
+    scheduler: Any, groups: Sequence[Mapping[str, Any]], origins: Sequence[Sequence[int]]
+) -> Scheduler:
+    """Our scheduler for torch's, for an optimizer whose members come from the torch groups at `origins`.
+
+    A member comes from several groups if it has a stacked or a fused leaf whose tensors lie in them.
+    """
     name, own = _class_name(scheduler), fields(scheduler)
     kind = getattr(schedulers, name)
 
     def each(values: Sequence[Any]) -> Any:
         if len(values) != len(groups):
             raise ValueError(f"The scheduler is for {len(values)} groups; the optimizer has {len(groups)}.")
-        chosen = [plain(values[origin]) for origin in origins]
+        chosen = [plain(values[first]) for first, *_ in origins]
+        for own, value in zip(origins, chosen, strict=True):
+            if other := next((origin for origin in own if plain(values[origin]) != value), None):
+                raise ValueError(
+                    f"The scheduler has {value!r} for torch's group {own[0]} and {plain(values[other])!r} "
+                    f"for group {other}, whose tensors share a leaf; expected one value. Give them separate "
+                    "leaves."
+                )
         return chosen if any(value != chosen[0] for value in chosen) else chosen[0]
 
     names = [field.name for field in dataclasses.fields(kind) if field.name != "last_epoch"]
@@ -105,13 +142,13 @@ def convert(scheduler: Any, groups: Sequence[Mapping[str, Any]], origins: Sequen
             raise FunctionNotSaved(
                 f"The scheduler is defined by a function, which torch does not save. {_ADVICE_FOR_FUNCTIONS}"
             )
-        arguments["lr_lambda"] = each(own["lr_lambdas"])
+        arguments["lr_lambda"] = each([traceable(function) for function in own["lr_lambdas"]])
     elif name == "ReduceLROnPlateau":
         arguments["min_lr"] = each(own["min_lrs"])
     elif name == "CyclicLR":
         arguments |= _of_cycles(own, each)
     elif name == "OneCycleLR":
-        arguments |= _of_one_cycle(own, groups, origins[0], each)
+        arguments |= _of_one_cycle(own, groups, origins[0][0], each)
     elif isinstance(scheduler, dict):
         unknown = [key for key in own if key not in {*names, *_DERIVED} and not key.startswith("_")]
         if unknown:

@@ -1,27 +1,40 @@
-"""Copies between torch's tensors and NumPy's arrays. A copy never shares memory with its source."""
+"""Moving values between torch's tensors, NumPy's arrays and JAX's."""
 
+import ctypes
+import math
+import mmap
+import sys
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+
+_ALIGNMENT = 64  # JAX on a CPU adopts such a buffer without a copy
+_MADV_PAGEOUT = 21  # Linux takes the pages out of memory, and reads them again if they are used
+_IS_MAPPED = "_functional_optim_mapped"
 
 
 def is_tensor(value: Any) -> bool:
     """Whether `value` is a torch tensor. This does not import torch."""
-    return any(kind.__module__ == "torch" and kind.__name__ == "Tensor" for kind in type(value).__mro__)
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def view_of(tensor: Any) -> np.ndarray:
+    """A tensor on any device as an array of its dtype, even bfloat16. It may share the tensor's memory."""
+    import torch
+
+    tensor = tensor.detach()
+    tensor = (tensor.to_dense() if tensor.is_sparse else tensor).cpu().resolve_conj().resolve_neg()
+    name = str(tensor.dtype).removeprefix("torch.")
+    if name.startswith(("bfloat", "float8")):
+        return tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int8).numpy().view(jnp.dtype(name))
+    return tensor.numpy()
 
 
 def to_numpy(value: Any) -> np.ndarray:
-    """Copies a tensor on any device, an array or a number, and keeps its dtype, even bfloat16."""
-    if not is_tensor(value):
-        return np.array(value)
-    import torch
-
-    tensor = value.detach()
-    tensor = (tensor.to_dense() if tensor.is_sparse else tensor).cpu().resolve_conj().resolve_neg()
-    if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().copy().view(jnp.bfloat16)
-    return tensor.numpy().copy()
+    """Copies a tensor, an array or a number."""
+    return view_of(value).copy() if is_tensor(value) else np.array(value)
 
 
 def to_tensor(array: Any) -> Any:
@@ -29,6 +42,43 @@ def to_tensor(array: Any) -> Any:
     import torch
 
     array = np.array(array, order="C")
-    if array.dtype == jnp.bfloat16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    if array.dtype.name.startswith(("bfloat", "float8")):
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
     return torch.from_numpy(array)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An array for `placed` to hand to JAX."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    buffer = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -buffer.ctypes.data % _ALIGNMENT
+    return buffer[start : start + size].view(dtype).reshape(shape)
+
+
+def placed(array: np.ndarray, like: Any, what: str) -> jax.Array:
+    """Hands JAX an array that nothing else holds, sharded as `like` is if that was placed on purpose."""
+    if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype and array.dtype.kind in "fc":
+        raise ValueError(
+            f"{what} is {array.dtype}, which JAX would round to single precision. Call "
+            "jax.config.update('jax_enable_x64', True), or convert the torch model with .float()."
+        )
+    sharding = getattr(like, "sharding", None) if getattr(like, "committed", True) else None
+    return jax.device_put(np.array(array, order="C", copy=None), sharding)
+
+
+def in_place_of(old: jax.Array, new: Any) -> jax.Array:
+    """`new`, which nothing else may hold, with the dtype and the sharding of `old`."""
+    return placed(np.asarray(new).astype(old.dtype, copy=False), old, "The state")
+
+
+def mark_mapped(tensor: Any) -> None:
+    """Notes that a tensor is a view of a memory-mapped file, which `release` then acts on."""
+    setattr(tensor, _IS_MAPPED, True)
+
+
+def release(tensor: Any) -> None:
+    """Takes the pages of a mapped tensor out of memory, now that they have been copied. It stays valid."""
+    if sys.platform == "linux" and hasattr(tensor, _IS_MAPPED) and not tensor.is_sparse:
+        lead = tensor.data_ptr() % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(tensor.data_ptr() - lead), ctypes.c_size_t(tensor.nbytes + lead)
+        ctypes.CDLL(None).madvise(start, length, _MADV_PAGEOUT)

@@ -14,6 +14,7 @@ from functional_optim.rules.asgd import asgd
 from functional_optim.rules.muon import muon
 from functional_optim.rules.rprop import rprop
 from functional_optim.rules.sgd import sgd
+from functional_optim.rules.sparse_adam import sparse_adam
 
 Constructor: TypeAlias = Callable[..., Optimizer]
 
@@ -27,6 +28,7 @@ class TorchOptimizer:
         constructor: Ours for it.
         mark: A key of its groups or of its state that no record before it in `RECORDS` has. A state dict
             does not name its class, so this tells it.
+        lacks: A key that it does not have, where other libraries' optimizers have `mark` too.
         keeps_steps: Whether torch counts each parameter's steps.
         integer_steps: Whether that count is a Python integer rather than a tensor.
         scalars: The other state that is one number for each parameter.
@@ -42,6 +44,7 @@ class TorchOptimizer:
     name: str
     constructor: Constructor | None
     mark: str | None = None
+    lacks: str | None = None
     keeps_steps: bool = True
     integer_steps: bool = False
     scalars: tuple[str, ...] = ()
@@ -79,6 +82,7 @@ RECORDS = (
     TorchOptimizer("Adafactor", adafactor, "beta2_decay", factors={"row_var": -1, "col_var": -2}),
     # Muon computes in bfloat16 at any precision.
     TorchOptimizer("Muon", muon, "ns_steps", keeps_steps=False, has_transposed=True, rtol=2**-4),
+    TorchOptimizer("SparseAdam", sparse_adam, "maximize", lacks="weight_decay", integer_steps=True),
 )
 
 # No two optimizers give one name to different kinds of state, so these hold whatever the class.
@@ -103,7 +107,7 @@ def by_class(optimizer: Any) -> TorchOptimizer:
 
 def by_keys(keys: Collection[str]) -> TorchOptimizer:
     """The record of the optimizer whose groups and state have these keys."""
-    return next((record for record in RECORDS if record.mark in keys), UNKNOWN)
+    return next((r for r in RECORDS if r.mark in keys and r.lacks not in keys), UNKNOWN)
 
 
 def by_constructor(constructor: Constructor | None) -> TorchOptimizer:

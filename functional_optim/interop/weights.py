@@ -1,13 +1,21 @@
 """The tensors of a torch model or of its state dict, with wrappers' prefixes gone and ties found."""
 
+import collections
 import dataclasses
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from functional_optim.base.messages import describe, listing
 from functional_optim.interop.tensors import is_tensor
 
-_WRAPPERS = ("DataParallel", "DistributedDataParallel")
+# What torch.compile, Opacus, FSDP, activation checkpointing and Lightning call the module that they wrap.
+_WRAPPED = frozenset(
+    ["_orig_mod", "_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"]
+)
+# These call it `module`, which a model's own layer may be called too.
+_WRAPPERS = frozenset(
+    ["DataParallel", "DistributedDataParallel", "DifferentiallyPrivateDistributedDataParallel"]
+)
 _USUAL_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 
 
@@ -18,12 +26,14 @@ class Weight:
     Attributes:
         tensor: The tensor itself, not a copy.
         is_parameter: False for a buffer. A state dict does not say, so there only the usual ones are known.
+        requires_grad: What the module says; `None` in a state dict.
         layers: The module that holds the tensor under each of its names; `None` in a state dict.
-        keys: Its names as the source spells them.
+        keys: Its names as the source spells them. An adapter's checkpoint has none for the base model.
     """
 
     tensor: Any
     is_parameter: bool
+    requires_grad: bool | None = None
     layers: dict[str, Any] = dataclasses.field(default_factory=dict)
     keys: list[str] = dataclasses.field(default_factory=list)
 
@@ -39,10 +49,16 @@ class Weight:
 
 
 class Loaded(NamedTuple):
-    """A state dict, and a module that tells what it does not: order, ties, buffers and kinds of layer."""
+    """A state dict, and a module that tells what it does not: order, ties, buffers and kinds of layer.
+
+    Attributes:
+        adapter_keys: If the state dict holds only an adapter, its key for each of the module's tensors that
+            it has, under that tensor's `id`. The others, which are the base model, come from the module.
+    """
 
     module: Any
     state_dict: Any
+    adapter_keys: Mapping[int, str] | None = None
 
 
 def identity(tensor: Any) -> Hashable:
@@ -58,11 +74,35 @@ def class_names(value: Any) -> list[str]:
 
 
 def unwrapped(names: list[str]) -> list[str]:
-    """Removes what `torch.compile` and `DataParallel` add to names."""
-    names = [".".join(key for key in name.split(".") if key != "_orig_mod") for name in names]
+    """Removes what wrappers add to names. `module` goes only where all the names start with it."""
+    names = [".".join(key for key in name.split(".") if key not in _WRAPPED) for name in names]
     while names and all(name.startswith("module.") for name in names):
         names = [name.removeprefix("module.") for name in names]
     return names
+
+
+def without_wrappers(name: str) -> str:
+    """Removes every key that a wrapper may have added. Different names can have the same result."""
+    return ".".join(key for key in name.split(".") if key not in _WRAPPED and key != "module")
+
+
+def by_any_name(weights: Sequence[Weight]) -> dict[str, Weight]:
+    """The tensors under all their names, and under `without_wrappers` of each wherever that is clear."""
+    exact = {key: weight for weight in weights for key in (*weight.keys, *weight.layers)}
+    loose = collections.defaultdict(set)
+    for key, weight in exact.items():
+        loose[without_wrappers(key)].add(weight)
+    return {name: own.pop() for name, own in loose.items() if len(own) == 1} | exact
+
+
+def inner_module(module: Any) -> Any:
+    """The module inside any wrappers."""
+    inner = next((child for own, child in module._modules.items() if _is_wrapped(module, own)), None)
+    return module if inner is None else inner_module(inner)
+
+
+def _is_wrapped(module: Any, child: str) -> bool:
+    return child in _WRAPPED or (child == "module" and not _WRAPPERS.isdisjoint(class_names(module)))
 
 
 def read_weights(model: Any) -> list[Weight]:
@@ -77,11 +117,9 @@ def read_weights(model: Any) -> list[Weight]:
         raise TypeError(f"The model is {describe(model)}; expected a torch.nn.Module or its state_dict().")
     weights: dict[Hashable, Weight] = {}
     for key, name, tensor, is_parameter, layer in entries:
-        if "UninitializedTensorMixin" in class_names(tensor) or tensor.is_meta:
-            raise ValueError(f"The tensor {key!r} has no values yet; expected an initialized model.")
-        if "DTensor" in class_names(tensor):
-            raise TypeError(f"The tensor {key!r} is a DTensor; expected a full state dict, gathered first.")
-        weight = weights.setdefault(identity(tensor), Weight(tensor, is_parameter))
+        _check_has_values(key, tensor)
+        requires_grad = None if layer is None else tensor.requires_grad
+        weight = weights.setdefault(identity(tensor), Weight(tensor, is_parameter, requires_grad))
         weight.layers[name] = layer
         weight.keys.append(key)
     if not weights:
@@ -89,23 +127,57 @@ def read_weights(model: Any) -> list[Weight]:
     return list(weights.values())
 
 
-def _of_loaded(model: Loaded) -> list[Weight]:
-    saved = {name: weight for weight in read_weights(model.state_dict) for name in weight.layers}
+def _check_has_values(key: str, tensor: Any) -> None:
+    kinds = class_names(tensor)
+    if "DTensor" in kinds or "ShardedTensor" in kinds:
+        raise TypeError(f"The tensor {key!r} is a {kinds[0]}; expected a full state dict, gathered first.")
+    if "UninitializedTensorMixin" in kinds or tensor.is_meta:
+        raise ValueError(f"The tensor {key!r} has no values yet; expected an initialized model.")
+
+
+def outline(module: Any) -> list[Weight]:
+    """A module's tensors, which need not have values."""
     weights: dict[int, Weight] = {}
-    for _, name, tensor, is_parameter, layer in _of_module(model.module, "", ""):
-        weights.setdefault(id(tensor), Weight(tensor, is_parameter)).layers[name] = layer
+    for _, name, tensor, is_parameter, layer in _of_module(module, "", ""):
+        weights.setdefault(id(tensor), Weight(tensor, is_parameter, tensor.requires_grad)).layers[name] = (
+            layer
+        )
+    return list(weights.values())
+
+
+def _of_loaded(model: Loaded) -> list[Weight]:
+    saved = by_any_name(read_weights(model.state_dict))
     found = []
-    for weight in weights.values():
-        own = [saved[name] for name in weight.layers if name in saved]
+    for weight in outline(model.module):
+        names = list(weight.layers)
+        if model.adapter_keys is not None and id(weight.tensor) in model.adapter_keys:
+            names = [model.adapter_keys[id(weight.tensor)], *names]
+        own = [hit for name in names if (hit := saved.get(name) or saved.get(without_wrappers(name)))]
+        is_base = model.adapter_keys is not None and id(weight.tensor) not in model.adapter_keys
         if own and own[0].shape == weight.shape:
+            check_copies_agree(own)
             keys = list(dict.fromkeys(key for other in own for key in other.keys))
             found.append(dataclasses.replace(weight, tensor=own[0].tensor, keys=keys))
+        elif is_base and not own and not weight.requires_grad:
+            _check_has_values(weight.name, weight.tensor)
+            found.append(weight)
         elif weight.is_parameter:
             raise ValueError(
-                f"The checkpoint has no {weight.name!r} of shape {weight.shape}; it has {listing(saved)}. "
-                "Pass the model that it was saved from."
+                f"The checkpoint has no {weight.name!r} of shape {weight.shape}; "
+                + (f"its own has {own[0].shape}." if own else f"it has {listing(model.state_dict)}.")
+                + " Pass the model that it was saved from."
             )
     return found
+
+
+def check_copies_agree(copies: list[Weight]) -> None:
+    """Raises unless tensors that are meant to be tied have one value."""
+    for other in copies[1:]:
+        if other is not copies[0] and not other.tensor.equal(copies[0].tensor):
+            raise ValueError(
+                f"{copies[0].name!r} and {other.name!r} are tied, but have different values in the "
+                "checkpoint. Pass the model that it was saved from."
+            )
 
 
 def _of_state_dict(state_dict: Mapping[Any, Any]) -> Iterator[tuple[str, str, Any, bool, None]]:
@@ -121,8 +193,8 @@ def _of_module(module: Any, key: str, name: str) -> Iterator[tuple[str, str, Any
         yield key + own, name + own, tensor, tensor.is_floating_point() or tensor.is_complex(), module
     for own, tensor in module.named_buffers(recurse=False, remove_duplicate=False):
         yield key + own, name + own, tensor, False, module
-    is_wrapper = any(kind in _WRAPPERS for kind in class_names(module))
     for own, child in module._modules.items():  # named_children() would drop a shared layer's second name
         if child is not None:
-            hidden = own == "_orig_mod" or (is_wrapper and own == "module")
-            yield from _of_module(child, f"{key}{own}.", name if hidden else f"{name}{own}.")
+            yield from _of_module(
+                child, f"{key}{own}.", name if _is_wrapped(module, own) else f"{name}{own}."
+            )

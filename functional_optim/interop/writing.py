@@ -1,28 +1,28 @@
 """From JAX to PyTorch."""
 
+import collections
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from functional_optim.base.messages import listing
 from functional_optim.base.paths import PyTree
-from functional_optim.engine.config import Config
 from functional_optim.engine.optimizer import Optimizer, config_of
-from functional_optim.engine.resolution import resolve
+from functional_optim.engine.resolution import Resolved, resolve
 from functional_optim.engine.slots import read_slots
 from functional_optim.engine.state import State
-from functional_optim.engine.storage import MASTER
 from functional_optim.interop import schedules
-from functional_optim.interop.layout import Layout, layout_or_flat, leaves_of
+from functional_optim.interop.layout import Layout, layout_or_flat, leaves_of, mapping_of, weight_writes
 from functional_optim.interop.optimizer_options import plain, torch_options
 from functional_optim.interop.optimizer_state import entry_writes, like
-from functional_optim.interop.param_groups import TorchGroup, read_groups
-from functional_optim.interop.reading import linked
-from functional_optim.interop.tensor_mapping import Write, weight_writes
-from functional_optim.interop.weights import read_weights
+from functional_optim.interop.param_groups import TorchGroup, groups_of, identify, names_in
+from functional_optim.interop.slice_entries import SliceEntries, current_options
+from functional_optim.interop.tensor_mapping import Link, Write
+from functional_optim.interop.ties import Tied, doubt_about_ties, tied_weights
 from functional_optim.schedulers import CyclicLR, OneCycleLR, PerEpoch, ReduceLROnPlateau
 
 
@@ -36,6 +36,7 @@ def to_torch(
     *,
     layout: Layout | None = None,
     param_names: Sequence[str] | None = None,
+    tied: Tied = None,
 ) -> None:
     """Writes a JAX run into torch's objects, which then continue it.
 
@@ -50,46 +51,63 @@ def to_torch(
         scheduler: Its scheduler or the scheduler's `state_dict()`, which is moved to the run's position.
         layout: By default, `Layout(params)`.
         param_names: As for `from_torch`.
+        tied: As for `from_torch`.
     """
     resolved = resolve(config_of(opt), jax.tree.map(jnp.asarray, params))
-    config, flat, owners = resolved.config, resolved.params, resolved.owners
-    slots, options = read_slots(resolved, state), resolved.options(state)
+    values, slots = _unpacked(resolved, state)
+    slices, options = SliceEntries(resolved), current_options(resolved, state)
 
-    weights = read_weights(model)
-    groups = read_groups(optimizer, weights, param_names)
-    links = linked(Layout(params) if layout is None else layout_or_flat(layout, weights), weights, groups)
-    leaves_of(list(links.values()), params)
-    rows = {path: row for row, path in enumerate(flat.paths)}
-    links = dict(sorted(links.items(), key=lambda item: rows[item[1].path]))
-    trained = {weight for group in groups for weight in group.weights}
-    steps = zip(links, slots, state.steps.tolist(), strict=True)
-    if lost := [w.name for w, own, step in steps if step and own.keys() - {MASTER} and w not in trained]:
+    weights, groups = tied_weights(model, tied), groups_of(optimizer)
+    held = identify(groups, weights, param_names)
+    mapping = mapping_of(Layout(params) if layout is None else layout_or_flat(layout, weights), weights)
+    mapping.check_covers(held)
+    leaves_of(mapping, params)
+    slices.check_same_step(mapping)
+    if doubt := doubt_about_ties(model, tied, weights, held):
+        raise ValueError(doubt)
+    steps, stateful = np.asarray(state.steps), {path for leaves in slots.values() for path in leaves}
+    stepped = [x for x in mapping.all_links() if x.path in stateful and steps[slices.entries(x)].any()]
+    if lost := [weight.name for link in stepped for weight in link.weights if weight not in held]:
         raise ValueError(
             f"The state of {listing(lost)} would be lost: the torch optimizer does not hold them."
         )
 
     writes: list[Write] = []
     current: list[dict[str, Any]] = []
-    sources: list[int | None] = []
+    sources: list[Link | None] = []
+    is_named = all(names_in(group.options) is not None for group in groups)
     for index, group in enumerate(groups):
-        paths = {owners[rows[links[weight].path]]: links[weight].path for weight in group.weights}
-        each = {
-            path: torch_options(config.members[i].rule, options[i], group, path) for i, path in paths.items()
-        }
+        links = [link for w in group.weights for link, _ in mapping.holders[w] if slices.member(link)]
+        each = {}
+        for link in links:
+            owner: Any = slices.owner(link)
+            rule = resolved.config.members[owner].rule
+            each[link.label] = torch_options(rule, slices.options(link, options[owner]), group, link.label)
         current.append(_common(each, index))
-        sources.append(next(iter(paths), None))
+        sources.append(next(iter(links), None))
         new = {name: like(group.options.get(name), value) for name, value in current[-1].items()}
-        if not group.is_live and not all("param_names" in other.options for other in groups):
-            new["param_names"] = [weight.keys[0] for weight in group.weights]
+        if not group.is_live and not is_named:
+            new["param_names"] = [w.keys[0] if w.requires_grad is None else w.name for w in group.weights]
         writes.append(functools.partial(group.options.update, new))
     if scheduler is not None:
-        writes += _scheduler_writes(config, state, scheduler, groups, sources, current)
-    members = {path: config.members[owner] for path, owner in zip(flat.paths, owners, strict=True)}
-    writes += entry_writes(state, groups, links, members)
-    values = [own.get(MASTER, leaf) for own, leaf in zip(slots, flat.leaves, strict=True)]
-    writes += weight_writes(list(links.values()), values, model)
+        writes += _scheduler_writes(slices, state, scheduler, groups, sources, current)
+    writes += entry_writes(state, slots, groups, mapping, slices)
+    writes += weight_writes(mapping, values, model)
     for write in writes:
         write()
+
+
+def _unpacked(resolved: Resolved, state: State) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    """The parameters or their master copies, and each slot's arrays as the rule sees them, by path."""
+    values, storage = resolved.params.by_path(), resolved.config.storage
+    slots: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+    for path, stored in zip(resolved.params.paths, read_slots(resolved, state), strict=True):
+        if stored:
+            master, own = storage.load(values[path], stored)
+            values[path] = master if storage.master_weights else values[path]
+            for name, slot in own.items():
+                slots[name][path] = slot
+    return values, slots
 
 
 def _common(each: Mapping[str, dict[str, Any]], index: int) -> dict[str, Any]:
@@ -105,17 +123,16 @@ def _common(each: Mapping[str, dict[str, Any]], index: int) -> dict[str, Any]:
 
 
 def _scheduler_writes(
-    config: Config,
+    slices: SliceEntries,
     state: State,
     scheduler: Any,
     groups: Sequence[TorchGroup],
-    sources: Sequence[int | None],
+    sources: Sequence[Link | None],
     current: Sequence[Mapping[str, Any]],
 ) -> list[Write]:
     own = schedules.fields(scheduler)
-    if any(group.source is not own.get("optimizer", groups[0].source) for group in groups):
-        raise ValueError("The torch scheduler does not drive all of these groups; expected this optimizer's.")
-    ours: Any = config.scheduler
+    schedules.check_drives(scheduler, groups)
+    ours: Any = slices.resolved.config.scheduler
     rates = [
         like(g.options["lr"], new.get("lr", plain(g.options["lr"])))
         for g, new in zip(groups, current, strict=True)
@@ -134,7 +151,8 @@ def _scheduler_writes(
     bases = []
     for group, source in zip(groups, sources, strict=True):
         base = group.options.get("initial_lr", group.options["lr"])
-        lr = None if source is None else config.members[source].options["lr"]
+        member = source and slices.member(source)
+        lr = slices.options(source, member.options)["lr"] if source and member else None
         is_ours = ours is not None and not isinstance(ours, CyclicLR | OneCycleLR)
         bases.append(like(base, plain(lr)) if is_ours and lr is not None and not callable(lr) else base)
     _check_same_schedule(scheduler, index, groups, bases, current)
@@ -150,7 +168,7 @@ def _check_same_schedule(
     """Raises if torch's schedule, at our position, does not give our rates."""
     indices = range(len(groups))
     try:
-        theirs = schedules.convert(scheduler, [group.options for group in groups], indices)
+        theirs = schedules.convert(scheduler, [group.options for group in groups], [[i] for i in indices])
     except schedules.FunctionNotSaved:
         return
     options = [{**new, "lr": plain(base)} for new, base in zip(current, bases, strict=True)]

@@ -21,6 +21,8 @@ Cause: TypeAlias = Literal[
     "scale",
     "clipping",
     "hyperparameters",
+    "batch-norm-momentum",
+    "stale-buffer",
     "unknown",
 ]
 Diagnosis: TypeAlias = tuple[Cause, str]
@@ -40,6 +42,8 @@ class Evidence:
         options: The torch group of each leaf, as the step found it.
         other_options: Says how the port's options for a leaf differ from torch's, as far as it can tell.
         loss_with: The port's loss with some parameters replaced.
+        advice_on_zeros: What the port has yet to do, so that a parameter's zeros are absent and skipped.
+        has_state: Whether the user passed the optimizer's state.
     """
 
     before: Snapshot
@@ -49,6 +53,8 @@ class Evidence:
     options: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
     other_options: Callable[[str], str] = lambda path: ""
     loss_with: Callable[[Mapping[str, np.ndarray]], float] = lambda values: np.nan
+    advice_on_zeros: Callable[[str], str] = lambda path: ""
+    has_state: bool = False
 
 
 def diagnose(pair: Difference, evidence: Evidence) -> Diagnosis:
@@ -61,7 +67,7 @@ def _is_square(array: np.ndarray) -> bool:
     return array.ndim == 2 and array.shape[0] == array.shape[1] > 1
 
 
-def _factor(found: Any, basis: Any, allowed: float) -> float | None:
+def factor_between(found: Any, basis: Any, allowed: float) -> float | None:
     """The number `c` for which `found` is `c * basis`, if there is one."""
     found, basis = widened(found).ravel(), widened(basis).ravel()
     if not (np.isfinite(found).all() and np.isfinite(basis).all() and basis.any()):
@@ -99,7 +105,7 @@ def _of_loss(pair: Difference, evidence: Evidence) -> Diagnosis:
     ]
     if both and pair.expected:
         ours, theirs = (np.concatenate([grad.ravel() for grad in side]) for side in zip(*both, strict=True))
-        factor = _factor(ours, theirs, 1e-4 * magnitude(theirs))
+        factor = factor_between(ours, theirs, 1e-4 * magnitude(theirs))
         if factor is not None and abs(factor - pair.found / pair.expected) < 1e-2 * abs(factor - 1):
             return "scale", f"The loss and its gradients are {factor:.6g} times torch's. Is a mean a sum?"
     return "unknown", "Both had the same parameters and batch, so the forward passes differ."
@@ -117,7 +123,7 @@ def _of_presence(pair: Difference, evidence: Evidence) -> Diagnosis:
         return "frozen", "In torch it is frozen or detached. Use fo.freeze or jax.lax.stop_gradient."
     return "zeros-for-none", (
         "JAX has zeros where torch has None. torch skips such a parameter: no weight decay, no moment decay, "
-        "and no step counted. Take gradients with fo.value_and_grad, and step with one of fo's optimizers."
+        f"and no step counted. {evidence.advice_on_zeros(pair.path)}"
     )
 
 
@@ -126,7 +132,7 @@ def _of_gradient(pair: Difference, evidence: Evidence) -> Diagnosis:
         return "conjugate", "It is the conjugate of torch's, as JAX's gradients are. Apply jnp.conj to it."
     if _is_square(pair.found) and distance(pair.found.T, pair.expected) <= evidence.allowed:
         return "transpose", "It is the transpose of torch's."
-    if pair.found.size > 1 and (factor := _factor(pair.found, pair.expected, evidence.allowed)):
+    if pair.found.size > 1 and (factor := factor_between(pair.found, pair.expected, evidence.allowed)):
         return "scale", f"It is {factor:.6g} times torch's."
     return "unknown", (
         "The losses agree, so the backward passes differ. Look for a detach, a custom derivative, or a kink: "
@@ -141,7 +147,9 @@ def _of_optimizer(pair: Difference, evidence: Evidence) -> Diagnosis:
         return "hyperparameters", others
     options = {name: plain(value) for name, value in evidence.options[pair.path].items()}
     if pair.name == "step":
-        return "unknown", "The step counts differ. If torch has already trained, pass its state as state=."
+        is_under_way = any(leaf.step for leaf in evidence.before.values()) and not evidence.has_state
+        advice = " If torch has already trained, pass its state as state=." if is_under_way else ""
+        return "unknown", f"The step counts differ.{advice}"
     fitted = None
     if pair.found is not None and np.shape(pair.found) == np.shape(pair.expected) and np.size(pair.found) > 1:
         if pair.name == "param":
@@ -169,7 +177,7 @@ def _of_moments(pair: Difference, evidence: Evidence, options: Mapping[str, Any]
             return None
         old = kept * before.slots.get(name, np.zeros(()))
         allowed = evidence.allowed * magnitude(expected.slots[name]) / (magnitude(pair.expected) or 1)
-        return _factor(found.slots[name] - old, expected.slots[name] - old, allowed)
+        return factor_between(found.slots[name] - old, expected.slots[name] - old, allowed)
 
     first, second = intake("exp_avg", options["betas"][0]), intake("exp_avg_sq", options["betas"][1])
     if first and second and np.isclose(first * first, second, rtol=1e-3):
@@ -183,7 +191,7 @@ def _of_moments(pair: Difference, evidence: Evidence, options: Mapping[str, Any]
             "hyperparameters",
             f"betas[{index}] acts as {1 - ratio * (1 - beta):.6g}; torch has {beta:.6g}.",
         )
-    if index == 0 and (extra := _factor(pair.found - pair.expected, before.param, evidence.allowed)):
+    if index == 0 and (extra := factor_between(pair.found - pair.expected, before.param, evidence.allowed)):
         return "hyperparameters", (
             f"The L2 penalty in the gradient is {extra / (1 - beta):+.4g} from torch's. "
             "Adam adds weight_decay "
@@ -199,11 +207,11 @@ def _of_update(pair: Difference, evidence: Evidence, options: Mapping[str, Any])
             "hyperparameters",
             f"JAX does not move it, as if it were masked or lr were 0; torch has {lr:.6g}.",
         )
-    if ratio := _factor(pair.found - start, pair.expected - start, evidence.allowed):
+    if ratio := factor_between(pair.found - start, pair.expected - start, evidence.allowed):
         return "hyperparameters", (
             f"The update is {ratio:.6g} times torch's, as if lr were {ratio * lr:.6g} and not {lr:.6g}."
         )
-    if lr and (shrink := _factor(widened(pair.expected) - pair.found, start, evidence.allowed)):
+    if lr and (shrink := factor_between(widened(pair.expected) - pair.found, start, evidence.allowed)):
         decay = options.get("weight_decay", 0.0)
         return "hyperparameters", f"weight_decay acts as {decay + shrink / lr:.2g}; torch has {decay:.6g}."
     return None

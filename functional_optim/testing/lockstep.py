@@ -12,15 +12,21 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from functional_optim.base.paths import PyTree, flatten
-from functional_optim.engine.optimizer import Optimizer, config_of
-from functional_optim.engine.resolution import resolve
+from functional_optim.base.dtypes import is_inexact
+from functional_optim.base.paths import PyTree
 from functional_optim.interop.optimizer_options import plain, torch_options
 from functional_optim.interop.param_groups import TorchGroup
-from functional_optim.testing.causes import Cause, Evidence, diagnose
+from functional_optim.interop.slice_entries import current_options
+from functional_optim.testing.buffers import Buffers
+from functional_optim.testing.causes import Cause, Diagnosis, Evidence, diagnose
+from functional_optim.testing.coverage import Coverage
+from functional_optim.testing.jax_port import JaxPort, with_values
+from functional_optim.testing.precision import plain_batch, watching_autocast
 from functional_optim.testing.rounding import Rounding, distance
-from functional_optim.testing.runs import JaxPort, TorchRun, plain_batch, port_snapshot, with_values
-from functional_optim.testing.snapshot import Difference, Snapshot, jax_snapshot, pairs, widened
+from functional_optim.testing.snapshot import Difference, Snapshot, pairs, widened
+from functional_optim.testing.torch_run import TorchRun
+
+_WIDENED = "which has widened the tolerance for losses and gradients. A fault of a few percent would pass"
 
 
 class Finding(NamedTuple):
@@ -38,23 +44,30 @@ class Lockstep:
     """Steps the reference, and beside it a twin in the other precision and the port.
 
     Attributes:
+        half_twin: The run with its half-precision parameters as they were, if it had any.
+        buffers: Those of the reference and of the twin, if the port has buffers.
+        has_state: Whether `state` is the user's.
         harmless: For each leaf, its first difference that has had no effect so far. Zeros in place of `None`
             do nothing to plain SGD, and another library may keep other state for the same updates.
     """
 
     reference: TorchRun
     twin: TorchRun
+    half_twin: TorchRun | None
+    buffers: dict[TorchRun, Buffers]
     torch_loss: Callable[[Any, Any], Any]
     before_step: Callable[[Any], Any] | None
     port: JaxPort
     params: PyTree
     state: Any
+    has_state: bool
     rounding: Rounding
+    coverage: Coverage
     harmless: dict[str, Finding] = dataclasses.field(default_factory=dict)
 
     def start(self) -> Finding | None:
         """Compares the starting values."""
-        expected, found = self.reference.snapshot(), jax_snapshot(self.params)
+        expected, found = self.reference.snapshot(), self.port.snapshot(self.params)
         for path, leaf in expected.items():
             pair = Difference("start", path, "param", found[path].param, leaf.param)
             if not self.rounding.excuses(pair):
@@ -62,53 +75,112 @@ class Lockstep:
         return None
 
     def step(self, number: int, batch: PyTree) -> Finding | None:
-        """Takes one step in all three, and returns the first difference that has an effect."""
-        before, options, state = self.reference.snapshot(), self.reference.options(), self.state
-        self.twin.take(self.reference, "data")
-        twin_loss, loss = (run.backward(self.torch_loss, batch) for run in (self.twin, self.reference))
-        backward = [run.snapshot() for run in (self.twin, self.reference)]
-        self.twin.take(self.reference, "grad")
-        for run in (self.twin, self.reference):
-            run.step(self.before_step)
-        twin, expected = (  # with the gradients as they were before clipping
-            {path: dataclasses.replace(leaf, grad=raw[path].grad) for path, leaf in run.snapshot().items()}
-            for run, raw in zip((self.twin, self.reference), backward, strict=True)
-        )
-        self.rounding.observe((twin_loss, loss), (twin, expected), before)
+        """Takes one step in all the runs, and returns the first difference that has an effect."""
+        before, groups, state = self.reference.snapshot(), self.reference.groups(), self.state
+        mapping, buffers = self.port.mapping, self.buffers.get(self.reference)
+        old_buffers = buffers.begin_step() if buffers else {}
+        params = with_values(self.params, mapping, {path: leaf.param for path, leaf in before.items()})
+        inputs = (batch, buffers.tree(old_buffers)) if buffers else batch
+        if self.half_twin and number == 1 and not self.port.computes_in_half(params, inputs):
+            self.half_twin = None
+        (twin_loss, loss), (twin, expected) = self._step_torch(batch, before)
 
-        params = with_values(self.params, {path: leaf.param for path, leaf in before.items()})
-        found_loss, grads = self.port.backward(params, batch)
-        fed = with_values(grads, {path: leaf.grad for path, leaf in expected.items()})
+        found_loss, grads = self.port.backward(params, inputs)
+        fed = with_values(grads, mapping, {path: leaf.grad for path, leaf in expected.items()})
         stepped, self.state = self.port.step(params, fed, state)
-        found = port_snapshot(stepped, grads, self.state)
+        found = self.port.snapshot(stepped, grads, self.state)
 
         evidence = Evidence(
             before,
             expected,
             found,
-            options=options,
-            other_options=functools.partial(self._other_options, state, options),
-            loss_with=lambda values: self.port.backward(with_values(params, values), batch)[0],
+            options={path: group.options for path, group in groups.items()},
+            other_options=functools.partial(self._other_options, state, groups),
+            loss_with=lambda values: self.port.backward(with_values(params, mapping, values), inputs)[0],
+            advice_on_zeros=functools.partial(self.port.advice_on_zeros, params, inputs),
+            has_state=self.has_state,
         )
         quantities = [Difference("loss", "", "loss", found_loss, loss), *pairs(found, expected)]
         doubtful = [q for q in quantities if q.kind in ("loss", "gradient") and not self.rounding.excuses(q)]
-        if doubtful and self._agrees_in_float64(doubtful, before, batch, twin_loss, twin):
+        if doubtful and self._agrees_in_float64(doubtful, before, inputs, twin_loss, twin):
             quantities = [pair for pair in quantities if pair.kind not in ("loss", "gradient")]
-        return self._judge(number, quantities, evidence)
+        finding = self._judge(number, quantities, evidence)
+        if buffers and (finding is None or (finding.kind != "loss" and finding.step == number)):
+            return self._judge_buffers(number, self.port.next_buffers(params, inputs), old_buffers) or finding
+        return finding
+
+    def _step_torch(
+        self, batch: PyTree, before: Snapshot
+    ) -> tuple[tuple[float, float], tuple[Snapshot, Snapshot]]:
+        """Returns the losses and the results of the twin and the reference, and measures their rounding."""
+        reference, twins = self.reference, [run for run in (self.twin, self.half_twin) if run]
+        for run in twins:
+            run.take_values(reference)
+        losses = {run: run.backward(self.torch_loss, batch) for run in twins}
+        with watching_autocast(reference.device.type, self._note_autocast):
+            loss = reference.backward(self.torch_loss, batch)
+        backward = {run: run.snapshot() for run in (*twins, reference)}
+        self.coverage.observe(backward[reference])
+        if self.half_twin:
+            forward = [
+                pair
+                for pair in pairs(backward[self.half_twin], backward[reference])
+                if pair.kind == "gradient"
+            ]
+            for pair in (Difference("loss", "", "loss", losses[self.half_twin], loss), *forward):
+                self.rounding.observe_pair(pair)
+            self.coverage.notes["half"] = f"jax_loss computes in half precision, {_WIDENED}."
+        for run in twins if self.buffers else ():
+            for pair in self.buffers[reference].differences(
+                self.buffers[run].tree(self.buffers[run].values())
+            ):
+                self.rounding.observe_pair(pair)
+        self.twin.take_gradients(reference)
+        for run in (self.twin, reference):
+            run.step(self.before_step)
+        twin, expected = (  # with the gradients as they were before clipping
+            {
+                path: dataclasses.replace(leaf, grad=backward[run][path].grad)
+                for path, leaf in run.snapshot().items()
+            }
+            for run in (self.twin, reference)
+        )
+        self.rounding.observe((losses[self.twin], loss), (twin, expected), before)
+        return (losses[self.twin], loss), (twin, expected)
+
+    def _note_autocast(self, dtype: str) -> None:
+        if self.reference.real == np.float32:  # autocast leaves float64 alone
+            self.coverage.notes["autocast"] = f"torch_loss runs under autocast to {dtype}, {_WIDENED}."
+
+    def _judge_buffers(self, number: int, found: PyTree, before: dict[str, np.ndarray]) -> Finding | None:
+        buffers = self.buffers[self.reference]
+        for pair in (pair for pair in buffers.differences(found) if not self.rounding.excuses(pair)):
+            allowed = self.rounding.allowed(pair)
+            if not buffers.is_biased_variance(pair, before[pair.path], allowed):
+                return self._explained(number, pair, buffers.diagnose(pair, before[pair.path], allowed))
+            self.coverage.notes["variance"] = (
+                "BatchNorm's running variance takes in the biased variance of a batch in JAX, as Flax's "
+                "does, and the unbiased one in torch. That changes evaluation slightly, and training not at "
+                "all."
+            )
+        return None
 
     def _agrees_in_float64(
-        self, doubtful: list[Difference], before: Snapshot, batch: PyTree, twin_loss: float, twin: Snapshot
+        self, doubtful: list[Difference], before: Snapshot, inputs: Any, twin_loss: float, twin: Snapshot
     ) -> bool:
         """A second opinion. Among millions of ReLUs, float32 puts a few on the other side of 0 than torch."""
         if self.twin.real != np.float64:
             return False
         with jax.enable_x64(True):
-            params = with_values(self.params, {path: widened(leaf.param) for path, leaf in before.items()})
+            values = {
+                path: widened(x.param) if is_inexact(x.param) else x.param for path, x in before.items()
+            }
+            params = with_values(self.params, self.port.mapping, values)
             try:
-                loss, grads = self.port.backward(params, plain_batch(batch, self.twin.real))
+                loss, grads = self.port.backward(params, plain_batch(inputs, np.dtype(np.float64)))
             except TypeError:  # the port is tied to float32, as by the carry of a scan
                 return False
-            found = jax_snapshot(params, grads)
+            found = self.port.snapshot(params, grads)
         return all(
             self.rounding.excuses(
                 dataclasses.replace(pair, found=loss, expected=twin_loss)
@@ -119,7 +191,7 @@ class Lockstep:
         )
 
     def _judge(self, number: int, quantities: list[Difference], evidence: Evidence) -> Finding | None:
-        is_foreign = not isinstance(self.port.opt, Optimizer)
+        is_foreign = self.port.slices is None
         effects = []
         for pair in quantities:
             is_foreign_state = is_foreign and pair.kind == "state"
@@ -137,27 +209,27 @@ class Lockstep:
         return self._finding(number, effects[0], evidence) if effects else None
 
     def _finding(self, step: int, pair: Difference, evidence: Evidence) -> Finding:
-        allowed = self.rounding.allowed(pair)
-        cause, explanation = diagnose(pair, dataclasses.replace(evidence, allowed=allowed))
+        evidence = dataclasses.replace(evidence, allowed=self.rounding.allowed(pair))
+        return self._explained(step, pair, diagnose(pair, evidence))
+
+    def _explained(self, step: int, pair: Difference, diagnosis: Diagnosis) -> Finding:
+        cause, explanation = diagnosis
         lines = [str(pair)]
         if pair.kind not in ("start", "presence") and pair.name != "step" and pair.found is not None:
             lines[0] += f" torch's own rounding there is {self.rounding.noise(pair):.2g}."
         lines.append(f"Cause: {explanation}")
         return Finding(step, pair.kind, None if pair.kind == "loss" else pair.path, cause, "\n".join(lines))
 
-    def _other_options(self, state: Any, options: dict[str, dict[str, Any]], path: str) -> str:
-        if not isinstance(self.port.opt, Optimizer):
+    def _other_options(self, state: Any, groups: dict[str, TorchGroup], path: str) -> str:
+        slices, link = self.port.slices, self.reference.links[path]
+        if slices is None or (owner := slices.owner(link)) is None:
             return ""
-        config, flat = config_of(self.port.opt), flatten(self.params)
-        index = resolve(config, self.params).owners[flat.paths.index(path)]
-        group = TorchGroup(self.reference.optimizer, options[path], [])
         try:
-            ours = torch_options(
-                config.members[index].rule, self.port.opt.hyperparams(state, index), group, path
-            )
+            options = slices.options(link, current_options(slices.resolved, state)[owner])
+            ours = torch_options(slices.resolved.config.members[owner].rule, options, groups[path], path)
         except ValueError as error:
             return str(error)
-        theirs = {name: plain(value) for name, value in options[path].items()}
+        theirs = {name: plain(value) for name, value in groups[path].options.items()}
         return " ".join(
             f"{name} is {_shown(value)}; torch has {_shown(theirs[name])}."
             for name, value in ours.items()

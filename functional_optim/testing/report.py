@@ -20,10 +20,13 @@ class Report:
         rounding: The same between torch in float32 and in float64. For a float64 run it is scaled by the
             ratio of their epsilons.
         step: The step of the first difference, counted from 1; 0 for the starting values.
-        kind: What differed first: `"start"`, `"loss"`, `"presence"`, `"gradient"`, `"state"` or `"update"`.
-        path: The leaf, unless it was the loss.
+        kind: What differed first: `"start"`, `"loss"`, `"buffer"`, `"presence"`, `"gradient"`, `"state"` or
+            `"update"`.
+        path: The leaf, unless it was the loss. A slice of a stack has its index, as in `"layers.w[2]"`.
         cause: The likely cause.
-        message: All of this in words.
+        message: All of this in words, with `notes` and `unchecked`.
+        notes: Known differences that were accepted, and what has widened the tolerance.
+        unchecked: What the comparison did not cover.
     """
 
     distances: tuple[float, ...]
@@ -33,6 +36,8 @@ class Report:
     path: str | None = None
     cause: Cause | None = None
     message: str = ""
+    notes: tuple[str, ...] = ()
+    unchecked: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:

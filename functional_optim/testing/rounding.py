@@ -1,6 +1,7 @@
 """How far apart two right implementations may be, judged by torch's distance from itself."""
 
 import collections
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -27,13 +28,14 @@ def magnitude(array: Any) -> float:
 class Rounding:
     """Keeps the largest distance so far between torch's float32 and float64 results, for each quantity.
 
-    For a float64 run that distance is scaled by the ratio of the two epsilons.
+    For a float64 run that distance is scaled by the ratio of the two epsilons. `update_rtols` widens the
+    tolerance of single parameters' updates.
     """
 
-    def __init__(self, real: np.dtype, rtol: float) -> None:
+    def __init__(self, real: np.dtype, rtol: float, update_rtols: Mapping[str, float]) -> None:
         self.eps = float(np.finfo(real).eps)
         self.scale = self.eps / float(np.finfo(np.float32).eps)
-        self.rtol = rtol
+        self.rtol, self._update_rtols = rtol, update_rtols
         self._noise: dict[tuple[str, str], float] = collections.defaultdict(float)
         self._sizes: dict[tuple[str, str], float] = collections.defaultdict(float)
         self._largest_gradient = self._loss_size = 0.0
@@ -41,21 +43,21 @@ class Rounding:
     def observe(self, losses: tuple[float, float], runs: tuple[Snapshot, Snapshot], before: Snapshot) -> None:
         """Takes in one step of the twin and of the reference, both of which started from `before`."""
         for pair in (Difference("loss", "", "loss", *losses), *pairs(*runs)):
-            if pair.found is None or pair.expected is None:
-                continue
-            key = pair.path, pair.name
-            if np.isfinite(noise := distance(pair.found, pair.expected)):
-                self._noise[key] = max(self._noise[key], noise * self.scale)
-            if pair.kind == "update":
-                self._sizes[key] = magnitude(pair.expected - before[pair.path].param)
-            else:
-                self._sizes[key] = max(
-                    magnitude(pair.expected), self._sizes[key] if pair.kind == "state" else 0
-                )
+            self.observe_pair(pair, before[pair.path].param if pair.kind == "update" else 0)
         present = [(leaf.grad, before[path].param) for path, leaf in runs[1].items() if leaf.grad is not None]
         self._largest_gradient = max((magnitude(grad) for grad, _ in present), default=0.0)
         # What the loss moves by if every parameter moves by its own size: a loss near 0 still has rounding.
         self._loss_size = sum(magnitude(np.sum(np.abs(grad * param))) for grad, param in present)
+
+    def observe_pair(self, pair: Difference, start: Any = 0) -> None:
+        """Takes in torch's two values of one quantity. Its size is measured from `start`."""
+        if pair.found is None or pair.expected is None:
+            return
+        key = pair.path, pair.name
+        if np.isfinite(noise := distance(pair.found, pair.expected)):
+            self._noise[key] = max(self._noise[key], noise * self.scale)
+        earlier = self._sizes[key] if pair.kind == "state" else 0
+        self._sizes[key] = max(magnitude(widened(pair.expected) - start), earlier)
 
     def noise(self, pair: Difference) -> float:
         """torch's own rounding in this quantity."""
@@ -68,11 +70,12 @@ class Rounding:
             floor = _MARGIN * max(size, self._loss_size)
         elif pair.kind == "gradient":  # a small gradient may be what is left of large terms
             floor = _MARGIN * self._largest_gradient
-        elif pair.kind == "state":
+        elif pair.kind in ("state", "buffer"):
             floor = _OPTIMIZER_SLACK * size
         else:
             floor = _OPTIMIZER_SLACK * size + 4 * magnitude(pair.expected)
-        return _MARGIN * self.noise(pair) + self.eps * floor + self.rtol * size
+        rtol = max(self.rtol, self._update_rtols.get(pair.path, 0.0) if pair.kind == "update" else 0.0)
+        return _MARGIN * self.noise(pair) + self.eps * floor + rtol * size
 
     def excuses(self, pair: Difference) -> bool:
         """Whether rounding can explain the pair's distance."""

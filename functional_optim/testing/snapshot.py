@@ -4,24 +4,30 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, TypeAlias
 
+import jax.numpy as jnp
 import numpy as np
 
 from functional_optim.base.messages import listing
-from functional_optim.base.paths import PyTree, flatten, flatten_params
+from functional_optim.base.paths import PyTree, flatten
+from functional_optim.base.stacks import Stack
+from functional_optim.engine.resolution import by_leaf
 from functional_optim.engine.state import State, check_layout
-from functional_optim.engine.storage import MASTER
+from functional_optim.engine.storage import Storage
 from functional_optim.gradients.alignment import align
-from functional_optim.gradients.leaves import flag_of, value_of
-from functional_optim.interop.param_groups import TorchGroup
+from functional_optim.gradients.leaves import flag_of, is_sparse, present_rows, value_of, value_or_zeros
+from functional_optim.gradients.rows import add_at, listed
+from functional_optim.gradients.slices import varying_axes
+from functional_optim.interop.param_groups import groups_of
+from functional_optim.interop.tensor_mapping import Shape, slice_label, slice_of
 from functional_optim.interop.tensors import to_numpy
 from functional_optim.interop.torch_optimizers import NONZERO_START
 
-Kind: TypeAlias = Literal["start", "loss", "presence", "gradient", "state", "update"]
+Kind: TypeAlias = Literal["start", "loss", "buffer", "presence", "gradient", "state", "update"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
-    """Copies of what a run holds for one parameter.
+    """Copies of what a run holds for one parameter, which may be one slice of a stacked leaf.
 
     Attributes:
         param: Its value.
@@ -47,7 +53,7 @@ class Difference:
     Attributes:
         kind: What differs.
         path: The parameter.
-        name: `"grad"`, `"param"`, `"step"` or the name of a slot.
+        name: `"grad"`, `"param"`, `"buffer"`, `"step"` or the name of a slot.
         found: The run's value; `None` if it has none.
         expected: The reference's value; `None` if it has none.
     """
@@ -74,11 +80,14 @@ class Difference:
 
 
 def torch_snapshot(parameters: Mapping[str, Any], optimizer: Any = None) -> Snapshot:
-    """Captures named torch parameters, their `.grad`, and their state in `optimizer`."""
-    counts = optimizer is not None and TorchGroup(optimizer, optimizer.defaults, []).record.keeps_steps
+    """Captures named torch parameters, their `.grad`, and their state in an optimizer or a list of them."""
+    groups = [] if optimizer is None else groups_of(optimizer)
+    owners = {id(param): group for group in groups for param in group.options["params"]}
     snapshot = {}
     for name, param in parameters.items():
-        state = {} if optimizer is None else optimizer.state.get(param, {})
+        group = owners.get(id(param))
+        state = {} if group is None else group.state.get(param, {})
+        counts = any(each.record.keeps_steps for each in (groups[:1] if group is None else [group]))
         snapshot[name] = Leaf(
             to_numpy(param),
             grad=None if param.grad is None else to_numpy(param.grad),
@@ -89,25 +98,62 @@ def torch_snapshot(parameters: Mapping[str, Any], optimizer: Any = None) -> Snap
 
 
 def jax_snapshot(params: PyTree, grads: PyTree = None, state: State | None = None) -> Snapshot:
-    """Captures parameters, gradients with all three kinds of leaf, and a state, under the leaves' paths."""
-    flat = flatten_params(params)
-    steps: list[int | None] = [None] * len(flat.paths)
-    slots: dict[str, dict[str, Any]] = {}
-    if state is not None:
-        check_layout(state, flat)
-        steps = np.asarray(state.steps).tolist()
-        slots = {name: flatten(tree).by_path() for name, tree in state.slots.items() if name != MASTER}
-        for name, vector in state.scalars.items():
-            slots[name] = dict(zip(flat.paths, np.asarray(vector), strict=True))
-    return {
-        path: Leaf(
-            np.array(param),
-            grad=np.array(value_of(grad)) if flag_of(grad) else None,
-            step=step,
-            slots={name: np.array(values[path]) for name, values in slots.items() if path in values},
-        )
-        for path, param, grad, step in zip(flat.paths, flat.leaves, align(grads, flat), steps, strict=True)
-    }
+    """Captures parameters, gradients with any kind of leaf, and a state, under the leaves' paths.
+
+    A leaf that is stacked in `state` gives a parameter for each slice, under names such as `"experts[2]"`.
+    Without a state, a flag for each slice does the same. `Rows` become the dense gradient.
+    """
+    return sliced_snapshot(params, grads, state, None)
+
+
+def sliced_snapshot(
+    params: PyTree, grads: PyTree, state: State | None, cuts: Mapping[str, Shape] | None
+) -> Snapshot:
+    """`jax_snapshot`, with each leaf cut along its axes in `cuts`, whatever the state stacks.
+
+    What is then one parameter has a gradient if any part of it has, and the least of its parts' counts.
+    """
+    flat = flatten(params)
+    stacks = [Stack()] * len(flat.paths) if state is None else check_layout(state, flat)
+    vectors = {} if state is None else {"step": state.steps, **state.scalars}
+    numbers = {name: by_leaf(np.array(vector), stacks) for name, vector in vectors.items()}
+    stored = {} if state is None else {name: flatten(tree).by_path() for name, tree in state.slots.items()}
+    snapshot = {}
+    for i, (path, grad) in enumerate(zip(flat.paths, align(grads, flat, parts=True), strict=True)):
+        param, stack = np.array(flat.leaves[i]), stacks[i]
+        dense, present = _dense(grad, param, 0 in stack.axes)
+        axes = cuts[path] if cuts is not None else varying_axes(present) if state is None else stack.axes
+        own = {name: leaves[path] for name, leaves in stored.items() if path in leaves}
+        slots = {n: np.array(x) for n, x in (Storage.load(flat.leaves[i], own)[1] if own else {}).items()}
+        spread = [size if axis in stack.axes else 1 for axis, size in enumerate(param.shape)]
+        for index in np.ndindex(*(param.shape[axis] for axis in axes)):
+            least = {
+                name: slice_of(np.reshape(x[i], spread), axes, index).min() for name, x in numbers.items()
+            }
+            step = least.pop("step", None)
+            snapshot[slice_label(path, index)] = Leaf(
+                slice_of(param, axes, index),
+                grad=slice_of(dense, axes, index) if slice_of(present, axes, index).any() else None,
+                step=None if step is None else int(step),
+                slots={name: _slot_slice(x, param.ndim, axes, index) for name, x in slots.items()} | least,
+            )
+    return snapshot
+
+
+def _slot_slice(slot: np.ndarray, rank: int, axes: Shape, index: Shape) -> np.ndarray:
+    return slice_of(slot, Stack(axes, index).within(slot.ndim, rank).axes, index)
+
+
+def _dense(grad: Any, param: np.ndarray, rows_are_slices: bool) -> tuple[np.ndarray, np.ndarray]:
+    """A gradient with zeros where it is absent, and its flag, both of the parameter's rank."""
+    flag, dense = flag_of(grad), param
+    if is_sparse(grad):
+        rows = present_rows(grad)
+        dense = np.array(add_at(jnp.zeros(param.shape, rows.values.dtype), rows.indices, rows.values))
+        flag = listed(rows) if rows_are_slices else flag
+    elif grad is not None:
+        dense = np.array(value_or_zeros(grad) if np.ndim(flag) else value_of(grad))
+    return dense, np.reshape(flag, np.shape(flag) + (1,) * (param.ndim - np.ndim(flag)))
 
 
 def widened(array: Any) -> np.ndarray:

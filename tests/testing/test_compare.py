@@ -269,7 +269,9 @@ def test_what_cannot_be_compared_is_refused():
             testing.compare(model, optimizer, loss, jax_loss, fo.adam(), BATCHES)
     with pytest.raises(ValueError, match="batches is empty"):
         compare(batches=[])
-    with pytest.raises(TypeError, match="Half precision would hide faults"):
-        compare(model=make_model(torch.bfloat16))
+    mixed = make_model()
+    mixed["a"].double()
+    with pytest.raises(TypeError, match="expected all parameters in float64, or none"):
+        compare(model=mixed)
     with pytest.raises(TypeError, match=r"'a.bias' is float64\[2\]; expected float32"):
         compare(params={name: np.zeros(param.shape) for name, param in model.named_parameters()})

@@ -1,0 +1,68 @@
+"""What a Trainer's folder says about its schedule and its clipping."""
+
+import math
+import pickle
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from functional_optim.interop.tensor_files import naming_faults
+
+
+class _Inert:
+    """Stands for any class or function in a pickle, and only keeps what it is given."""
+
+    arguments: tuple[Any, ...] = ()
+    state: Any = None
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> "_Inert":
+        self = super().__new__(cls)
+        self.arguments = arguments
+        return self
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        pass
+
+    def append(self, item: Any) -> None:
+        pass
+
+
+class _InertUnpickler(pickle.Unpickler):
+    """Reads a pickle's plain values. It imports nothing and calls nothing."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return type("Inert", (_Inert,), {})
+
+    def persistent_load(self, key: Any) -> None:
+        return None
+
+
+def read_arguments(path: Path) -> dict[str, Any]:
+    """The fields of the `TrainingArguments` in `training_args.bin`. An enumeration gives its string."""
+    with naming_faults(path), zipfile.ZipFile(path) as archive:
+        name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+        with archive.open(name) as file:
+            fields = dict(_InertUnpickler(file).load().state)
+    return {
+        name: str(value.arguments[-1]).lower() if isinstance(value, _Inert) and value.arguments else value
+        for name, value in fields.items()
+    }
+
+
+def fresh_scheduler(arguments: Mapping[str, Any], total_steps: int, groups: int) -> Any:
+    """The scheduler that Trainer makes from these arguments, on a stand-in for its optimizer."""
+    import torch
+    from transformers import get_scheduler
+
+    warmup = arguments.get("warmup_steps") or arguments.get("warmup_ratio") or 0
+    return get_scheduler(
+        arguments["lr_scheduler_type"],
+        torch.optim.SGD([{"params": []} for _ in range(groups)], lr=arguments["learning_rate"]),
+        num_warmup_steps=int(warmup) if warmup >= 1 else math.ceil(total_steps * warmup),
+        num_training_steps=total_steps,
+        scheduler_specific_kwargs=arguments.get("lr_scheduler_kwargs") or {},
+    )

@@ -1,0 +1,126 @@
+"""The names and shapes under which transformers and PEFT save a module's tensors."""
+
+import collections
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from functional_optim.base.messages import listing
+from functional_optim.interop.parameter_ids import shape_of
+from functional_optim.interop.tensors import release
+from functional_optim.interop.weights import class_names, identity, inner_module, outline, unwrapped
+
+
+def adapter_keys(module: Any, saved: Mapping[str, Any]) -> dict[int, str] | None:
+    """`Loaded.adapter_keys` if `saved` holds only the adapters of a PEFT model, and otherwise `None`."""
+    module = inner_module(module)
+    if not getattr(module, "peft_config", None):
+        return None
+    from peft import get_peft_model_state_dict
+
+    own = module.state_dict(keep_vars=True)
+    if own.keys() <= set(unwrapped(list(saved))):
+        return None
+    ids = {identity(tensor): id(tensor) for tensor in own.values()}
+    trainable = [tensor for tensor in own.values() if tensor.requires_grad]
+    keys = {}
+    for adapter in module.peft_config:
+        tensors = get_peft_model_state_dict(module, dict(own), adapter, save_embedding_layers=False)
+        for key, tensor in tensors.items():
+            # A named adapter has a subfolder, and transformers' own add_adapter saves with a prefix.
+            forms = [
+                f"{folder}{start}{key}"
+                for folder in (f"{adapter}/", "")
+                for start in ("", "base_model.model.")
+            ]
+            key = next((form for form in forms if form in saved), key)
+            if identity(tensor) in ids:
+                keys[ids[identity(tensor)]] = key
+            else:  # prompt tuning saves its encoder's output, which may be a copy of the parameter
+                keys |= {id(x): key for x in trainable if x.shape == tensor.shape and x.equal(tensor)}
+    return keys
+
+
+def restore_names(module: Any, saved: dict[str, Any], is_pretrained_format: bool) -> bool:
+    """Undoes what `save_pretrained` does to names and tensors, such as splitting packed experts, in `saved`.
+
+    Args:
+        module: The model.
+        saved: Its state dict.
+        is_pretrained_format: Whether `save_pretrained` is known to have written it. If not, only missing
+            names show that.
+
+    Returns:
+        Whether anything changed.
+    """
+    module = inner_module(module)
+    if "PreTrainedModel" not in class_names(module):
+        return False
+    try:
+        from transformers.core_model_loading import revert_weight_conversion as as_saved
+    except ImportError:  # before transformers 5, nothing was converted
+        return False
+    own = {name: tensor.to("meta") for name, tensor in module.state_dict().items()}
+    if not is_pretrained_format and own.keys() <= saved.keys():
+        return False
+    names, theirs = {id(tensor): name for name, tensor in own.items()}, as_saved(module, own)
+    renamed = {key: names[id(tensor)] for key, tensor in theirs.items() if id(tensor) in names}
+    converted = {key: tensor for key, tensor in theirs.items() if key not in renamed}
+    restored: dict[str, Any] = {}
+    if all(key in saved and saved[key].shape == tensor.shape for key, tensor in converted.items()):
+        layers: dict[str, Any] = collections.defaultdict(dict)  # one at a time, as positions take memory
+        for name in own.keys() - renamed.values():
+            layers[re.split(r"(?<=\d)\.", name)[0] if re.search(r"\d\.", name) else ""][name] = own[name]
+        for layer in layers.values():
+            restored |= _reassembled(layer, saved, lambda tensors: as_saved(module, tensors))
+    restored |= {name: saved.pop(key) for key, name in renamed.items() if key != name and key in saved}
+    saved.update(restored)
+    return bool(restored)
+
+
+def _reassembled(like: Mapping[str, Any], saved: dict[str, Any], as_saved: Any) -> dict[str, Any]:
+    """Takes the parts of the tensors `like` out of `saved`. Their converted positions show which."""
+    import torch
+
+    sizes = [tensor.numel() for tensor in like.values()]
+
+    def named(flat: Any) -> dict[str, Any]:
+        return {name: part.view(like[name].shape) for name, part in zip(like, flat.split(sizes), strict=True)}
+
+    positions = as_saved(
+        named(torch.arange(sum(sizes), dtype=torch.int32 if sum(sizes) < 2**31 else torch.int64))
+    )
+    dtypes = {saved[key].dtype for key in positions}
+    is_filled = torch.zeros(sum(sizes), dtype=torch.bool)
+    flat = torch.empty(sum(sizes), dtype=dtypes.pop())
+    for key, own in positions.items():
+        if not (dtypes or own.is_floating_point()):
+            part = saved.pop(key)
+            flat[own.flatten()], is_filled[own.flatten()] = part.flatten(), True
+            release(part)
+    if not is_filled.all():
+        raise ValueError(
+            f"transformers saved {listing(like)} as {listing(positions)}, which do not hold the same "
+            "elements in one dtype. Load the model with from_pretrained, and pass its state_dict() as model=."
+        )
+    return named(flat)
+
+
+def trainer_param_names(module: Any, optimizer: Mapping[str, Any]) -> Sequence[str] | None:
+    """The name for each id, if the saved groups are the two that Trainer makes for this module."""
+    from transformers import Trainer
+
+    module = inner_module(module)
+    decayed = set(Trainer.get_decay_parameter_names(Trainer.__new__(Trainer), module))
+    names = {id(weight.tensor): weight.name for weight in outline(module)}
+    trainable = {name: param for name, param in module.named_parameters() if param.requires_grad}
+    expected = [
+        [p for name, p in trainable.items() if (name in decayed) is decays] for decays in (True, False)
+    ]
+    groups = [group["params"] for group in optimizer["param_groups"]]
+    if list(map(len, groups)) != list(map(len, expected)):
+        return None
+    params = [param for group in expected for param in group]
+    shapes = [shape_of(optimizer["state"].get(key, {})) for group in groups for key in group]
+    fits = all(shape in (None, param.shape) for shape, param in zip(shapes, params, strict=True))
+    return [names[id(param)] for param in params] if fits else None

@@ -1,0 +1,107 @@
+"""Comparing the buffers that a forward pass updates, such as BatchNorm's running statistics."""
+
+import collections
+import math
+from typing import Any
+
+import numpy as np
+
+from functional_optim.base.paths import PyTree, flatten
+from functional_optim.interop.layout import Layout, filled, mapping_of
+from functional_optim.interop.tensors import to_numpy
+from functional_optim.interop.weights import class_names
+from functional_optim.testing.causes import Diagnosis, factor_between
+from functional_optim.testing.jax_port import with_values
+from functional_optim.testing.rounding import distance
+from functional_optim.testing.snapshot import Difference
+from functional_optim.testing.torch_run import TorchRun
+
+
+class Buffers:
+    """The buffers of one torch run that the port has too.
+
+    Attributes:
+        start: The port's tree, with torch's first values.
+    """
+
+    def __init__(self, run: TorchRun, layout: Layout) -> None:
+        self.mapping = mapping_of(layout, run.weights)
+        self.start = filled(layout, self.mapping)
+        self._links = {link.label: link for link in self.mapping.all_links()}
+        self._samples: dict[Any, list[int]] = collections.defaultdict(list)
+        for weight in self.mapping.holders:
+            if weight.is_parameter:
+                raise ValueError(
+                    f"buffers has a leaf for {weight.name!r}, which is a parameter; expected buffers."
+                )
+        for layer in run.model.modules():
+            if "_BatchNorm" in class_names(layer):
+                layer.register_forward_pre_hook(self._count_samples)
+
+    def _count_samples(self, layer: Any, inputs: Any) -> None:
+        if layer.training and inputs:
+            self._samples[layer].append(inputs[0].numel() // layer.num_features)
+
+    def begin_step(self) -> dict[str, np.ndarray]:
+        """Returns `values`, before a forward pass."""
+        self._samples.clear()
+        return self.values()
+
+    def values(self) -> dict[str, np.ndarray]:
+        """torch's buffers, under the links' labels and in the JAX tree's layout."""
+        links = self._links.items()
+        return {label: link.to_jax([to_numpy(w.tensor) for w in link.weights]) for label, link in links}
+
+    def tree(self, values: dict[str, np.ndarray]) -> PyTree:
+        """The port's tree, with `values`."""
+        return with_values(self.start, self.mapping, values)
+
+    def differences(self, tree: PyTree) -> list[Difference]:
+        """The port's buffers beside torch's."""
+        leaves = {path: np.asarray(leaf) for path, leaf in flatten(tree).by_path().items()}
+        return [
+            Difference(
+                "buffer", label, "buffer", self._links[label].within(leaves[self._links[label].path]), value
+            )
+            for label, value in self.values().items()
+        ]
+
+    def _batch_norm(self, label: str) -> tuple[float, list[int]] | None:
+        """The momentum of the BatchNorm that has updated this buffer, and the sample size of each call."""
+        layer = next(iter(self._links[label].weights[0].layers.values()))
+        if not (samples := self._samples.get(layer)):
+            return None
+        return 1 / int(layer.num_batches_tracked) if layer.momentum is None else layer.momentum, samples
+
+    def is_biased_variance(self, pair: Difference, before: np.ndarray, allowed: float) -> bool:
+        """Whether the port's buffer is torch's but for Bessel's correction, which Flax leaves out."""
+        known = self._batch_norm(pair.path)
+        if known is None or not self._links[pair.path].weights[0].name.endswith("running_var"):
+            return False
+        momentum, samples = known
+        kept = (1 - momentum) ** len(samples) * before
+        return distance(pair.found, kept + (pair.expected - kept) * (1 - 1 / samples[0])) <= allowed
+
+    def diagnose(self, pair: Difference, before: np.ndarray, allowed: float) -> Diagnosis:
+        """The cause of a difference in a buffer that was `before` on both sides."""
+        if not distance(pair.found, before):
+            return (
+                "stale-buffer",
+                "torch updates it and JAX does not, as if the layer were in evaluation mode.",
+            )
+        if not distance(pair.expected, before):
+            return (
+                "stale-buffer",
+                "JAX updates it and torch does not, as if torch's layer were in evaluation mode.",
+            )
+        known = self._batch_norm(pair.path)
+        ratio = factor_between(pair.found - before, pair.expected - before, allowed)
+        if known is None or ratio is None:
+            return "unknown", "The losses agree, so the rule that updates this buffer differs."
+        momentum, calls = known[0], len(known[1])
+        acts_as = 1 - math.pow(max(1 - ratio * (1 - (1 - momentum) ** calls), 0), 1 / calls)
+        return "batch-norm-momentum", (
+            f"BatchNorm's momentum differs: JAX gives the batch a weight of {acts_as:.4g}, and torch "
+            f"{momentum:.4g}. torch's momentum is that weight, and Flax's is 1 minus it, so Flax needs "
+            f"momentum={1 - momentum:.4g}."
+        )

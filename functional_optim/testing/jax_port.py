@@ -1,0 +1,193 @@
+"""The JAX side of a comparison: its compiled functions, and its values slice by slice."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from functional_optim.base.paths import PyTree, flatten
+from functional_optim.engine.optimizer import Optimizer, config_of
+from functional_optim.engine.resolution import resolve
+from functional_optim.engine.state import State
+from functional_optim.gradients import differentiation
+from functional_optim.gradients.leaves import Maybe, is_gradient, value_of
+from functional_optim.gradients.rows import Rows, replaced
+from functional_optim.interop.slice_entries import SliceEntries
+from functional_optim.interop.tensor_mapping import TensorMap
+from functional_optim.testing.precision import is_array
+from functional_optim.testing.snapshot import Snapshot, sliced_snapshot
+
+Loss = Callable[..., Any]
+
+
+class _Compiled:
+    """A jitted function of parameters and inputs. An input that is no array, such as a name, is static."""
+
+    def __init__(self, function: Callable[[PyTree, Any], Any]) -> None:
+        @functools.partial(jax.jit, static_argnums=(2, 3))
+        def compiled(params: PyTree, arrays: list[Any], others: tuple[Any, ...], treedef: Any) -> Any:
+            leaves = (other if array is None else array for array, other in zip(arrays, others, strict=True))
+            return function(params, treedef.unflatten(leaves))
+
+        self._compiled = compiled
+
+    @staticmethod
+    def _split(inputs: Any) -> tuple[Any, ...]:
+        leaves, treedef = jax.tree.flatten(inputs)
+        arrays = [leaf if is_array(leaf) else None for leaf in leaves]
+        return arrays, tuple(None if is_array(leaf) else leaf for leaf in leaves), treedef
+
+    def __call__(self, params: PyTree, inputs: Any) -> Any:
+        return self._compiled(params, *self._split(inputs))
+
+    def text(self, params: PyTree, inputs: Any) -> str:
+        """The program."""
+        return self._compiled.lower(params, *self._split(inputs)).as_text()
+
+
+class JaxPort:
+    """The port's functions. `opt` is ours or any optax transformation.
+
+    Their `inputs` are the batch, or the pair of the batch and the buffers if the loss takes those.
+
+    Attributes:
+        slices: Our optimizer, resolved against the parameters; `None` for another.
+        has_aux: Whether the loss has been seen to return more than the loss and the buffers.
+    """
+
+    def __init__(
+        self,
+        loss: Loss,
+        takes_buffers: bool,
+        value_and_grad: Any,
+        opt: Any,
+        params: PyTree,
+        mapping: TensorMap,
+    ) -> None:
+        self.opt, self.mapping, self.has_aux = opt, mapping, False
+        self.slices = SliceEntries(resolve(config_of(opt), params)) if isinstance(opt, Optimizer) else None
+        self._cuts = {path: mapping.stack(path) for path in mapping.links}
+
+        def only_loss(params: PyTree, inputs: Any) -> Any:
+            result = loss(params, *inputs) if takes_buffers else loss(params, inputs)
+            self.has_aux |= isinstance(result, tuple) and not takes_buffers
+            return result[0] if isinstance(result, tuple) else result
+
+        def step(params: PyTree, grads: PyTree, state: Any) -> Any:
+            if isinstance(opt, Optimizer):
+                return opt.step(params, grads, state)
+            updates, state = opt.update(grads, state, params)
+            return optax.apply_updates(params, updates), state
+
+        default = jax.value_and_grad if self.slices is None else differentiation.value_and_grad
+        self._backward = _Compiled((value_and_grad or default)(only_loss))
+        self._our_backward = _Compiled(differentiation.value_and_grad(only_loss))
+        self.next_buffers = _Compiled(
+            lambda params, inputs: self._buffers_in(loss(params, *inputs), inputs[1])
+        )
+        self.step = jax.jit(step)
+
+    def _buffers_in(self, result: Any, buffers: PyTree) -> PyTree:
+        """The one part of the loss' `aux` that has the structure of `buffers`."""
+        paths = flatten(buffers).paths
+
+        def is_buffers(node: Any) -> bool:
+            return flatten(node).paths == paths
+
+        parts = jax.tree.leaves(list(result[1:]), is_leaf=is_buffers) if isinstance(result, tuple) else []
+        found = list(filter(is_buffers, parts))
+        if len(found) != 1:
+            raise TypeError(
+                f"jax_loss returned {len(found)} trees like buffers=; expected (loss, aux), where aux is or "
+                "holds the new buffers once."
+            )
+        self.has_aux |= len(parts) > 1
+        return jax.tree.unflatten(jax.tree.structure(buffers), jax.tree.leaves(found[0]))
+
+    def backward(self, params: PyTree, inputs: Any) -> tuple[float, PyTree]:
+        """The loss and its gradients."""
+        loss, grads = self._backward(params, inputs)
+        return float(loss), grads
+
+    def computes_in_half(self, params: PyTree, inputs: Any) -> bool:
+        """Whether the loss casts to half precision by itself."""
+        return re.search(r"[<x]b?f16>", self._backward.text(params, inputs)) is not None
+
+    def advice_on_zeros(self, params: PyTree, inputs: Any, label: str) -> str:
+        """The steps that the port has not yet taken towards skipping the parameter at `label`."""
+        link = next(link for link in self.mapping.all_links() if link.label == label)
+        steps = []
+        if self.snapshot(params, self._our_backward(params, inputs)[1])[label].grad is None:
+            steps.append("take gradients with fo.value_and_grad, and leave them as they are")
+        elif link.stack:
+            steps.append("give each slice of this leaf a flag with fo.mask")
+        else:
+            steps.append("reach it only in a branch of lax.cond or lax.switch, or flag it with fo.mask")
+        if self.slices is None:
+            steps.append("step with one of fo's optimizers")
+        if link.stack and (self.slices is None or not {*link.stack} <= {*self.slices.stack(link).axes}):
+            steps.append(f"give the optimizer stacked={{{link.path!r}: {link.stack}}}")
+        return f"To skip it, {'; and '.join(steps)}."
+
+    def snapshot(self, params: PyTree, grads: PyTree = None, state: Any = None) -> Snapshot:
+        """The run under the links' labels. An optax state gives Adam's moments, under torch's names."""
+        snapshot = sliced_snapshot(params, grads, state if isinstance(state, State) else None, self._cuts)
+        for link in self.mapping.all_links() if self.slices else ():
+            if (
+                self.slices and self.slices.owner(link) is None
+            ):  # the optimizer ignores a frozen leaf's gradient
+                snapshot[link.label] = dataclasses.replace(snapshot[link.label], grad=None)
+        for adam in adam_states(state):
+            moments = {"exp_avg": flatten(adam.mu).by_path(), "exp_avg_sq": flatten(adam.nu).by_path()}
+            for path in moments["exp_avg"].keys() & self.mapping.links.keys():
+                arrays = {name: np.array(leaves[path]) for name, leaves in moments.items()}
+                for link in self.mapping.links[path]:
+                    slots = {name: link.within(array) for name, array in arrays.items()}
+                    snapshot[link.label] = dataclasses.replace(snapshot[link.label], slots=slots)
+        return snapshot
+
+
+def adam_states(state: Any) -> list[Any]:
+    """The states of `optax.scale_by_adam` inside an optax state."""
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, optax.ScaleByAdamState))
+    return [node for node in nodes if isinstance(node, optax.ScaleByAdamState)]
+
+
+def with_values(tree: PyTree, mapping: TensorMap, values: Mapping[str, np.ndarray | None]) -> PyTree:
+    """Parameters or gradients, with the `values` under the links' labels wherever both have one.
+
+    Each leaf keeps its kind, its flag and its indices.
+    """
+
+    def replace(path: str, leaf: Any) -> Any:
+        given = [(link, values.get(link.label)) for link in mapping.links.get(path, ())]
+        known = [(link, value) for link, value in given if value is not None]
+        if leaf is None or not known:
+            return leaf
+        old, dtype = value_of(leaf), known[0][1].dtype
+        array = np.zeros(mapping.shapes[path], dtype) if isinstance(old, Rows) else np.array(old, dtype)
+        for link, value in known:
+            link.within(array)[...] = value
+        if isinstance(old, Rows):
+            new: Any = _rows_of(array, old)
+        else:
+            new = jax.device_put(array, old.sharding if getattr(old, "committed", False) else None)
+        return Maybe(new, leaf.present) if isinstance(leaf, Maybe) else new
+
+    flat = flatten(tree, is_gradient)
+    return flat.rebuild(map(replace, flat.paths, flat.leaves))
+
+
+def _rows_of(dense: np.ndarray, like: Rows) -> Rows:
+    """`dense` at the indices of `like`. A repeated index has the whole row at its first place."""
+    indices = np.ravel(like.indices)
+    rows, places = np.unique(indices, return_index=True)
+    inside = (rows >= 0) & (rows < len(dense))
+    values = np.zeros((len(indices), *dense.shape[1:]), dense.dtype)
+    values[places[inside]] = dense[rows[inside]]
+    return replaced(like, values=values.reshape(np.shape(like.values)))

@@ -1,0 +1,185 @@
+"""A private copy of the torch run, which can be stepped and captured in the JAX tree's layout."""
+
+import contextlib
+import copy
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from functional_optim.base.messages import listing
+from functional_optim.base.paths import PyTree
+from functional_optim.interop.layout import Layout, mapping_of
+from functional_optim.interop.param_groups import TorchGroup, as_list, groups_of, inner_optimizer
+from functional_optim.interop.tensor_mapping import Link
+from functional_optim.interop.tensors import is_tensor, to_numpy, to_tensor
+from functional_optim.interop.torch_optimizers import FACTORS, SCALARS
+from functional_optim.interop.weights import read_weights
+from functional_optim.testing.precision import is_array
+from functional_optim.testing.snapshot import Leaf, Snapshot, torch_snapshot
+
+
+class TorchRun:
+    """A copy of a torch model with its optimizers and schedulers.
+
+    Attributes:
+        real: The precision of all its tensors, or `None` if they keep their own.
+        links: The links to the JAX tree, under their labels.
+    """
+
+    def __init__(self, objects: tuple[Any, Any, Any], layout: Layout, real: np.dtype | None) -> None:
+        model, optimizers, schedulers = objects
+        self.model, self.optimizers, self.schedulers = copy.deepcopy(
+            (model, [*map(inner_optimizer, as_list(optimizers))], as_list(schedulers or []))
+        )
+        self.real = real
+        self.weights = read_weights(self.model)
+        self.links = {link.label: link for link in mapping_of(layout, self.weights).all_links()}
+        first = next(
+            param for param in self.model.parameters() if param.is_floating_point() or param.is_complex()
+        )
+        self.device = first.device
+        self._dtype = first.dtype.to_real() if real is None else to_tensor(np.zeros((), real)).dtype
+        if real is not None:
+            for tensor in (*self.model.parameters(), *self.model.buffers()):
+                tensor.grad, tensor.data = None, self._cast(tensor.data)
+            for entry in (entry for optimizer in self.optimizers for entry in optimizer.state.values()):
+                entry.update(
+                    {name: self._cast(x) for name, x in entry.items() if name != "step" and is_tensor(x)}
+                )
+        self._groups = {id(p): group for group in groups_of(self.optimizers) for p in group.options["params"]}
+
+    def _cast(self, tensor: Any) -> Any:
+        if tensor.is_complex():
+            return tensor.to(self._dtype.to_complex())
+        return tensor.to(self._dtype) if tensor.is_floating_point() else tensor
+
+    @contextlib.contextmanager
+    def _own_precision(self) -> Iterator[None]:
+        """Makes the tensors that the loss and the optimizer create as precise as the model."""
+        import torch
+
+        before = torch.get_default_dtype()
+        torch.set_default_dtype(before if self.real is None else self._dtype)
+        try:
+            with torch.enable_grad():
+                yield
+        finally:
+            torch.set_default_dtype(before)
+
+    def _generator_state(self) -> Any:
+        import torch
+
+        return torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else torch.get_rng_state()
+
+    def backward(self, loss_fn: Callable[[Any, Any], Any], batch: PyTree) -> float:
+        """Replaces the gradients with those of `batch`, and returns the loss."""
+        batch = jax.tree.map(lambda x: self._cast(to_tensor(x)).to(self.device) if is_array(x) else x, batch)
+        self.model.zero_grad(set_to_none=True)
+        seed = self._generator_state()
+        with self._own_precision():
+            result = loss_fn(self.model, batch)
+            loss = result[0] if isinstance(result, tuple) and result else result
+            if not is_tensor(loss) or loss.numel() != 1:
+                raise TypeError(
+                    f"torch_loss returned {result!r}; expected a tensor with one element, or (loss, aux)."
+                )
+            if not seed.equal(self._generator_state()):
+                advice = (
+                    "Turn dropout off, and put any other noise" if self.dropouts(True) else "Put the noise"
+                )
+                raise ValueError(
+                    f"torch_loss draws random numbers, which JAX cannot repeat. {advice} in the batches."
+                )
+            if loss.requires_grad:
+                loss.backward()
+                if all(param.grad is None for param in self.model.parameters()):
+                    raise ValueError("torch_loss must use the model that it is passed, which is a copy.")
+        return loss.item()
+
+    def dropouts(self, training: bool) -> list[str]:
+        """The names of the layers with a rate of dropout that are in training mode, or that are not."""
+        return [
+            name
+            for name, layer in self.model.named_modules()
+            if layer.training is training
+            and isinstance(
+                rate := getattr(layer, "p" if "Dropout" in type(layer).__name__ else "dropout", 0), float
+            )
+            and rate > 0
+        ]
+
+    def step(self, before_step: Callable[[Any], Any] | None) -> None:
+        """Steps the optimizers and then the schedulers."""
+        with self._own_precision(), warnings.catch_warnings():
+            warnings.filterwarnings(
+                "ignore", "Seems like `optimizer.step"
+            )  # a copy loses the scheduler's hook
+            if before_step is not None:
+                before_step(self.model)
+            for each in (*self.optimizers, *self.schedulers):
+                each.step()
+
+    def take_values(self, other: "TorchRun") -> None:
+        """Copies the parameters and the buffers from another run of the same model."""
+        for ours, theirs in zip(self.model.parameters(), other.model.parameters(), strict=True):
+            ours.data = theirs.data.to(ours.dtype, copy=True)
+        for ours, theirs in zip(self.model.buffers(), other.model.buffers(), strict=True):
+            ours.data = theirs.data.to(ours.dtype, copy=True)
+
+    def take_gradients(self, other: "TorchRun") -> None:
+        """Copies the gradients from another run of the same model."""
+        for ours, theirs in zip(self.model.parameters(), other.model.parameters(), strict=True):
+            ours.grad = None if theirs.grad is None else theirs.grad.to(ours.dtype, copy=True)
+
+    def groups(self) -> dict[str, TorchGroup]:
+        """For each link whose tensor an optimizer holds, its group with a copy of the options."""
+        copies = {
+            group: TorchGroup(
+                group.source, copy.deepcopy({**group.options, "params": None}), group.state_keys
+            )
+            for group in set(self._groups.values())
+        }
+        groups = {label: self._groups.get(id(link.weights[0].tensor)) for label, link in self.links.items()}
+        return {label: copies[group] for label, group in groups.items() if group is not None}
+
+    def values(self) -> dict[str, np.ndarray]:
+        """The parameters, under the links' labels and in the JAX tree's layout."""
+        return {
+            label: link.to_jax([to_numpy(w.tensor) for w in link.weights])
+            for label, link in self.links.items()
+        }
+
+    def snapshot(self) -> Snapshot:
+        """The whole run, under the links' labels and in the JAX tree's layout."""
+        leaves = torch_snapshot({weight.name: weight.tensor for weight in self.weights}, self.optimizers)
+        for weight in (weight for weight in self.weights if id(weight.tensor) not in self._groups):
+            leaves[weight.name] = dataclasses.replace(leaves[weight.name], step=None)
+        return {
+            label: _laid_out(link, [leaves[weight.name] for weight in link.weights])
+            for label, link in self.links.items()
+        }
+
+
+def _laid_out(link: Link, leaves: list[Leaf]) -> Leaf:
+    first = leaves[0]
+    if len({(leaf.grad is None, leaf.step, *leaf.slots) for leaf in leaves}) > 1:
+        raise ValueError(
+            f"The leaf {link.label!r} fuses {listing(weight.name for weight in link.weights)}, of which "
+            "torch skips some and steps others. One leaf cannot follow that, so give them separate leaves."
+        )
+    slots = {}
+    for name, slot in first.slots.items():
+        if name in SCALARS or (
+            slot.shape != first.param.shape and not (name in FACTORS and link.keeps_matrix)
+        ):
+            slots[name] = slot
+        else:
+            slots[link.torch_name(name)] = link.slot_to_jax(name, [leaf.slots[name] for leaf in leaves])
+    grads = [leaf.grad for leaf in leaves if leaf.grad is not None]
+    return Leaf(
+        link.to_jax([leaf.param for leaf in leaves]), link.to_jax(grads) if grads else None, first.step, slots
+    )
