@@ -134,7 +134,8 @@ class TensorNames:
         """The one tensor, or the one series, that a JAX model would call `name`."""
         if source := self._namesake(name, series):
             return Found(source)
-        *outer, layer, key = spellings(name)[1].split(".") if "." in name else ["", name]
+        *outer, key = spellings(name)[1].split(".")
+        layer = outer.pop() if outer else ""
         for layers in (layers for layers in ATTENTION_LAYERS if layer in layers):
             if layer == layers[-1]:
                 forms = {f"out_proj.{key}": False, f"c_proj.{key}": False}
