@@ -1,70 +1,21 @@
 """Gradients that are absent where the loss does not reach."""
 
-import dataclasses
 import functools
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
-from jax.interpreters import partial_eval
 
 from functional_optim.base.dtypes import is_numeric
-from functional_optim.base.messages import check_inexact, describe
-from functional_optim.base.paths import PyTree, flatten
-from functional_optim.gradients.flow import Plan, plan_of
-from functional_optim.gradients.leaves import Maybe, zeroed_while_absent
-from functional_optim.gradients.lifecycle import accumulate
-from functional_optim.gradients.reach import NEVER, SOMETIMES, forks, runtime_reach, static_reach
-from functional_optim.gradients.recording import record
-from functional_optim.gradients.structure import Described, described
-from functional_optim.jax_compat.mesh_axes import is_uniform
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Backward:
-    """The backward pass that `forward` returns. It is a pytree, so it can leave one `jit` and enter another.
-
-    Attributes:
-        pull: Takes the loss's cotangent, and returns the gradients at `reached`.
-        seed: That cotangent.
-        flags: The flag of each gradient that is a `Maybe`, under its leaf's position.
-        reached: The positions of the leaves that get a gradient.
-        treedef: The parameters' structure.
-        exclusive: The positions of the leaves that are absent unless the branch that uses them is taken.
-        axes: The named axes along which the flags were combined.
-    """
-
-    pull: Callable[[jax.Array], Any]
-    seed: jax.Array
-    flags: dict[int, jax.Array]
-    reached: tuple[int, ...] = dataclasses.field(metadata={"static": True})
-    treedef: Any = dataclasses.field(metadata={"static": True})
-    exclusive: frozenset[int] = dataclasses.field(default=frozenset(), metadata={"static": True})
-    axes: frozenset[Any] = dataclasses.field(default=frozenset(), metadata={"static": True})
-
-    def __call__(self, grads: PyTree = None) -> PyTree:
-        """Returns `grads` with the loss's gradients added, as `fo.accumulate` adds them."""
-        leaves: list[Any] = [None] * self.treedef.num_leaves
-        if any(isinstance(self.flags[position], jax.core.Tracer) for position in self.exclusive):
-            found = described(jax.make_jaxpr(lambda: self.pull(self.seed))())
-        else:
-            found = [Described(value, None) for value in self.pull(self.seed)[0]]
-        for position, gradient in zip(self.reached, found, strict=True):
-            leaves[position] = self._leaf(position, gradient)
-        new = self.treedef.unflatten(leaves)
-        return new if grads is None else accumulate(grads, new)
-
-    def _leaf(self, position: int, gradient: Described) -> Any:
-        if position not in self.flags:
-            return gradient.dense
-        shared = gradient.shared
-        if shared and position in self.exclusive and is_uniform(shared.taken, self.axes):
-            return zeroed_while_absent(shared.value, self.flags[position])
-        return Maybe(gradient.dense, self.flags[position])
+from functional_optim.base.messages import describe
+from functional_optim.base.paths import Flat, PyTree, flatten
+from functional_optim.base.patterns import Pattern, check_pattern, first_matches
+from functional_optim.gradients.autodiff.backward import Backward, Outline
+from functional_optim.gradients.autodiff.nnx_modules import lifted, position_and_filter
+from functional_optim.gradients.autodiff.tape import Tape
+from functional_optim.jax_compat.jaxprs import is_differentiable
 
 
 def forward(
@@ -88,91 +39,122 @@ def forward(
         >>> float(grads["w"]), grads["idle"]
         (12.0, None)
     """
-    return _forward(lambda params: f(params, *args, **kwargs), params, has_aux)
+    return _Loss(f, 0, has_aux, None).forward((params, *args), kwargs)
 
 
-def value_and_grad(f: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., tuple[Any, PyTree]]:
-    """`jax.value_and_grad` for the first argument, with the gradients of `grad`.
+def value_and_grad(
+    f: Callable[..., Any], argnums: Any = 0, *, has_aux: bool = False, frozen: Pattern | None = None
+) -> Callable[..., tuple[Any, PyTree]]:
+    """`jax.value_and_grad`, with the arguments and the gradients of `grad`.
 
-    Args:
-        f: Returns a real scalar, or a pair of that and anything else under `has_aux`.
-        has_aux: Whether `f` returns `(loss, aux)`. If so, the result is `(loss, aux), grads`.
+    The function returns `loss, grads`, or `(loss, aux), grads` under `has_aux`.
     """
-    if not callable(f):
-        raise TypeError(f"f is {describe(f)}; expected a function.")
+    loss = _Loss(f, argnums, has_aux, frozen)
 
     @functools.wraps(f, updated=())
-    def with_gradients(params: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
-        value, backward = _forward(lambda params: f(params, *args, **kwargs), params, has_aux)
+    def with_gradients(*args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
+        value, backward = loss.forward(args, kwargs)
         return value, backward()
 
     return with_gradients
 
 
-def grad(f: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
-    """`jax.grad` for the first argument, with gradients that are absent where PyTorch's would be.
+def grad(
+    f: Callable[..., Any], argnums: Any = 0, *, has_aux: bool = False, frozen: Pattern | None = None
+) -> Callable[..., Any]:
+    """`jax.grad`, with gradients that are absent where PyTorch's would be.
 
     A leaf's gradient is an array where the loss always reaches it, `None` where it never does, and a `Maybe`
     where a `lax.cond` or `lax.switch` decides. Complex gradients are JAX's: the conjugates of PyTorch's.
+    NNX modules among the arguments are treated as `nnx.grad` treats them.
 
     Args:
         f: Returns a real scalar, or a pair of that and anything else under `has_aux`.
+        argnums: The position of the argument to differentiate, or an `nnx.DiffState`. For a sequence of
+            these, the gradients are a tuple, and paths start with the place in that tuple.
         has_aux: Whether `f` returns `(loss, aux)`. If so, the result is `grads, aux`.
+        frozen: A pattern for leaves of any type that get `None`, and whose gradients are not computed.
+            Booleans, functions and integers of fewer than 32 bits are frozen without it.
 
     Example:
         >>> grads = grad(lambda p: p["a"] * 0)({"a": 1.0, "b": 1.0})
         >>> float(grads["a"]), grads["b"]
         (0.0, None)
     """
-    with_value = value_and_grad(f, has_aux=has_aux)
+    with_value = value_and_grad(f, argnums, has_aux=has_aux, frozen=frozen)
 
     @functools.wraps(f, updated=())
-    def gradients(params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
-        value, grads = with_value(params, *args, **kwargs)
+    def gradients(*args: Any, **kwargs: Any) -> Any:
+        value, grads = with_value(*args, **kwargs)
         return (grads, value[1]) if has_aux else grads
 
     return gradients
 
 
-class _Pass(NamedTuple):
-    """A forward pass that has run. `reach` has an entry for each input; `pull` serves those reached."""
+class _Loss:
+    """A function, and what to differentiate it with respect to."""
 
-    loss: jax.Array
-    aux: Any
-    pull: Callable[[jax.Array], Any]
-    plan: Plan
-    reach: list[int]
-    decisions: Any
+    def __init__(self, f: Callable[..., Any], argnums: Any, has_aux: bool, frozen: Pattern | None) -> None:
+        if not callable(f):
+            raise TypeError(f"f is {describe(f)}; expected a function.")
+        self.f, self.has_aux, self.several = f, has_aux, isinstance(argnums, tuple | list | range)
+        self.argnums = [position_and_filter(each) for each in (argnums if self.several else [argnums])]
+        if not all(isinstance(i, numbers.Integral) and not isinstance(i, bool) for i, _ in self.argnums):
+            raise TypeError(f"argnums is {argnums!r}; expected an integer, an nnx.DiffState, or several.")
+        self.frozen = [] if frozen is None else [check_pattern(frozen)]
+
+    def forward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Backward]:
+        filters = self._filters(len(args))
+        with lifted({**dict(enumerate(args)), **kwargs}, filters) as arguments:
+
+            def loss_of(params: PyTree) -> tuple[Any, Any]:
+                given = arguments.entered(
+                    dict(zip(filters, params if self.several else [params], strict=True))
+                )
+                result = self.f(*(given[i] for i in range(len(args))), **{key: given[key] for key in kwargs})
+                loss, aux = _checked(result, self.has_aux)
+                return loss, arguments.leaving(aux)
+
+            trained = tuple(arguments.trained.values())
+            flat = flatten(trained if self.several else trained[0])
+            loss, carried, backward = _differentiate(loss_of, flat, self._positions(flat))
+            aux = arguments.left(carried)
+        return (loss, aux) if self.has_aux else loss, backward
+
+    def _filters(self, count: int) -> dict[int, Any]:
+        positions = [position for position, _ in self.argnums]
+        if not all(-count <= position < count for position in positions):
+            raise TypeError(
+                f"argnums names the positions {positions}, and the call has {count} positional arguments; "
+                "expected each of those to be passed by position."
+            )
+        filters = {position % count: chosen for position, chosen in self.argnums}
+        if len(filters) < len(positions):
+            raise ValueError(f"argnums names the positions {positions}; expected each argument once.")
+        return filters
+
+    def _positions(self, flat: Flat) -> tuple[int, ...]:
+        frozen = first_matches(self.frozen, flat, "frozen")
+        positions = []
+        for i, leaf in enumerate(flat.leaves):
+            if i in frozen:
+                continue
+            if is_differentiable(leaf):
+                positions.append(i)
+            elif not _is_fixed(leaf):
+                raise TypeError(
+                    f"The parameter {flat.paths[i]!r} is {describe(leaf)}; expected a floating-point or "
+                    "complex array. Name what is not trained in frozen=, or pass it in another argument."
+                )
+        return tuple(positions)
 
 
-def _forward(f: Callable[[PyTree], Any], params: PyTree, has_aux: bool) -> tuple[Any, Backward]:
-    flat = flatten(params)
-    # Equinox keeps activation functions among a model's leaves.
-    positions = [i for i, leaf in enumerate(flat.leaves) if not callable(leaf)]
-    for i in positions:
-        what = f"The parameter {flat.paths[i]!r}"
-        check_inexact(flat.leaves[i], what, " Pass what is not trained in another argument.")
-
-    def on_leaves(*values: Any) -> tuple[Any, Any]:
-        given = dict(zip(positions, values, strict=True))
-        return _checked(f(flat.rebuild(given.get(i, leaf) for i, leaf in enumerate(flat.leaves))), has_aux)
-
-    values = [flat.leaves[i] for i in positions]
-    traced = _trace(on_leaves, values)
-    done = _run_directly(on_leaves, values) if traced is None else _run_traced(*traced, values)
-    undecided = tuple(i for i, flag in enumerate(done.reach) if flag == SOMETIMES)
-    flags = runtime_reach(done.plan, undecided, done.decisions) if undecided else []
-    forked = forks(done.plan) if undecided else []
-    backward = Backward(
-        done.pull,
-        jax.lax.full_like(done.loss, 1),
-        {positions[i]: flag for i, flag in zip(undecided, flags, strict=True)},
-        tuple(positions[i] for i in _reached(done.reach)),
-        flat.treedef,
-        frozenset(positions[i] for i in undecided if not forked[i]),
-        done.plan.axes,
-    )
-    return (done.loss, done.aux) if has_aux else done.loss, backward
+def _is_fixed(leaf: Any) -> bool:
+    """Equinox keeps activation functions among the leaves, and narrow integers are quantised weights."""
+    if not is_numeric(leaf):
+        return callable(leaf)
+    dtype = jnp.result_type(leaf)
+    return dtype == jnp.bool_ or (jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize < 4)
 
 
 def _checked(result: Any, has_aux: bool) -> tuple[Any, Any]:
@@ -188,90 +170,23 @@ def _checked(result: Any, has_aux: bool) -> tuple[Any, Any]:
     return loss, aux
 
 
-def _reached(reach: Sequence[int]) -> list[int]:
-    return [i for i, flag in enumerate(reach) if flag != NEVER]
-
-
-def _trace(f: Callable[..., Any], values: Sequence[Any]) -> tuple[Any, Callable[[Any], Any]] | None:
-    """Returns the jaxpr of `f`, and a function from its outputs after the loss to `aux`.
-
-    Returns `None` if no jaxpr can stand in for `f`. Nothing has been computed by then.
-    """
+def _differentiate(
+    f: Callable[[PyTree], tuple[Any, Any]], flat: Flat, positions: tuple[int, ...]
+) -> tuple[jax.Array, Any, Backward]:
+    """Runs `f`, which returns a loss and anything else, under `jax.vjp` for the leaves at `positions`."""
     found: dict[str, Any] = {}
 
-    def flat_f(*values: Any) -> list[Any]:
-        found["trace"] = weakref.ref(core.find_top_trace(()))
-        loss, aux = f(*values)
+    def taped(*values: Any) -> Any:
+        tape, given = Tape(values), dict(zip(positions, values, strict=True))
+        with tape.running():
+            loss, aux = f(flat.rebuild(given.get(i, leaf) for i, leaf in enumerate(flat.leaves)))
         leaves, found["treedef"] = jax.tree.flatten(aux)
-        found["fixed"] = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, jax.core.Tracer)}
-        return [loss, *(leaf for i, leaf in enumerate(leaves) if i not in found["fixed"])]
+        traced = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)}
+        found["leaves"] = [None if i in traced else leaf for i, leaf in enumerate(leaves)]
+        found["outline"] = Outline(flat.treedef, positions, tape.plan(loss), frozenset(tape.axes))
+        return loss, (traced, tape.decisions)
 
-    def aux_from(outputs: Sequence[Any]) -> Any:
-        fixed, treedef, supply = found["fixed"], found["treedef"], iter(outputs)
-        return treedef.unflatten(fixed[i] if i in fixed else next(supply) for i in range(treedef.num_leaves))
-
-    def both_passes(*values: Any) -> Any:
-        done = _run_traced(jaxpr, aux_from, values)
-        return done.loss, done.pull(done.loss)
-
-    try:
-        jaxpr = jax.make_jaxpr(flat_f)(*values)
-    except Exception:  # f needs concrete values, or it is at fault and will raise again
-        return None
-    if plan_of(jaxpr).custom and (trace := found["trace"]()) is not None:
-        # Something still holds a value of the finished trace. A custom rule that does so cannot run.
-        try:
-            constants = list(_constants(jax.make_jaxpr(both_passes)(*values)))
-        except Exception:
-            return None
-        if any(getattr(constant, "_trace", None) is trace for constant in constants):
-            return None
-    return jaxpr, aux_from
-
-
-def _constants(jaxpr: Any) -> Iterator[Any]:
-    yield from getattr(jaxpr, "consts", ())
-    for eqn in jaxpr.eqns:
-        for param in eqn.params.values():
-            for value in param if isinstance(param, tuple) else (param,):
-                if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
-                    yield from _constants(value)
-
-
-def _run_traced(jaxpr: Any, aux_from: Callable[[Any], Any], values: Sequence[Any]) -> _Pass:
-    plan = plan_of(jaxpr)
-    reach = static_reach(plan)
-    reached = _reached(reach)
-
-    def run(active: Sequence[Any]) -> Any:
-        given = dict(zip(reached, active, strict=True))
-        inputs = [given.get(i, value) for i, value in enumerate(values)]
-        if SOMETIMES in reach:
-            (loss, *rest), decisions = record(jaxpr, *inputs)
-        else:
-            (loss, *rest), decisions = core.jaxpr_as_fun(jaxpr)(*inputs), None
-        return loss, (rest, decisions)
-
-    loss, pull, (rest, decisions) = jax.vjp(run, [values[i] for i in reached], has_aux=True)
-    return _Pass(jnp.asarray(loss), aux_from(rest), pull, plan, reach, decisions)
-
-
-def _run_directly(f: Callable[..., Any], values: Sequence[Any]) -> _Pass:
-    """Runs `f` as `jax.grad` would, and follows its linearization, which lacks the steps of slope zero."""
-    loss, linear, aux = jax.linearize(f, *values, has_aux=True)
-    jaxpr = jax.make_jaxpr(linear)(*values)
-    plan = plan_of(jaxpr)
-    reach = static_reach(plan)
-    decisions = None
-    if SOMETIMES in reach:  # the linearization holds the branch indices; run only what reads them
-        whole, outline = jax.make_jaxpr(lambda *values: record(jaxpr, *values)[1], return_shape=True)(*values)
-        needed, _ = partial_eval.dce_jaxpr(whole.jaxpr, [True] * len(whole.out_avals), instantiate=True)
-        taken = jax.core.eval_jaxpr(needed, whole.consts, *values)
-        decisions = jax.tree.unflatten(jax.tree.structure(outline), taken)
-    transposed = jax.linear_transpose(linear, *values)
-
-    def pull(seed: jax.Array) -> Any:
-        gradients = transposed(seed)
-        return ([gradients[i] for i in _reached(reach)],)
-
-    return _Pass(jnp.asarray(loss), aux, jax.tree_util.Partial(pull), plan, reach, decisions)
+    loss, pull, (traced, decisions) = jax.vjp(taped, *(flat.leaves[i] for i in positions), has_aux=True)
+    aux = found["treedef"].unflatten(traced.get(i, leaf) for i, leaf in enumerate(found["leaves"]))
+    loss = jnp.asarray(loss)
+    return loss, aux, Backward(pull, jax.lax.full_like(loss, 1), decisions, found["outline"])

@@ -1,15 +1,19 @@
 """The equations that run other jaxprs: calls, branches and loops."""
 
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 from jax.sharding import NamedSharding
 
+from functional_optim.jax_compat.primitives import name_of
+
 Run: TypeAlias = Callable[..., tuple[list[Any], Any]]
 """Stands in for a body. It returns the body's results, and notes: any pytree of arrays."""
 
 _CALLS = {"jit", "remat2", "shard_map", "call", "closed_call", "eval_jaxpr"}
+_CALLS |= {"compute_on", "xla_metadata_call"}
 _BODIES = ("jaxpr", "call_jaxpr", "branches", "body_jaxpr", "cond_jaxpr")
 
 
@@ -49,10 +53,16 @@ class Control(NamedTuple):
 
 def control_of(eqn: Any) -> tuple[Control, Sequence[Any]] | None:
     """Returns how an equation runs its bodies and those bodies, if it is a call, a branch or a loop."""
-    name, params = eqn.primitive.name, eqn.params
+    name, params = name_of(eqn), eqn.params
+    if name == "RematTraced":
+        remat = params["_prim"]
+        options = ("prevent_cse", getattr(remat, "prevent_cse", True)), ("policy", remat.policy)
+        return Control("call", "remat2", options), [remat.jaxpr]
+    if name == "functional_optim_dispatch":
+        return Control("call", name, ()), [_portable(params["choice"], [atom.aval for atom in eqn.invars])]
     if name not in _CALLS and name not in ("cond", "scan", "while"):
         return None
-    settings = tuple(item for item in params.items() if item[0] not in _BODIES)
+    settings = (("primitive", eqn.primitive), *(item for item in params.items() if item[0] not in _BODIES))
     if name == "cond":
         return Control("branch", name, settings, 1), params["branches"]
     if name == "while":
@@ -67,6 +77,16 @@ def control_of(eqn: Any) -> tuple[Control, Sequence[Any]] | None:
     else:
         consts, carry, _ = map(len, params["ft_in"].unpack())
     return Control("scan", name, settings, 0, consts, carry, params["length"], params["reverse"]), bodies
+
+
+_portables: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def _portable(choice: Any, types: Iterable[Any]) -> Any:
+    """The function that takes the place of our own step's primitive under differentiation."""
+    if choice not in _portables:
+        _portables[choice] = jax.make_jaxpr(lambda *operands: choice.portable(*operands))(*types)
+    return _portables[choice]
 
 
 def allows_custom_rule(jaxpr: Any) -> bool:
@@ -135,7 +155,8 @@ def _scan(control: Control, params: dict[str, Any], run: Run, operands: Sequence
 
 
 def _shard_map(control: Control, params: dict[str, Any], run: Run, operands: Sequence[Any]) -> Any:
-    mesh, axes = params["mesh"], control.manual_axes
+    mesh, axes, out_specs = params["mesh"], control.manual_axes, params["out_specs"]
+    out_specs = out_specs if isinstance(out_specs, list) else list(out_specs)  # a list may still be filled
 
     def shard(*blocks: Any) -> Any:
         results, notes = run(*blocks)
@@ -145,10 +166,22 @@ def _shard_map(control: Control, params: dict[str, Any], run: Run, operands: Seq
         shard,
         mesh=mesh,
         in_specs=tuple(params["in_specs"]),
-        out_specs=(list(params["out_specs"]), jax.P(tuple(axis for axis in mesh.axis_names if axis in axes))),
+        out_specs=(out_specs, jax.P(tuple(axis for axis in mesh.axis_names if axis in axes))),
         axis_names=axes,
         check_vma=params["check_vma"],
     )(*operands)
 
 
+def _rebound(control: Control, params: dict[str, Any], run: Run, operands: Sequence[Any]) -> Any:
+    jaxpr, outline = jax.make_jaxpr(run, return_shape=True)(*operands)
+    primitive = params.pop("primitive")
+    if spaces := params.get("out_memory_spaces"):
+        params["out_memory_spaces"] = (
+            *spaces,
+            *[jax.memory.Space.Device] * (len(jaxpr.out_avals) - len(spaces)),
+        )
+    return jax.tree.unflatten(jax.tree.structure(outline), primitive.bind(*operands, jaxpr=jaxpr, **params))
+
+
 _RERUNS = {"remat2": _remat, "scan": _scan, "shard_map": _shard_map}
+_RERUNS |= {"compute_on": _rebound, "xla_metadata_call": _rebound}

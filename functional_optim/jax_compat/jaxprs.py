@@ -23,8 +23,12 @@ def carries_gradient(aval: Any) -> bool:
     """Whether values of a type have gradients. Integers, booleans, keys and tokens do not."""
     if isinstance(aval, core.AbstractToken):
         return False
-    dtype = getattr(aval, "dtype", None)
-    return dtype is None or core.primal_dtype_to_tangent_dtype(dtype) != jax.dtypes.float0
+    return getattr(aval.to_tangent_aval(), "dtype", None) != jax.dtypes.float0
+
+
+def is_differentiable(value: Any) -> bool:
+    """Whether JAX has gradients for a value. Some types have them although their own dtype is no float."""
+    return core.valid_jaxtype(value) and carries_gradient(jax.typeof(value))
 
 
 def tangent_type(value: Any) -> Any:

@@ -75,8 +75,3 @@ def _primitive() -> Any:
     batching.primitive_batchers[primitive] = _batch
     partial_eval.dce_rules[primitive] = _drop_unread
     return primitive
-
-
-def is_differentiated(value: Any, like: Any) -> bool:
-    """Whether `value` has a tangent under the differentiation of which `like` is a tracer."""
-    return isinstance(value, jax.core.Tracer) and value._trace is like._trace

@@ -3,20 +3,14 @@
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 
 from functional_optim.jax_compat.jaxprs import inner_jaxprs, is_literal
+from functional_optim.jax_compat.primitives import is_mask
 
 Meaning = Literal["zeros", "sum", "view", "all_reduce", "mask"]
 
 _VIEWS = {"broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze", "transpose", "pvary"}
 _VIEWS |= {"reshard", "sharding_constraint"}
-
-
-@jax.jit
-def zeros_unless_taken(taken: jax.Array, value: jax.Array) -> jax.Array:
-    """`value` or zeros, as an equation whose meaning is `"mask"`."""
-    return jnp.where(taken, value, jnp.zeros_like(value))
 
 
 def meaning_of(eqn: Any) -> Meaning | None:
@@ -32,9 +26,7 @@ def meaning_of(eqn: Any) -> Meaning | None:
         return "sum"
     if name == "psum_invariant" and len(eqn.invars) == 1:
         return "all_reduce"
-    if name == "jit" and eqn.params["name"] == zeros_unless_taken.__name__:
-        return "mask"
-    return None
+    return "mask" if is_mask(eqn) else None
 
 
 def reduced_axes(eqn: Any) -> tuple[Any, ...]:
@@ -45,4 +37,4 @@ def reduced_axes(eqn: Any) -> tuple[Any, ...]:
 def holds_mask(eqn: Any) -> bool:
     """Whether there is a `"mask"` anywhere inside an equation."""
     inner = (each for jaxpr in inner_jaxprs(eqn) for each in jaxpr.eqns)
-    return any(meaning_of(each) == "mask" or holds_mask(each) for each in inner)
+    return any(is_mask(each) or holds_mask(each) for each in inner)

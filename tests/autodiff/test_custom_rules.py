@@ -1,8 +1,10 @@
 """Custom derivatives: the rule, not the function, says where a gradient goes."""
 
 import jax
+import jax.experimental
 import jax.numpy as jnp
 import pytest
+from flax import linen
 from jax import lax
 
 import functional_optim as fo
@@ -96,3 +98,80 @@ def test_a_rule_may_close_over_a_value_that_the_loss_computed(mode, wrap):
     jax.effects_barrier()
     assert (kinds(grads), len(runs)) == ("a b+ c-", 1)
     assert_dense_equal(grads, wrap(jax.grad(loss))(letters("abcd"), 0.5))
+
+
+@jax.custom_vjp
+def measured(x, scale):
+    return x / scale
+
+
+measured.defvjp(lambda x, scale: (x / scale, x), lambda x, g: (None, abs(x)))
+
+
+def chained(p):
+    return straight_through(p["a"], jnp.exp(measured(p["b"], p["c"]))).sum()
+
+
+CHAINS = {
+    "plain": chained,
+    "jit": jax.jit(chained),
+    "scan": lambda p: lax.map(lambda _: chained(p), jnp.ones(2)).sum(),
+    "across a branch": lambda p: straight_through(
+        p["a"], lax.cond(p["d"][0] > 0, measured, lambda b, c: measured(b, c) * 2, p["b"], p["c"])
+    ).sum(),
+}
+
+
+@pytest.mark.parametrize("loss", CHAINS.values(), ids=CHAINS)
+def test_a_rule_runs_although_a_later_one_returns_none_for_its_result(loss):
+    assert checked_kinds(loss, letters("abcd")) == "a c"
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jit"])
+def test_a_rule_that_the_loss_does_not_need_is_not_run(wrap):
+    def refuse(*_):
+        raise ValueError("no gradient")
+
+    def unfinished(*_):
+        raise NotImplementedError
+
+    hard, flat = jax.custom_vjp(jnp.sin), jax.custom_vjp(jnp.sin)
+    hard.defvjp(lambda x: (jnp.sin(x), None), refuse)
+    flat.defvjp(lambda x: (jnp.sin(x), None), unfinished)
+
+    def loss(p, x):
+        unused = lax.stop_gradient(hard(p["b"])) + lax.stop_gradient(measured(p["b"], p["c"]))
+        return (p["a"] * hard(x) * unused * flat(jnp.round(p["d"]))).sum()
+
+    assert checked_kinds(wrap(loss), letters("abcd"), jnp.ones(2)) == "a d"
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jit"])
+def test_a_type_whose_tangent_has_another_dtype(wrap):
+    dtype = jax.experimental.primal_tangent_dtype(jnp.int8, jnp.float32)
+    pack = jax.custom_vjp(lambda x: lax.convert_element_type(x.astype(jnp.int8), dtype))
+    pack.defvjp(lambda x: (pack(x), None), lambda _, g: (g.astype(float),))
+    unpack = jax.custom_vjp(lambda q: lax.convert_element_type(q, jnp.int8).astype(float))
+    unpack.defvjp(lambda q: (unpack(q), None), lambda _, g: (g.astype(jnp.float32),))
+    assert checked_kinds(wrap(lambda p: unpack(pack(p["a"])).sum()), letters()) == "a"
+    as_leaf = jax.jit(lambda x: fo.grad(wrap(lambda q: unpack(q).sum()))(pack(x)))
+    assert as_leaf(jnp.ones(2)).tolist() == [1, 1]
+
+
+LAYERS = {
+    "fp8 direct": lambda: linen.Dense(4, dot_general_cls=linen.Fp8DirectDotGeneralOp),
+    "fp8": lambda: linen.Dense(4, dot_general_cls=linen.Fp8DotGeneralOp),
+    "fp8 in remat": lambda: linen.remat(linen.Dense)(4, dot_general_cls=linen.Fp8DirectDotGeneralOp),
+    "attention": lambda: linen.SelfAttention(2),
+    "recurrent": lambda: linen.RNN(linen.GRUCell(4)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
+def test_real_layers_lose_no_gradient(layer, x32):
+    model, x = layer(), jnp.arange(24.0).reshape(2, 3, 4) / 8
+    variables = jax.jit(model.init)(jax.random.key(0), x)
+    loss = lambda variables: (model.apply(variables, x) ** 2).sum()  # noqa: E731
+    grads, expected = jax.jit(lambda v: (fo.grad(loss)(v), jax.grad(loss)(v)))(variables)
+    assert_dense_equal(grads, expected)

@@ -15,12 +15,13 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from functional_optim.gradients.structure import described
+from functional_optim.gradients.autodiff.terms import described
 from functional_optim.jax_compat import jaxprs
 from functional_optim.jax_compat.control_flow import Run
-from functional_optim.jax_compat.linear_maps import is_differentiated, linear_map
+from functional_optim.jax_compat.interception import differentiation, has_tangent
+from functional_optim.jax_compat.linear_maps import linear_map
 from functional_optim.jax_compat.mesh_axes import as_varying, varying_axes
-from functional_optim.jax_compat.transposes import zeros_unless_taken
+from functional_optim.jax_compat.primitives import zeros_unless_taken
 
 
 class Branch(NamedTuple):
@@ -114,7 +115,7 @@ class _Linearized(_Traced):
 
             def run(*active: Any) -> Any:
                 results, notes = branch.run(*(given | dict(zip(self.active, active, strict=True))).values())
-                self.moving = [i for i, x in enumerate(results) if active and is_differentiated(x, active[0])]
+                self.moving = [i for i, x in enumerate(results) if has_tangent(x, differentiation())]
                 return {i: results[i] for i in self.moving}, (results, notes)
 
             _, linear, outputs = jax.linearize(run, *(given[i] for i in self.active), has_aux=True)

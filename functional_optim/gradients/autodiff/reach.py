@@ -4,78 +4,74 @@ import collections
 import functools
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from functional_optim.gradients.flow import NO_GRADIENT, Plan, Step
+from functional_optim.gradients.autodiff.custom_rules import Rule
+from functional_optim.gradients.autodiff.plans import NO_GRADIENT, Plan, Step
 
 # Whether a value is reached is an OR of conditions, held as an integer with one bit for each. So a program
 # gets boolean operations only at its branches, and none along the equations between them.
 NEVER, ALWAYS, SOMETIMES = 0, 1, 2
 
 
-def static_reach(plan: Plan) -> list[int]:
-    """Returns `NEVER`, `ALWAYS` or `SOMETIMES` for each input, given that the first output is the loss."""
-    return _Walk().plan(plan, _from_loss(plan), SOMETIMES)
+class Reach:
+    """The inputs of a plan that its one output, the loss, reaches. The backward pass must have run.
 
-
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
-def runtime_reach(plan: Plan, inputs: tuple[int, ...], decisions: Any) -> list[jax.Array]:
-    """Returns a scalar boolean for each of the chosen inputs, given the decisions that were recorded."""
-    if plan.axes:  # a gradient can come from a branch that only another device took
-        axes = tuple(sorted(plan.axes, key=str))
-        decisions = jax.tree.map(lambda taken: jax.lax.psum(taken.astype(jnp.int32), axes) > 0, decisions)
-    walk = _Walk()
-    reached = walk.plan(plan, _from_loss(plan), decisions)
-    return [walk.array(reached[i]) for i in inputs]
-
-
-def forks(plan: Plan) -> list[bool]:
-    """Whether each input may be reached although the branch that gives it its gradient is not taken.
-
-    That needs a second use, of slope zero for instance, on the way from the input to that branch.
+    Attributes:
+        static: `NEVER`, `ALWAYS` or `SOMETIMES` for each input.
     """
-    return [bool(use and use.forks) for use in _uses(plan, [_Use()] * len(plan.outputs))]
+
+    def __init__(self, plan: Plan) -> None:
+        walk = _Walk()
+        walk.plan(plan, [ALWAYS], SOMETIMES)
+        unserved = {rule: rule.unserved() for rule in walk.rules}
+        self._copies = 2 if any(unserved.values()) else 1
+        self._plan = _without_rules(plan, unserved, self._copies)
+        self.static = _Walk().plan(self._plan, [ALWAYS] * self._copies, SOMETIMES)[:: self._copies]
+
+    def flags(self, decisions: Any, axes: frozenset[Any]) -> dict[int, jax.Array]:
+        """A scalar boolean for each input that is reached `SOMETIMES`, the same all along `axes`."""
+        inputs = [i for i, flag in enumerate(self.static) if flag == SOMETIMES]
+        if not inputs:
+            return {}
+        found = _runtime_reach(self._plan, tuple(i * self._copies for i in inputs), axes, decisions)
+        return dict(zip(inputs, found, strict=True))
 
 
-class _Use(NamedTuple):
-    """What becomes of a value: whether it goes on to a branch, and whether it is used twice before that."""
+def _without_rules(plan: Plan, unserved: dict[Rule, frozenset[int]], copies: int) -> Plan:
+    """Writes out what the custom rules do, in a plan that is hashable by value.
 
-    branches: bool = False
-    forks: bool = False
+    JAX and PyTorch run a backward rule whenever the loss is connected to its results, on zeros if a later
+    rule returned `None`. So with two `copies`, each value is followed by a twin that says it is connected.
+    """
 
+    def spread(values: Sequence[int]) -> tuple[int, ...]:
+        return tuple(value and value * copies + twin for value in values for twin in range(copies))
 
-def _uses(plan: Plan, outputs: Sequence[_Use | None]) -> list[Any]:
-    uses: dict[int, _Use] = {}
+    def rewritten(step: Step) -> Step:
+        bodies = tuple(_without_rules(body, unserved, copies) for body in step.bodies)
+        operands, results = spread(step.operands), spread(step.results)
+        if step.rule and copies == 2:
+            cut = {2 * i for i in unserved.get(step.rule, ())}
+            return Step("all", tuple(v for i, v in enumerate(operands) if i not in cut), results[1::2])
+        kind = "alternate" if step.kind == "all" and copies == 2 else step.kind
+        loop = step.consts * copies, step.carry * copies, step.length, step.reverse
+        return Step(kind, operands, results, bodies, step.decides, *loop)
 
-    def hand_on(values: Sequence[int], found: Sequence[_Use | None]) -> None:
-        for value, use in zip(values, found, strict=True):
-            if use is not None and value != NO_GRADIENT:
-                branches = use.branches or (value in uses and uses[value].branches)
-                uses[value] = _Use(branches, branches) if value in uses else use
-
-    hand_on(plan.outputs, outputs)
-    for step in reversed(plan.steps):
-        results = [uses.get(value) for value in step.results]
-        if not any(results):
-            continue
-        if step.kind == "call":
-            hand_on(step.operands, _uses(step.bodies[0], results))
-        elif step.kind == "branch":
-            ends = [result and _Use() for result in results]
-            inside = zip(*(_uses(body, ends) for body in step.bodies), strict=True)
-            used = [[use for use in each if use] for each in inside]
-            hand_on(step.operands, [_Use(True, any(u.forks for u in us)) if us else None for us in used])
-        else:  # a gradient stays shared only through steps like a cast
-            single = len(step.operands) == len(results) == 1
-            hand_on(step.operands, results if single else [_Use()] * len(step.operands))
-    return [uses.get(value) for value in plan.inputs]
+    return Plan(spread(plan.inputs), spread(plan.outputs), tuple(map(rewritten, plan.steps)))
 
 
-def _from_loss(plan: Plan) -> list[int]:
-    return [ALWAYS] + [NEVER] * (len(plan.outputs) - 1)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _runtime_reach(plan: Plan, inputs: tuple[int, ...], axes: frozenset[Any], decisions: Any) -> list[Any]:
+    if axes:  # a gradient can come from a branch that only another device took
+        names = tuple(sorted(axes, key=str))
+        decisions = jax.tree.map(lambda taken: jax.lax.psum(taken.astype(jnp.int32), names) > 0, decisions)
+    walk = _Walk()
+    reached = walk.plan(plan, [ALWAYS] * len(plan.outputs), decisions)
+    return [walk.array(reached[i]) for i in inputs]
 
 
 def _any(flags: Iterable[int]) -> int:
@@ -97,6 +93,7 @@ class _Walk:
     def __init__(self) -> None:
         self.conditions: dict[int, jax.Array] = {}
         self.known: dict[Any, Any] = {}
+        self.rules: dict[Rule, None] = {}
 
     def flag(self, condition: jax.Array) -> int:
         bit = SOMETIMES << (len(self.conditions) + 1)
@@ -128,7 +125,11 @@ class _Walk:
     def step(self, step: Step, results: list[int], decisions: Any) -> list[int]:
         match step.kind:
             case "all":
+                if step.rule:
+                    self.rules[step.rule] = None
                 return [_any(results)] * len(step.operands)
+            case "alternate":
+                return [_any(results[::2]), _any(results[1::2])] * (len(step.operands) // 2)
             case "pairs":
                 return results
             case "call":

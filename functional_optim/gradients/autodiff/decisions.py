@@ -13,8 +13,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from functional_optim.gradients.flow import Step, plan_of
-from functional_optim.gradients.switches import Branch, plain_switch, switch
+from functional_optim.gradients.autodiff.plans import Plan, Step
+from functional_optim.gradients.autodiff.switches import Branch, plain_switch, switch
 from functional_optim.jax_compat.control_flow import (
     Control,
     allows_custom_rule,
@@ -24,18 +24,32 @@ from functional_optim.jax_compat.control_flow import (
 )
 from functional_optim.jax_compat.jaxprs import bind, context_of, evaluate, without_unread_inputs
 from functional_optim.jax_compat.mesh_axes import as_varying, manual_axes
+from functional_optim.jax_compat.primitives import is_mask
 
 
-def record(jaxpr: Any, *inputs: Any) -> tuple[list[Any], dict[int, Any]]:
-    """Returns the outputs of a jaxpr, and its decisions."""
-    steps, decisions = enumerate(plan_of(jaxpr).steps), {}
+def run_deciding(
+    eqn: Any, step: Step, operands: Sequence[Any], run: Callable[[Sequence[Any]], list[Any]]
+) -> tuple[list[Any], Any]:
+    """Returns the results and the decisions of an equation that decides. `run` runs it as it is."""
+    if is_mask(eqn):
+        return run(operands), (_taken(operands[0].astype(jnp.int32), 2), [{}, {}])
+    return _with_decisions(eqn, step)(*operands)
+
+
+def on_any_device(decisions: Any) -> Any:
+    """Merges the decisions that the devices of a `shard_map` have stacked."""
+    return jax.tree.map(lambda taken: taken.any(axis=0), decisions)
+
+
+def _record(jaxpr: Any, plan: Plan, *inputs: Any) -> tuple[list[Any], dict[int, Any]]:
+    steps, decisions = enumerate(plan.steps), {}
 
     def run(eqn: Any, operands: list[Any]) -> list[Any]:
         index, step = next(steps)
         if not step.decides:
             return bind(eqn, operands)
         with context_of(eqn):
-            results, decisions[index] = recorded(eqn, step)(*operands)
+            results, decisions[index] = run_deciding(eqn, step, operands, functools.partial(bind, eqn))
         return results
 
     return evaluate(jaxpr, inputs, run), decisions
@@ -44,20 +58,17 @@ def record(jaxpr: Any, *inputs: Any) -> tuple[list[Any], dict[int, Any]]:
 _programs: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
-def recorded(eqn: Any, step: Step) -> Callable[..., Any]:
-    """Returns an equation that decides as a jitted function, which also returns its decisions.
-
-    The function lives as long as the equation's jaxprs do, so calls outside `jit` compile it once.
-    """
+def _with_decisions(eqn: Any, step: Step) -> Callable[..., Any]:
+    """The function lives as long as the equation's jaxprs do, so calls outside `jit` compile it once."""
     found = control_of(eqn)
     assert found is not None
     control, bodies = found
     programs = _programs.setdefault(bodies[0], {})
-    key = (control, tuple(map(weakref.ref, bodies)))
+    key = (control, tuple(map(weakref.ref, bodies)), tuple(map(id, step.bodies)))
     if key not in programs:
         branches = [
-            Branch(functools.partial(record, excerpt), reads)
-            for excerpt, reads in map(without_unread_inputs, bodies)
+            Branch(functools.partial(_record, excerpt, plan), reads)
+            for (excerpt, reads), plan in zip(map(without_unread_inputs, bodies), step.bodies, strict=True)
         ]
         if control.kind == "branch":
             shares = not control.by_platform and all(map(allows_custom_rule, bodies))
@@ -67,18 +78,19 @@ def recorded(eqn: Any, step: Step) -> Callable[..., Any]:
     return programs[key]
 
 
+def _taken(index: Any, count: int) -> jax.Array:
+    """All decisions inside a `shard_map` get one type, since branches must agree on their types."""
+    return as_varying(index == jnp.arange(count, dtype=index.dtype), manual_axes())
+
+
 def _switch(control: Control, branches: Sequence[Branch], shares: bool, index: Any, *operands: Any) -> Any:
     if shares:
         results, inner = switch(index, branches, operands)
     else:
         results, inner = plain_switch(lambda runs: rerun_branch(control, runs, index), branches, operands)
-    # All decisions inside a shard_map get one type, since branches must agree on their types.
-    taken = as_varying(index == jnp.arange(len(branches), dtype=index.dtype), manual_axes())
-    return results, (taken, inner)
+    return results, (_taken(index, len(branches)), inner)
 
 
 def _call(control: Control, body: Branch, *operands: Any) -> Any:
     results, decisions = rerun(control, lambda *inputs: body.run(*(inputs[i] for i in body.reads)), operands)
-    if control.manual_axes:
-        decisions = jax.tree.map(lambda taken: taken.any(axis=0), decisions)
-    return results, decisions
+    return results, on_any_device(decisions) if control.manual_axes else decisions

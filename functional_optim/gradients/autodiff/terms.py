@@ -11,6 +11,7 @@ from functional_optim.jax_compat import transposes
 from functional_optim.jax_compat.control_flow import Control, control_of, rerun
 from functional_optim.jax_compat.jaxprs import bind, context_of, evaluate
 from functional_optim.jax_compat.mesh_axes import is_uniform
+from functional_optim.jax_compat.primitives import zeros_unless_taken
 
 
 class Shared(NamedTuple):
@@ -104,5 +105,5 @@ class _Interpreter:
         found = [Described(result, () if i in zeros else None) for i, result in enumerate(results)]
         for i, flag in taken.items():
             shared = Shared(results[i if control.manual_axes else first[i]], flag.any())
-            found[i] = Described(transposes.zeros_unless_taken(shared.taken, shared.value), (shared,))
+            found[i] = Described(zeros_unless_taken(shared.taken, shared.value), (shared,))
         return found

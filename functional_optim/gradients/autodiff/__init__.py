@@ -1,0 +1,1 @@
+"""How `fo.grad` finds which gradients are absent, shared or sparse."""

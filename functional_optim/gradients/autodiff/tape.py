@@ -1,0 +1,155 @@
+"""Writing down the plan of a loss while JAX differentiates it, so that it runs once, as under `jax.grad`."""
+
+import contextlib
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from functional_optim.gradients.autodiff.custom_rules import Rule
+from functional_optim.gradients.autodiff.decisions import on_any_device, run_deciding
+from functional_optim.gradients.autodiff.plans import (
+    IDLE,
+    NO_GRADIENT,
+    Plan,
+    Step,
+    ref_step,
+    step_of,
+    with_results,
+)
+from functional_optim.jax_compat.control_flow import Control, rerun
+from functional_optim.jax_compat.interception import Operation, differentiation, has_tangent, intercepted
+from functional_optim.jax_compat.jaxprs import carries_gradient
+from functional_optim.jax_compat.primitives import collective_axes, is_ref
+
+_thread = threading.local()
+
+
+def is_taping() -> bool:
+    """Whether the caller is inside a loss that `fo.grad` is differentiating."""
+    return getattr(_thread, "depth", 0) > 0
+
+
+class Tape:
+    """The steps of a loss so far. It is made inside `jax.vjp`, from the values that are differentiated.
+
+    Values are known by their identity, since those of slope zero are no tracers.
+
+    Attributes:
+        decisions: Those of each step that decides, under its position.
+        axes: The named axes, bound around the loss, along which it moves values between devices.
+    """
+
+    def __init__(self, inputs: Sequence[Any]) -> None:
+        self.decisions: dict[int, Any] = {}
+        self.axes: set[Any] = set()
+        self._differentiation = differentiation()
+        self._counter = itertools.count(NO_GRADIENT + 1)
+        self._numbers: dict[int, tuple[Callable[[], Any], int]] = {}
+        self._steps: list[Step] = []
+        self._inputs = tuple(map(self._number, inputs))
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Writes down the operations in its body."""
+        _thread.depth = getattr(_thread, "depth", 0) + 1
+        try:
+            with intercepted(self):
+                yield
+        finally:
+            _thread.depth -= 1
+
+    def plan(self, loss: Any) -> Plan:
+        """The plan that ends in `loss`."""
+        outputs = self._known([loss])
+        return Plan(self._inputs, outputs, tuple(self._steps))
+
+    def operation(self, operation: Operation, operands: Sequence[Any], run: Callable[..., Any]) -> list[Any]:
+        """Runs an operation, and writes it down."""
+        self.axes |= collective_axes(operation)
+        numbers = self._known(operands)
+        if not any(numbers):
+            return run(operands)
+        if refs := tuple(self._number(value) for value in operands if is_ref(jax.typeof(value))):
+            results = run(operands)
+            new = tuple(self._number(value) for value in results if carries_gradient(jax.typeof(value)))
+            self._steps.append(ref_step(numbers, refs, new))
+            return results
+        step, decisions = step_of(operation, numbers, Rule), None
+        if step.decides:
+            results, decisions = run_deciding(operation, step, operands, run)
+        elif step.rule and any(has_tangent(value, self._differentiation) for value in operands):
+            results = run(step.rule.watch(operands))
+        else:
+            results = run(operands)
+        results = list(map(self._distinct, results))
+        self._append(step, results, decisions)
+        return results
+
+    def alias(self, values: Sequence[Any], copies: Sequence[Any]) -> None:
+        """Writes down that `copies` stand for `values`."""
+        self._pair(self._known(values), copies)
+
+    def shard_map(self, control: Control, body: Callable[..., Any], operands: Sequence[Any]) -> list[Any]:
+        """Runs a `shard_map`, whose steps are written down among the others."""
+        outer, self.decisions = self.decisions, {}
+        inputs, outputs = self._known(operands), []
+
+        def run(*blocks: Any) -> Any:
+            self._pair(inputs, blocks)
+            results = body(*blocks)
+            outputs.extend(self._known(results))
+            return results, self.decisions
+
+        try:
+            results, decisions = rerun(control, run, operands)
+            outer |= on_any_device(decisions)
+        finally:
+            self.decisions = outer
+        self.axes -= control.manual_axes
+        self._pair(tuple(outputs), results)
+        return results
+
+    def _pair(self, numbers: tuple[int, ...], copies: Sequence[Any]) -> None:
+        if any(numbers):
+            self._append(Step("pairs", numbers), copies)
+
+    def _append(self, step: Step, results: Sequence[Any], decisions: Any = None) -> None:
+        step = with_results(step, list(map(jax.typeof, results)), lambda i: self._result(results[i]))
+        if step is not IDLE:
+            if step.decides:
+                self.decisions[len(self._steps)] = decisions
+            self._steps.append(step)
+        for result in results:  # JAX also gives tangents to results that depend on no parameter
+            if has_tangent(result, self._differentiation):
+                self._number(result)
+
+    def _distinct(self, result: Any) -> Any:
+        """`stop_gradient`, for one, returns the very object that it was given if that has no tangent."""
+        is_flat = self._find(result) and not has_tangent(result, self._differentiation)
+        return jnp.copy(result) if is_flat else result
+
+    def _result(self, value: Any) -> int:
+        """A result that JAX has only passed through keeps the number that it had."""
+        return NO_GRADIENT if self._find(value) else self._number(value)
+
+    def _find(self, value: Any) -> int:
+        held, number = self._numbers.get(id(value), (None, NO_GRADIENT))
+        return number if held is not None and held() is value else NO_GRADIENT
+
+    def _number(self, value: Any) -> int:
+        if not self._find(value):
+            held = weakref.ref(value) if type(value).__weakrefoffset__ else lambda: value
+            self._numbers[id(value)] = held, next(self._counter)
+        return self._find(value)
+
+    def _known(self, values: Sequence[Any]) -> tuple[int, ...]:
+        for value in values:
+            unseen = has_tangent(value, self._differentiation) and not self._find(value)
+            if unseen and carries_gradient(jax.typeof(value)):  # it may depend on any parameter
+                self._steps.append(Step("all", self._inputs, (self._number(value),)))
+        return tuple(map(self._find, values))
