@@ -39,17 +39,22 @@ def forward(
         >>> float(grads["w"]), grads["idle"]
         (12.0, None)
     """
-    return _Loss(f, 0, has_aux, None).forward((params, *args), kwargs)
+    return _Loss(f, 0, has_aux, None, None).forward((params, *args), kwargs)
 
 
 def value_and_grad(
-    f: Callable[..., Any], argnums: Any = 0, *, has_aux: bool = False, frozen: Pattern | None = None
+    f: Callable[..., Any],
+    argnums: Any = 0,
+    *,
+    has_aux: bool = False,
+    frozen: Pattern | None = None,
+    sparse: Pattern | None = None,
 ) -> Callable[..., tuple[Any, PyTree]]:
     """`jax.value_and_grad`, with the arguments and the gradients of `grad`.
 
     The function returns `loss, grads`, or `(loss, aux), grads` under `has_aux`.
     """
-    loss = _Loss(f, argnums, has_aux, frozen)
+    loss = _Loss(f, argnums, has_aux, frozen, sparse)
 
     @functools.wraps(f, updated=())
     def with_gradients(*args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
@@ -60,7 +65,12 @@ def value_and_grad(
 
 
 def grad(
-    f: Callable[..., Any], argnums: Any = 0, *, has_aux: bool = False, frozen: Pattern | None = None
+    f: Callable[..., Any],
+    argnums: Any = 0,
+    *,
+    has_aux: bool = False,
+    frozen: Pattern | None = None,
+    sparse: Pattern | None = None,
 ) -> Callable[..., Any]:
     """`jax.grad`, with gradients that are absent where PyTorch's would be.
 
@@ -75,13 +85,15 @@ def grad(
         has_aux: Whether `f` returns `(loss, aux)`. If so, the result is `grads, aux`.
         frozen: A pattern for leaves of any type that get `None`, and whose gradients are not computed.
             Booleans, functions and integers of fewer than 32 bits are frozen without it.
+        sparse: A pattern for tables and stacks. Such a leaf gets `Rows` if the loss only indexes its first
+            axis, and a flag for each expert if it goes through `lax.ragged_dot`. Otherwise it gets an array.
 
     Example:
         >>> grads = grad(lambda p: p["a"] * 0)({"a": 1.0, "b": 1.0})
         >>> float(grads["a"]), grads["b"]
         (0.0, None)
     """
-    with_value = value_and_grad(f, argnums, has_aux=has_aux, frozen=frozen)
+    with_value = value_and_grad(f, argnums, has_aux=has_aux, frozen=frozen, sparse=sparse)
 
     @functools.wraps(f, updated=())
     def gradients(*args: Any, **kwargs: Any) -> Any:
@@ -94,7 +106,14 @@ def grad(
 class _Loss:
     """A function, and what to differentiate it with respect to."""
 
-    def __init__(self, f: Callable[..., Any], argnums: Any, has_aux: bool, frozen: Pattern | None) -> None:
+    def __init__(
+        self,
+        f: Callable[..., Any],
+        argnums: Any,
+        has_aux: bool,
+        frozen: Pattern | None,
+        sparse: Pattern | None,
+    ) -> None:
         if not callable(f):
             raise TypeError(f"f is {describe(f)}; expected a function.")
         self.f, self.has_aux, self.several = f, has_aux, isinstance(argnums, tuple | list | range)
@@ -102,6 +121,7 @@ class _Loss:
         if not all(isinstance(i, numbers.Integral) and not isinstance(i, bool) for i, _ in self.argnums):
             raise TypeError(f"argnums is {argnums!r}; expected an integer, an nnx.DiffState, or several.")
         self.frozen = [] if frozen is None else [check_pattern(frozen)]
+        self.sparse = [] if sparse is None else [check_pattern(sparse)]
 
     def forward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Backward]:
         filters = self._filters(len(args))
@@ -117,7 +137,8 @@ class _Loss:
 
             trained = tuple(arguments.trained.values())
             flat = flatten(trained if self.several else trained[0])
-            loss, carried, backward = _differentiate(loss_of, flat, self._positions(flat))
+            positions = self._positions(flat)
+            loss, carried, backward = _differentiate(loss_of, flat, positions, self._sparse(flat, positions))
             aux = arguments.left(carried)
         return (loss, aux) if self.has_aux else loss, backward
 
@@ -148,6 +169,15 @@ class _Loss:
                 )
         return tuple(positions)
 
+    def _sparse(self, flat: Flat, positions: Sequence[int]) -> frozenset[int]:
+        matched = first_matches(self.sparse, flat, "sparse")
+        for position in matched.keys() & positions:
+            if not getattr(flat.leaves[position], "shape", ()):
+                raise ValueError(
+                    f"sparse= matches {flat.paths[position]!r}, which is a scalar; expected an array."
+                )
+        return frozenset(i for i, position in enumerate(positions) if position in matched)
+
 
 def _is_fixed(leaf: Any) -> bool:
     """Equinox keeps activation functions among the leaves, and narrow integers are quantised weights."""
@@ -171,7 +201,7 @@ def _checked(result: Any, has_aux: bool) -> tuple[Any, Any]:
 
 
 def _differentiate(
-    f: Callable[[PyTree], tuple[Any, Any]], flat: Flat, positions: tuple[int, ...]
+    f: Callable[[PyTree], tuple[Any, Any]], flat: Flat, positions: tuple[int, ...], sparse: frozenset[int]
 ) -> tuple[jax.Array, Any, Backward]:
     """Runs `f`, which returns a loss and anything else, under `jax.vjp` for the leaves at `positions`."""
     found: dict[str, Any] = {}
@@ -183,7 +213,7 @@ def _differentiate(
         leaves, found["treedef"] = jax.tree.flatten(aux)
         traced = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)}
         found["leaves"] = [None if i in traced else leaf for i, leaf in enumerate(leaves)]
-        found["outline"] = Outline(flat.treedef, positions, tape.plan(loss), frozenset(tape.axes))
+        found["outline"] = Outline(flat.treedef, positions, sparse, tape.plan(loss), frozenset(tape.axes))
         return loss, (traced, tape.decisions)
 
     loss, pull, (traced, decisions) = jax.vjp(taped, *(flat.leaves[i] for i in positions), has_aux=True)

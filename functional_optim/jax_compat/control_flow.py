@@ -45,6 +45,20 @@ class Control(NamedTuple):
         """The mesh axes that a `shard_map` binds, and none for anything else."""
         return dict(self.settings).get("newly_manual_axes", frozenset())
 
+    def layout_of(self, position: int) -> tuple[Any, list[tuple[Any, ...]], tuple[Any, ...]]:
+        """A `shard_map`'s mesh, the axes that split each leading dimension of a result, and the rest."""
+        params = dict(self.settings)
+        entries = [*params["out_specs"][position]] or [None]
+        splits = [
+            () if entry is None else entry if isinstance(entry, tuple) else (entry,) for entry in entries
+        ]
+        used = {axis for split in splits for axis in split}
+        return (
+            params["mesh"],
+            splits,
+            tuple(a for a in params["mesh"].axis_names if a in self.manual_axes - used),
+        )
+
     @property
     def by_platform(self) -> bool:
         """Whether a branch is chosen by the platform."""

@@ -71,6 +71,27 @@ def evaluate(
     return read(body.outvars)
 
 
+class Traced:
+    """A function that was traced once. `types` is its result, with a type in place of each array."""
+
+    def __init__(self, function: Callable[..., Any], inputs: Sequence[Any]) -> None:
+        self.jaxpr, outline = jax.make_jaxpr(function, return_shape=True)(*inputs)
+        self.treedef = jax.tree.structure(outline)
+        self.types = self.treedef.unflatten(self.jaxpr.out_avals)
+
+    def __call__(self, inputs: Sequence[Any]) -> Any:
+        """Runs the function again, on inputs of the same types."""
+        return self.treedef.unflatten(evaluate(self.jaxpr, jax.tree.leaves(inputs)))
+
+
+def without_dead_code(function: Callable[[], Any]) -> Any:
+    """Returns `function()`, and runs only the operations that its result or their effects call for."""
+    traced = Traced(function, ())
+    used = [True] * len(traced.jaxpr.out_avals)
+    needed, _ = jax.interpreters.partial_eval.dce_jaxpr(opened(traced.jaxpr), used, instantiate=True)
+    return traced.treedef.unflatten(jax.core.eval_jaxpr(needed, traced.jaxpr.consts))
+
+
 def inner_jaxprs(eqn: Any) -> list[Any]:
     """Every jaxpr among an equation's parameters."""
     params = vars(eqn.params["_prim"]) if "_prim" in eqn.params else eqn.params

@@ -1,9 +1,11 @@
 """How values vary over the axes of a `shard_map`."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 
 def manual_axes() -> tuple[Any, ...]:
@@ -28,3 +30,27 @@ def is_uniform(value: Any, axes: Iterable[Any]) -> bool:
     if not axes.issubset(manual_axes()) or axes & varying_axes(jax.typeof(value)):
         return False
     return axes <= varying_axes(jax.typeof(as_varying(value, axes)))
+
+
+def assembled(
+    stacked: jax.Array,
+    shape: Sequence[int],
+    mesh: Any,
+    splits: Sequence[tuple[Any, ...]],
+    copies: tuple[Any, ...],
+) -> jax.Array:
+    """Turns each device's flags for its block of an array into flags for the whole, which has `shape`.
+
+    `splits` has the axes that split each dimension, and `copies` those along which blocks are repeated.
+    """
+    axes = tuple(axis for axis in mesh.axis_names if axis in copies or any(axis in each for each in splits))
+    # Flags that are constant along a dimension stay so, and the devices along it are merged like copies.
+    sizes = [math.prod(mesh.shape[axis] for axis in split) for split in splits]
+    kept = [split if stacked.shape[1 + i] * sizes[i] == shape[i] else () for i, split in enumerate(splits)]
+    merged = tuple(axis for axis in axes if not any(axis in each for each in kept))
+
+    def block(flags: jax.Array) -> jax.Array:
+        return jax.lax.psum(flags[0].astype(jnp.int32), merged) > 0 if merged else flags[0]
+
+    specs = {"in_specs": jax.P(axes), "out_specs": jax.P(*(split or None for split in kept))}
+    return jax.shard_map(block, mesh=mesh, axis_names=frozenset(axes), **specs)(stacked)

@@ -1,32 +1,50 @@
 """The equations that JAX writes in a backward pass, by what they do to a gradient."""
 
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
-from functional_optim.jax_compat.jaxprs import inner_jaxprs, is_literal
+from functional_optim.jax_compat.control_flow import control_of
+from functional_optim.jax_compat.jaxprs import inner_jaxprs, is_literal, opened
 from functional_optim.jax_compat.primitives import is_mask
 
-Meaning = Literal["zeros", "sum", "view", "all_reduce", "mask"]
+Meaning = Literal["sum", "view", "all_reduce", "mask", "place", "grouped"]
 
 _VIEWS = {"broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze", "transpose", "pvary"}
-_VIEWS |= {"reshard", "sharding_constraint"}
+_VIEWS |= {"reshard", "sharding_constraint", "stage"}
+_PLACES = {"scatter-add", "dynamic_update_slice", "pad"}
 
 
 def meaning_of(eqn: Any) -> Meaning | None:
-    """What an equation does.
+    """What an equation with one result does.
 
     A `"view"` keeps its one operand's elements, and an `"all_reduce"` sums its one operand over devices.
+    `"place"` is the transpose of indexing, and `"grouped"` is the gradient of a `ragged_dot`'s stack.
     """
-    name = eqn.primitive.name
+    name, params = eqn.primitive.name, eqn.params
     if name in _VIEWS and len(eqn.invars) == 1:
-        atom = eqn.invars[0]
-        return "zeros" if is_literal(atom) and not jax.typeof(atom.val).shape and atom.val == 0 else "view"
+        return "view"
+    if name in _PLACES:
+        return "place"
     if name == "add_any":
         return "sum"
-    if name == "psum_invariant" and len(eqn.invars) == 1:
-        return "all_reduce"
+    if name in ("psum", "psum_invariant") and len(eqn.invars) == 1:
+        is_named = not any(isinstance(axis, int) for axis in params["axes"])
+        return "all_reduce" if is_named and params.get("axis_index_groups") is None else None
+    if name == "ragged_dot_general":
+        dims = params["ragged_dot_dimension_numbers"]
+        is_contracted = dims.lhs_ragged_dimensions[0] in dims.dot_dimension_numbers[0][0]
+        return "grouped" if is_contracted and eqn.invars[2].aval.ndim == 1 else None
     return "mask" if is_mask(eqn) else None
+
+
+def is_zero(atom: Any) -> bool:
+    """Whether an operand is the literal zero."""
+    return is_literal(atom) and not atom.aval.shape and bool(np.asarray(atom.val) == 0)
 
 
 def reduced_axes(eqn: Any) -> tuple[Any, ...]:
@@ -34,7 +52,102 @@ def reduced_axes(eqn: Any) -> tuple[Any, ...]:
     return tuple(eqn.params["axes"])
 
 
-def holds_mask(eqn: Any) -> bool:
-    """Whether there is a `"mask"` anywhere inside an equation."""
-    inner = (each for jaxpr in inner_jaxprs(eqn) for each in jaxpr.eqns)
-    return any(is_mask(each) or holds_mask(each) for each in inner)
+def permutation_of(eqn: Any) -> Sequence[int] | None:
+    """How a `"view"` orders its operand's axes, before it casts or reshapes. `None` for a broadcast."""
+    before, after = eqn.invars[0].aval, eqn.outvars[0].aval
+    order = eqn.params.get("permutation") if eqn.primitive.name != "reshape" else eqn.params["dimensions"]
+    return (order or range(before.ndim)) if before.size == after.size else None
+
+
+def holds(eqn: Any, wanted: Callable[[Any], bool]) -> bool:
+    """Whether there is a `wanted` equation anywhere inside an equation."""
+    return any(wanted(each) or holds(each, wanted) for jaxpr in inner_jaxprs(eqn) for each in jaxpr.eqns)
+
+
+def placed_outputs(jaxpr: Any) -> list[bool]:
+    """Whether each output is made of nothing but zeros and the results of `"place"` and `"grouped"`."""
+    dense: set[Any] = set()
+    for eqn in opened(jaxpr).eqns:
+        meaning, control = meaning_of(eqn), None
+        if meaning is None and (control := control_of(eqn)) is None:
+            dense.update(eqn.outvars)
+        elif control is not None:
+            inside = zip(eqn.outvars, *map(placed_outputs, control[1]), strict=True)
+            dense.update(var for var, *placed in inside if not all(placed))
+        elif meaning not in ("place", "grouped"):
+            values = eqn.invars[-1:] if meaning == "mask" else eqn.invars
+            dense.update(eqn.outvars if any(not is_literal(x) and x in dense for x in values) else ())
+    return [is_literal(atom) or atom not in dense for atom in opened(jaxpr).outvars]
+
+
+def placement_of(eqn: Any) -> tuple[int, int, Literal["add", "window"]]:
+    """Which operands of a `"place"` are the background and the update, and how the update is put there.
+
+    A `"window"` overwrites evenly spaced elements, and the update has the axes of the result.
+    """
+    if eqn.primitive.name == "scatter-add":
+        return 0, 2, "add"
+    return (1, 0, "window") if eqn.primitive.name == "pad" else (0, 1, "window")
+
+
+def placed_rows(eqn: Any, operands: Sequence[Any]) -> tuple[jax.Array, jax.Array] | None:
+    """The indices along axis 0 that a `"place"` writes, with -1 for those that it drops, and the whole rows.
+
+    Returns `None` if it does not choose along that axis.
+    """
+    shape, name = eqn.outvars[0].aval.shape, eqn.primitive.name
+    if name == "scatter-add":
+        return _scattered_rows(eqn.params, shape, *operands[1:])
+    update = operands[placement_of(eqn)[1]]
+    if len(update) == shape[0] and update.shape != shape:
+        return None
+    if name == "dynamic_update_slice":
+        return _window_rows(
+            shape, update[None], {i: start[None] for i, start in enumerate(operands[2:])}, True
+        )
+    (low, high, interior), *others = eqn.params["padding_config"]
+    if min(low, high) < 0:
+        return None
+    indices = low + (interior + 1) * jnp.arange(len(update), dtype=_index_dtype(shape))
+    return indices, jax.lax.pad(update, operands[1], [(0, 0, 0), *others])
+
+
+def _index_dtype(shape: Sequence[int]) -> Any:
+    return jnp.int32 if max(shape) < 2**31 else jnp.int64
+
+
+def _scattered_rows(params: dict[str, Any], shape: Sequence[int], indices: Any, updates: Any) -> Any:
+    dims = params["dimension_numbers"]
+    if 0 not in dims.scatter_dims_to_operand_dims or dims.operand_batching_dims:
+        return None
+    window = tuple(dims.update_window_dims)
+    sizes = iter(updates.shape[axis] for axis in window)
+    block = [1 if axis in dims.inserted_window_dims else next(sizes) for axis in range(len(shape))]
+    count = math.prod(indices.shape[:-1])
+    blocks = updates.transpose(*(axis for axis in range(updates.ndim) if axis not in window), *window)
+    starts = {
+        axis: indices[..., i].reshape(count) for i, axis in enumerate(dims.scatter_dims_to_operand_dims)
+    }
+    clips = params["mode"] == jax.lax.GatherScatterMode.CLIP
+    return _window_rows(shape, blocks.reshape(count, *block), starts, clips)
+
+
+def _window_rows(shape: Sequence[int], blocks: Any, starts: dict[int, Any], clips: bool) -> Any:
+    """Rows for `blocks` that start at `starts`. One that does not fit is moved inside, or else is dropped."""
+    count, height, *block = blocks.shape
+    dtype, inside, corners = _index_dtype(shape), True, {}
+    for axis, start in starts.items():
+        last = min(shape[axis] - blocks.shape[1 + axis], jnp.iinfo(start.dtype).max)
+        clipped = jnp.clip(start, 0, last)
+        inside, corners[axis] = inside & (clipped == start), clipped.astype(dtype)
+    indices = corners.pop(0)[:, None] + jnp.arange(height, dtype=dtype)[None]
+    if not clips:
+        indices = jnp.where(jnp.expand_dims(inside, 1), indices, -1)
+    if block != list(shape[1:]):
+
+        def widened(block: Any, corner: dict[int, Any]) -> Any:
+            start = [corner.get(axis, np.zeros((), dtype)) for axis in range(len(shape))]
+            return jax.lax.dynamic_update_slice(jnp.zeros((height, *shape[1:]), block.dtype), block, start)
+
+        blocks = jax.vmap(widened)(blocks, corners)
+    return indices.reshape(count * height), blocks.reshape(count * height, *shape[1:])

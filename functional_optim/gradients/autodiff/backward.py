@@ -1,19 +1,22 @@
 """The backward pass, which gives each gradient its kind."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from functional_optim.base.paths import PyTree
+from functional_optim.gradients.autodiff.describing import described
 from functional_optim.gradients.autodiff.forks import forks
 from functional_optim.gradients.autodiff.plans import Plan
-from functional_optim.gradients.autodiff.reach import NEVER, Reach
+from functional_optim.gradients.autodiff.reach import Reach
 from functional_optim.gradients.autodiff.tape import is_taping
-from functional_optim.gradients.autodiff.terms import Described, described
+from functional_optim.gradients.autodiff.terms import Described, Sparse, no_rows, varying_rank
 from functional_optim.gradients.leaves import Maybe, zeroed_while_absent
 from functional_optim.gradients.lifecycle import accumulate
+from functional_optim.gradients.rows import Rows, kept
+from functional_optim.jax_compat.jaxprs import without_dead_code
 from functional_optim.jax_compat.mesh_axes import is_uniform
 from functional_optim.jax_compat.primitives import collective_axes_within, zeros_unless_taken
 
@@ -24,12 +27,14 @@ class Outline(NamedTuple):
     Attributes:
         treedef: The parameters' structure.
         positions: The leaves that are differentiated, which are the inputs of the plan.
+        sparse: The inputs that may get `Rows`, or a flag for each slice.
         plan: The plan of the loss.
         axes: The named axes along which the loss moves values between devices.
     """
 
     treedef: Any
     positions: tuple[int, ...]
+    sparse: frozenset[int]
     plan: Plan
     axes: frozenset[Any]
 
@@ -53,24 +58,53 @@ class Backward:
 
     def __call__(self, grads: PyTree = None) -> PyTree:
         """Returns `grads` with the loss's gradients added, as `fo.accumulate` adds them."""
-        treedef, positions, plan, axes = self.outline
-        if any(isinstance(taken, jax.core.Tracer) for taken in jax.tree.leaves(self.decisions)):
+        treedef, positions, sparse, plan, axes = self.outline
+        if sparse or any(isinstance(taken, jax.core.Tracer) for taken in jax.tree.leaves(self.decisions)):
             jaxpr = jax.make_jaxpr(lambda: self.pull(self.seed))()
             axes |= collective_axes_within(jaxpr)  # a backward rule may hold a collective of its own
-            found = described(jaxpr)
+            reach = Reach(plan)
+            found = _structured(jaxpr, reach.inputs, sparse)
         else:
-            found = [Described(value, None) for value in self.pull(self.seed)]
-        reach = Reach(plan)
+            dense = self.pull(self.seed)
+            reach = Reach(plan)
+            found = {i: Described(dense[i]) for i in reach.inputs}
         flags = reach.flags(self.decisions, axes)
         forked = forks(plan) if flags else []
         leaves: list[Any] = [None] * treedef.num_leaves
-        for i, (position, gradient) in enumerate(zip(positions, found, strict=True)):
-            if i in flags:
-                leaves[position] = _flagged(gradient, flags[i], forked[i], axes)
-            elif reach.static[i] != NEVER:
-                leaves[position] = gradient.dense
+        for i, gradient in found.items():
+            if i in sparse and (term := gradient.sparse()):
+                leaves[positions[i]] = _sparse(gradient.dense, term, flags.get(i))
+            else:
+                leaves[positions[i]] = (
+                    _flagged(gradient, flags[i], forked[i], axes) if i in flags else gradient.dense
+                )
         new = treedef.unflatten(leaves)
         return new if grads is None else accumulate(grads, new)
+
+
+def _structured(jaxpr: Any, inputs: Sequence[int], sparse: frozenset[int]) -> dict[int, Described]:
+    """The gradients at `inputs`. Those that become `Rows` have no dense array, not even outside `jit`."""
+
+    def needed(i: int, gradient: Described) -> Described:
+        term = gradient.sparse() if i in sparse else None
+        if i in sparse and gradient.terms == ():  # every use has slope zero
+            term = no_rows(gradient.dense.shape, gradient.dense.dtype, 1)
+        if isinstance(term, Rows):
+            return Described(None, (kept(term),))
+        return Described(gradient.dense, (term,) if term else gradient.shared and (gradient.shared,))
+
+    def gradients() -> dict[int, Described]:
+        found = described(jaxpr, sparse=[jaxpr.out_avals[i].shape for i in sparse])
+        return {i: needed(i, found[i]) for i in inputs}
+
+    return without_dead_code(gradients) if sparse else gradients()
+
+
+def _sparse(dense: Any, term: Sparse, flag: jax.Array | None) -> Rows | Maybe:
+    if isinstance(term, Rows):
+        return term if flag is None else Maybe(term, flag)
+    flags = term.flags.reshape(term.flags.shape[: max(varying_rank(term.flags), 1)])
+    return Maybe(dense, flags if flag is None else flags & flag)
 
 
 def _flagged(gradient: Described, flag: jax.Array, forked: bool, axes: frozenset[Any]) -> Maybe:

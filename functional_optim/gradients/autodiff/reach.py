@@ -21,7 +21,7 @@ class Reach:
     """The inputs of a plan that its one output, the loss, reaches. The backward pass must have run.
 
     Attributes:
-        static: `NEVER`, `ALWAYS` or `SOMETIMES` for each input.
+        inputs: The positions of those that it may reach.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -30,11 +30,12 @@ class Reach:
         unserved = {rule: rule.unserved() for rule in walk.rules}
         self._copies = 2 if any(unserved.values()) else 1
         self._plan = _without_rules(plan, unserved, self._copies)
-        self.static = _Walk().plan(self._plan, [ALWAYS] * self._copies, SOMETIMES)[:: self._copies]
+        self._static = _Walk().plan(self._plan, [ALWAYS] * self._copies, SOMETIMES)[:: self._copies]
+        self.inputs = [i for i, flag in enumerate(self._static) if flag != NEVER]
 
     def flags(self, decisions: Any, axes: frozenset[Any]) -> dict[int, jax.Array]:
         """A scalar boolean for each input that is reached `SOMETIMES`, the same all along `axes`."""
-        inputs = [i for i, flag in enumerate(self.static) if flag == SOMETIMES]
+        inputs = [i for i, flag in enumerate(self._static) if flag == SOMETIMES]
         if not inputs:
             return {}
         found = _runtime_reach(self._plan, tuple(i * self._copies for i in inputs), axes, decisions)

@@ -15,13 +15,15 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from functional_optim.gradients.autodiff.terms import described
+from functional_optim.gradients.autodiff.describing import described
 from functional_optim.jax_compat import jaxprs
 from functional_optim.jax_compat.control_flow import Run
 from functional_optim.jax_compat.interception import differentiation, has_tangent
+from functional_optim.jax_compat.jaxprs import Traced
 from functional_optim.jax_compat.linear_maps import linear_map
 from functional_optim.jax_compat.mesh_axes import as_varying, varying_axes
 from functional_optim.jax_compat.primitives import zeros_unless_taken
+from functional_optim.jax_compat.transposes import placed_outputs
 
 
 class Branch(NamedTuple):
@@ -71,7 +73,7 @@ def switch(index: Any, branches: Sequence[Branch], operands: Sequence[Any]) -> t
 def plain_switch(choose: Callable[..., Any], branches: Sequence[Branch], operands: Sequence[Any]) -> Any:
     """`switch` with JAX's own derivative. `choose` runs one of a list of functions."""
     inputs = [[operands[i] for i in branch.reads] for branch in branches]
-    traced = [_Traced(branch.run, own) for branch, own in zip(branches, inputs, strict=True)]
+    traced = [Traced(branch.run, own) for branch, own in zip(branches, inputs, strict=True)]
 
     def branch(position: int) -> Any:
         results, notes = traced[position](inputs[position])
@@ -80,24 +82,12 @@ def plain_switch(choose: Callable[..., Any], branches: Sequence[Branch], operand
     return choose([functools.partial(branch, position) for position in range(len(branches))])
 
 
-class _Traced:
-    """A function that was traced once. `types` is its result, with a type in place of each array."""
-
-    def __init__(self, function: Callable[..., Any], inputs: Sequence[Any]) -> None:
-        self.jaxpr, outline = jax.make_jaxpr(function, return_shape=True)(*inputs)
-        self.treedef = jax.tree.structure(outline)
-        self.types = self.treedef.unflatten(self.jaxpr.out_avals)
-
-    def __call__(self, inputs: Sequence[Any]) -> Any:
-        return self.treedef.unflatten(jaxprs.evaluate(self.jaxpr, jax.tree.leaves(inputs)))
-
-
-def _beside_idle_notes(traced: Sequence[_Traced], position: int, notes: Any) -> list[Any]:
+def _beside_idle_notes(traced: Sequence[Traced], position: int, notes: Any) -> list[Any]:
     zeros = functools.cache(jaxprs.zeros_of)
     return [notes if i == position else jax.tree.map(zeros, each.types[1]) for i, each in enumerate(traced)]
 
 
-class _Linearized(_Traced):
+class _Linearized(Traced):
     """A branch that returns its results, its notes and its linearization.
 
     Attributes:
@@ -202,14 +192,16 @@ class _Derivative:
             for operand, value in pull.values.items():
                 users[operand][position] = value
 
-        slots, placed, homes = Slots(len(pulls)), {}, {}
+        slots, assigned, homes = Slots(len(pulls)), {}, {}
         for operand, own in users.items():
             aval, key = pulls[min(own)].types[0][own[min(own)]], tuple(own.items())
             # A mask that varies between devices would change the type of a gradient that does not.
             apart = not varying_axes(jax.typeof(index)) <= varying_axes(aval)
-            if key not in placed:
-                placed[key] = slots.place(aval, own, operand if apart else None)
-            homes[operand] = placed[key]
+            if key not in assigned:
+                # A gradient that could become rows must not share with a dense one.
+                is_sparse = all(pulls[position].placed[operand] for position in own)
+                assigned[key] = slots.place(aval, own, (is_sparse, operand if apart else None))
+            homes[operand] = assigned[key]
         nested = {i: slots.types[homes[i]] for pull in pulls for i in pull.types[1]}
 
         def branch(position: int) -> Any:
@@ -238,15 +230,17 @@ class _Derivative:
         return [cotangent(operand) if operand in homes else None for operand in self.inputs]
 
 
-class _Pull(_Traced):
+class _Pull(Traced):
     """A branch's backward pass. It returns arrays, and a flag for each operand that an inner switch masks.
 
     Attributes:
         values: For each operand that gets a cotangent, which of the arrays that is.
+        placed: For each operand, whether the branch only indexes it.
     """
 
     def __init__(self, part: _Linearized, types: dict[int, Any], inputs: Any) -> None:
         self.values: dict[int, int] = {}
+        self.placed: dict[int, bool] = {}
 
         def transposed(saved: Sequence[Any], cotangents: dict[int, Any]) -> Any:
             given = {i: cotangents[i] for i in part.moving if cotangents.get(i) is not None}
@@ -259,7 +253,9 @@ class _Pull(_Traced):
             return jax.linear_transpose(linear, *(types[i] for i in part.active))((given, jnp.float32(0)))
 
         def pull(*inputs: Any) -> Any:
-            found = described(jax.make_jaxpr(transposed)(*inputs), *jax.tree.leaves(inputs))
+            jaxpr = jax.make_jaxpr(transposed)(*inputs)
+            found = described(jaxpr, jax.tree.leaves(inputs))
+            self.placed = dict(zip(part.active, placed_outputs(jaxpr), strict=True))
             arrays: dict[int, tuple[int, Any]] = {}
             flags = {}
             for operand, gradient in zip(part.active, found, strict=True):

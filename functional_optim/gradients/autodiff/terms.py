@@ -1,17 +1,13 @@
-"""Running a backward pass, and finding on the way which of its results are mostly zeros.
+"""Descriptions of a gradient that is mostly zeros, as a sum of terms."""
 
-Every equation runs as it is. Beside its result goes a second description, the result's terms, whose sum it
-is. When the caller uses the terms, the dense result is dead code.
-"""
-
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from functional_optim.jax_compat import transposes
-from functional_optim.jax_compat.control_flow import Control, control_of, rerun
-from functional_optim.jax_compat.jaxprs import bind, context_of, evaluate
-from functional_optim.jax_compat.mesh_axes import is_uniform
-from functional_optim.jax_compat.primitives import zeros_unless_taken
+import jax
+import jax.numpy as jnp
+
+from functional_optim.gradients.rows import UNUSED, Rows, listed, replaced
 
 
 class Shared(NamedTuple):
@@ -21,7 +17,20 @@ class Shared(NamedTuple):
     taken: Any
 
 
-Terms: TypeAlias = tuple[Shared, ...] | None
+class Slices(NamedTuple):
+    """Something that is zero outside `flags`, which have the gradient's rank and broadcast to its shape."""
+
+    flags: Any
+
+
+class Carried(NamedTuple):
+    """What a loop's carry at `position` held before this iteration."""
+
+    position: int
+
+
+Sparse: TypeAlias = Rows | Slices
+Terms: TypeAlias = tuple[Shared | Sparse | Carried, ...] | None
 """What an array is the sum of. Zeros have no terms, and `None` says that nothing is known."""
 
 
@@ -29,81 +38,94 @@ class Described(NamedTuple):
     """An array and its terms."""
 
     dense: Any
-    terms: Terms
+    terms: Terms = None
 
     @property
     def shared(self) -> Shared | None:
         """The array's only term, if it has one and that is shared."""
-        return self.terms[0] if self.terms and len(self.terms) == 1 else None
+        term, *others = self.terms or (None,)
+        return term if isinstance(term, Shared) and not others else None
 
-
-def described(jaxpr: Any, *inputs: Any) -> list[Described]:
-    """Returns the outputs of a jaxpr, with their terms."""
-    return _Interpreter().run(jaxpr, inputs)
-
-
-def _wrapped(value: Any) -> Described:
-    return value if isinstance(value, Described) else Described(value, None)
-
-
-class _Interpreter:
-    def __init__(self) -> None:
-        self.views: dict[Any, tuple[Any, Any]] = {}
-
-    def run(self, jaxpr: Any, inputs: Sequence[Any]) -> list[Described]:
-        return list(map(_wrapped, evaluate(jaxpr, inputs, self.equation)))
-
-    def equation(self, eqn: Any, operands: list[Any]) -> Sequence[Any]:
-        operands = list(map(_wrapped, operands))
-        dense = [operand.dense for operand in operands]
-        if meaning := transposes.meaning_of(eqn):
-            return [Described(bind(eqn, dense)[0], getattr(self, meaning)(eqn, *operands))]
-        found = control_of(eqn)
-        if found and found[0].kind == "call" and transposes.holds_mask(eqn):
-            with context_of(eqn):
-                return self.call(found[0], found[1][0], dense)
-        return bind(eqn, dense)
-
-    def zeros(self, eqn: Any, zero: Described) -> Terms:
-        return ()
-
-    def sum(self, eqn: Any, first: Described, second: Described) -> Terms:
-        return None if first.terms is None or second.terms is None else first.terms + second.terms
-
-    def mask(self, eqn: Any, taken: Described, value: Described) -> Terms:
-        return (Shared(value.dense, taken.dense),)
-
-    def view(self, eqn: Any, operand: Described) -> Terms:
-        if not (shared := operand.shared):
-            return () if operand.terms == () else None
-        key = (id(shared.value), eqn.primitive, tuple(eqn.params.items()))
-        if key not in self.views:  # gradients that shared a value share its view
-            self.views[key] = shared.value, bind(eqn, [shared.value])[0]
-        return (Shared(self.views[key][1], shared.taken),)
-
-    def all_reduce(self, eqn: Any, operand: Described) -> Terms:
-        if operand.shared and not is_uniform(operand.shared.taken, transposes.reduced_axes(eqn)):
+    def sparse(self) -> Sparse | None:
+        """The sum of the terms, if there are some and all are sparse."""
+        terms: Sequence[Any] = self.terms or ()
+        if not terms or not all(isinstance(term, Sparse) for term in terms):
             return None
-        return self.view(eqn, operand)
+        if len(terms) == 1:
+            return terms[0]
+        if all(isinstance(term, Rows) for term in terms):
+            return jax.tree.map(lambda *parts: jnp.concatenate(parts), *terms)
+        return Slices(functools.reduce(jnp.logical_or, map(flags_of, terms)))
 
-    def call(self, control: Control, body: Any, operands: Sequence[Any]) -> list[Described]:
-        """Returns shared values from the body in place of their masked copies, and masks them outside."""
-        first: dict[int, int] = {}  # for a shared result, the first one with the same value
-        zeros: set[int] = set()
 
-        def run(*inputs: Any) -> tuple[list[Any], Any]:
-            results, taken, seen = [], {}, {}  # type: ignore[var-annotated]
-            for i, result in enumerate(self.run(body, inputs)):
-                if (shared := result.shared) and is_uniform(shared.taken, control.manual_axes):
-                    first[i], taken[i] = seen.setdefault(id(shared.value), i), shared.taken
-                elif result.terms == ():
-                    zeros.add(i)
-                results.append(result.shared.value if i in taken else result.dense)
-            return results, taken
+def flags_of(term: Sparse) -> jax.Array:
+    """The flags of a term as `Slices`."""
+    if isinstance(term, Slices):
+        return term.flags
+    return listed(term).reshape(-1, *[1] * (term.values.ndim - 1))
 
-        results, taken = rerun(control, run, operands)
-        found = [Described(result, () if i in zeros else None) for i, result in enumerate(results)]
-        for i, flag in taken.items():
-            shared = Shared(results[i if control.manual_axes else first[i]], flag.any())
-            found[i] = Described(zeros_unless_taken(shared.taken, shared.value), (shared,))
-        return found
+
+def only_if(taken: Any, term: Sparse) -> Sparse:
+    """A term that is nothing unless `taken`."""
+    if isinstance(term, Slices):
+        return Slices(term.flags & taken)
+    return replaced(term, indices=jnp.where(taken, term.indices, UNUSED))
+
+
+def no_rows(shape: Sequence[int], dtype: Any, count: int) -> Rows:
+    """Unused entries for a gradient of `shape`."""
+    return Rows(jnp.full(count, UNUSED, jnp.int32), jnp.zeros((count, *shape[1:]), dtype), shape[0])
+
+
+def viewed(term: Sparse, shape: Sequence[int], order: Sequence[int], after: Any) -> Sparse | None:
+    """The term of an array of `shape`, once that is transposed to `order` and has the type `after`."""
+    shape = [shape[axis] for axis in order]
+    if isinstance(term, Rows):
+        if order[0] == 0 and after.shape[:1] == (shape[0],):
+            values = term.values.transpose(order).reshape(len(term.values), *after.shape[1:])
+            return replaced(term, values=values.astype(after.dtype))
+        if after.shape != (1, *shape):
+            return None
+    flags = flags_of(term).transpose(order)
+    if after.shape == (1, *shape):
+        return Slices(flags[None])
+    rank = varying_rank(flags)
+    if list(after.shape[:rank]) != shape[:rank]:
+        return None
+    return Slices(flags.reshape(*flags.shape[:rank], *[1] * (after.ndim - rank)))
+
+
+def varying_rank(flags: Any) -> int:
+    """The rank of `flags` without its trailing axes of size 1."""
+    return max((axis + 1 for axis, size in enumerate(flags.shape) if size != 1), default=0)
+
+
+def moved(term: Sparse, places: Rows) -> Sparse:
+    """The term of an array whose rows have become the values of `places`."""
+    if isinstance(term, Rows):
+        indices = places.indices.at[term.indices].get(
+            mode="fill", fill_value=UNUSED, wrap_negative_indices=False
+        )
+        return Rows(indices, term.values, places.length)
+    flags = jnp.broadcast_to(term.flags, (len(places.indices), *term.flags.shape[1:]))
+    return Slices(jnp.zeros((places.length, *flags.shape[1:]), bool).at[places.indices].set(flags))
+
+
+def summed_over_devices(term: Sparse, axes: tuple[Any, ...]) -> Sparse:
+    """The term of a `psum`: every device's rows, or any device's slices."""
+    if isinstance(term, Slices):
+        return Slices(jax.lax.psum(term.flags.astype(jnp.int32), axes) > 0)
+    is_mine = jnp.arange(jax.lax.axis_size(axes), dtype=jnp.int32) == jax.lax.axis_index(axes)
+
+    def gathered(part: jax.Array) -> jax.Array:  # unlike all_gather, this gives a replicated type
+        spread = jnp.where(is_mine.reshape(-1, *[1] * part.ndim), part[None], jnp.zeros((), part.dtype))
+        return jax.lax.psum(spread, axes)
+
+    return unstacked(jax.tree.map(gathered, term))
+
+
+def unstacked(term: Sparse) -> Sparse:
+    """The sum of terms that are stacked along a new first axis."""
+    if isinstance(term, Slices):
+        return Slices(term.flags.any(axis=0))
+    return jax.tree.map(lambda part: jax.lax.collapse(part, 0, 2), term)

@@ -1,0 +1,256 @@
+"""Running a backward pass, and finding on the way which of its results are mostly zeros.
+
+Every equation runs as it is. Beside its result goes a second description, the result's terms. When the caller
+uses the terms, the dense result is dead code.
+"""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from functional_optim.gradients.autodiff import terms
+from functional_optim.gradients.autodiff.terms import Carried, Described, Shared, Slices, Sparse, Terms
+from functional_optim.gradients.rows import UNUSED, Rows, replaced
+from functional_optim.jax_compat import transposes
+from functional_optim.jax_compat.control_flow import Control, control_of, rerun, rerun_branch
+from functional_optim.jax_compat.jaxprs import (
+    Traced,
+    bind,
+    context_of,
+    evaluate,
+    opened,
+    without_unread_inputs,
+)
+from functional_optim.jax_compat.mesh_axes import as_varying, assembled, is_uniform, varying_axes
+from functional_optim.jax_compat.primitives import zeros_unless_taken
+
+
+def described(
+    jaxpr: Any, inputs: Sequence[Any] = (), sparse: Iterable[Sequence[int]] = ()
+) -> list[Described]:
+    """Returns the outputs of a jaxpr with their terms. Rows and slices are sought for the `sparse` shapes."""
+    row_sizes = {math.prod(shape[axis + 1 :]) for shape in sparse for axis in range(len(shape))}
+    return _Interpreter(row_sizes).run(jaxpr, inputs)
+
+
+def _wrapped(value: Any, atom: Any) -> Described:
+    return (
+        value if isinstance(value, Described) else Described(value, () if transposes.is_zero(atom) else None)
+    )
+
+
+def _one(term: Sparse | None) -> Terms:
+    return None if term is None else (term,)
+
+
+class _Interpreter:
+    """It has a method for each meaning of an equation, and for each kind of equation with a body."""
+
+    def __init__(self, row_sizes: set[int]) -> None:
+        self.row_sizes = row_sizes
+        self.views: dict[Any, tuple[Any, Any]] = {}
+
+    def run(self, jaxpr: Any, inputs: Sequence[Any]) -> list[Described]:
+        outputs = evaluate(jaxpr, inputs, self.equation)
+        return list(map(_wrapped, outputs, opened(jaxpr).outvars))
+
+    def starts_term(self, eqn: Any) -> bool:
+        meaning = transposes.meaning_of(eqn)
+        if meaning not in ("place", "grouped"):
+            return meaning == "mask"
+        aval = eqn.outvars[0].aval
+        return (
+            aval.ndim > 0
+            and jnp.issubdtype(aval.dtype, jnp.inexact)
+            and math.prod(aval.shape[1:]) in self.row_sizes
+        )
+
+    def equation(self, eqn: Any, operands: list[Any]) -> Sequence[Any]:
+        operands = list(map(_wrapped, operands, eqn.invars))
+        dense = [operand.dense for operand in operands]
+        if meaning := transposes.meaning_of(eqn):
+            is_wanted = meaning not in ("place", "grouped") or self.starts_term(eqn)
+            return [
+                Described(bind(eqn, dense)[0], getattr(self, meaning)(eqn, *operands) if is_wanted else None)
+            ]
+        control, bodies = control_of(eqn) or (None, ())
+        kinds = ("call", "scan", "branch") if self.row_sizes else ("call",)
+        if control is None or control.kind not in kinds or not transposes.holds(eqn, self.starts_term):
+            return bind(eqn, dense)
+        with context_of(eqn):
+            return getattr(self, control.kind)(control, bodies, operands)
+
+    def sum(self, eqn: Any, first: Described, second: Described) -> Terms:
+        return None if first.terms is None or second.terms is None else first.terms + second.terms
+
+    def mask(self, eqn: Any, taken: Described, value: Described) -> Terms:
+        if value.terms == ():
+            return ()
+        sparse = value.sparse()
+        return (Shared(value.dense, taken.dense) if sparse is None else terms.only_if(taken.dense, sparse),)
+
+    def view(self, eqn: Any, operand: Described) -> Terms:
+        if shared := operand.shared:
+            key = (id(shared.value), eqn.primitive, tuple(eqn.params.items()))
+            if key not in self.views:  # gradients that shared a value share its view
+                self.views[key] = shared.value, bind(eqn, [shared.value])[0]
+            return (Shared(self.views[key][1], shared.taken),)
+        if (sparse := operand.sparse()) is None or (order := transposes.permutation_of(eqn)) is None:
+            return () if operand.terms == () else None
+        return _one(terms.viewed(sparse, operand.dense.shape, order, eqn.outvars[0].aval))
+
+    def all_reduce(self, eqn: Any, operand: Described) -> Terms:
+        axes = transposes.reduced_axes(eqn)
+        if (sparse := operand.sparse()) is not None:
+            return (terms.summed_over_devices(sparse, axes),)
+        return (
+            None if operand.shared and not is_uniform(operand.shared.taken, axes) else self.view(eqn, operand)
+        )
+
+    def place(self, eqn: Any, *operands: Described) -> Terms:
+        *positions, how = transposes.placement_of(eqn)
+        background, update = (operands[i] for i in positions)  # type: ignore[call-overload]
+        if background.terms is None or (background.terms and how != "add"):
+            return None
+        found = transposes.placed_rows(eqn, [operand.dense for operand in operands])
+        if found is None:
+            return None
+        rows = Rows(*found, eqn.outvars[0].aval.shape[0])
+        if how == "window" and update.dense.shape == rows.values.shape and (inner := update.sparse()):
+            return (terms.moved(inner, rows),)
+        return (*background.terms, rows)
+
+    def grouped(self, eqn: Any, left: Described, right: Described, sizes: Described) -> Terms:
+        return (Slices(jnp.reshape(sizes.dense > 0, (-1, *[1] * (eqn.outvars[0].aval.ndim - 1)))),)
+
+    def call(self, control: Control, bodies: Sequence[Any], operands: Sequence[Described]) -> list[Described]:
+        """The body returns shared values in place of their masked copies, which are then made outside."""
+        first: dict[int, int] = {}  # for a shared result, the first one with the same value
+        zeros: set[int] = set()
+
+        def run(*inputs: Any) -> tuple[list[Any], Any]:
+            found = self.run(bodies[0], inputs)
+            results = [result.dense for result in found]
+            taken, sparse, seen = {}, {}, dict[int, int]()
+            for i, result in enumerate(found):
+                if (shared := result.shared) and is_uniform(shared.taken, control.manual_axes):
+                    results[i], taken[i] = shared
+                    first[i] = i if control.manual_axes else seen.setdefault(id(shared.value), i)
+                elif result.terms == ():
+                    zeros.add(i)
+                elif term := _of_whole_array(control, i, result.sparse()):
+                    sparse[i] = term
+            return results, (taken, sparse)
+
+        results, (taken, sparse) = rerun(control, run, [operand.dense for operand in operands])
+        found = [Described(result, () if i in zeros else None) for i, result in enumerate(results)]
+        for i, flag in taken.items():
+            shared = Shared(results[first[i]], flag.any())
+            found[i] = Described(zeros_unless_taken(shared.taken, shared.value), (shared,))
+        for i, term in sparse.items():
+            if control.manual_axes and isinstance(term, Slices):
+                term = Slices(assembled(term.flags, results[i].shape, *control.layout_of(i)))
+            elif control.manual_axes:
+                term = terms.unstacked(term)
+            found[i] = Described(results[i], (term,))
+        return found
+
+    def scan(self, control: Control, bodies: Sequence[Any], operands: Sequence[Described]) -> list[Described]:
+        """Describes each carry that only has terms added to it, and the stacked results."""
+        initial = [operand.terms for operand in operands[control.consts :][: control.carry]]
+
+        def run(*inputs: Any) -> tuple[list[Any], Any]:
+            marked = list(inputs)
+            for i in range(control.carry):
+                marked[control.consts + i] = Described(inputs[control.consts + i], (Carried(i),))
+            found, added = self.run(bodies[0], marked), {}
+            for i, result in enumerate(found):
+                own = [term for term in result.terms or () if not isinstance(term, Carried)]
+                carried = [term.position for term in result.terms or () if isinstance(term, Carried)]
+                term = Described(result.dense, tuple(own)).sparse()
+                if i >= control.carry and term and not carried:
+                    added[i] = Slices(terms.flags_of(term))
+                elif carried == [i] and initial[i] is not None and (term or not own):
+                    added[i] = term  # type: ignore[assignment]
+            return [result.dense for result in found], added
+
+        results, added = rerun(control, run, [operand.dense for operand in operands])
+        found = [Described(result) for result in results]
+        for i, term in added.items():
+            if i >= control.carry:
+                found[i] = Described(results[i], (term,))
+            else:
+                found[i] = Described(
+                    results[i], (*(initial[i] or ()), *([terms.unstacked(term)] if term else []))
+                )
+        return found
+
+    def branch(
+        self, control: Control, bodies: Sequence[Any], operands: Sequence[Described]
+    ) -> list[Described]:
+        """Describes each result that is zeros or sparse in every branch."""
+        index, *dense = (operand.dense for operand in operands)
+
+        def run(body: Any, *inputs: Any) -> tuple[list[Any], dict[int, Sparse | None]]:
+            found = self.run(body, inputs)
+            sparse = {i: result.sparse() for i, result in enumerate(found)}
+            known = {i: term for i, term in sparse.items() if term or found[i].terms == ()}
+            return [result.dense for result in found], known
+
+        excerpts, reads = zip(*map(without_unread_inputs, bodies), strict=True)
+        inputs = [[dense[i] for i in own] for own in reads]
+        traced = [
+            Traced(functools.partial(run, body), own) for body, own in zip(excerpts, inputs, strict=True)
+        ]
+        known = set.intersection(*(set(each.types[1]) for each in traced))
+        types = {i: [each.types[1][i] for each in traced if each.types[1][i]] for i in known}
+
+        def branch(position: int) -> Any:
+            results, own = traced[position](inputs[position])
+            return results, {i: _common(own[i], types[i], results[i]) for i in known if types[i]}
+
+        branches = [functools.partial(branch, position) for position in range(len(bodies))]
+        results, sparse = rerun_branch(control, branches, index)
+        return [
+            Described(result, _one(sparse.get(i)) or (() if i in known else None))
+            for i, result in enumerate(results)
+        ]
+
+
+def _common(term: Sparse | None, types: Sequence[Sparse], dense: Any) -> Sparse:
+    """A branch's term, or its zeros, in a type that holds the terms of all branches."""
+    common: Any
+    if any(isinstance(each, Slices) for each in types):
+        rows = (len(dense), *[1] * (dense.ndim - 1))
+        shape = jnp.broadcast_shapes(
+            *(each.flags.shape if isinstance(each, Slices) else rows for each in types)
+        )
+        common = Slices(jnp.broadcast_to(terms.flags_of(term) if term else False, shape))
+        axes = frozenset().union(*(varying_axes(jax.tree.leaves(each)[0]) for each in types))
+        return Slices(as_varying(common.flags, axes))
+    count = max(each.indices.shape[0] for each in types if isinstance(each, Rows))
+    common = terms.no_rows(
+        dense.shape, dense.dtype, count - (len(term.indices) if isinstance(term, Rows) else 0)
+    )
+    if term:
+        common = Described(dense, (term, common)).sparse()
+    return jax.tree.map(
+        lambda part, *avals: as_varying(part, frozenset().union(*map(varying_axes, avals))), common, *types
+    )
+
+
+def _of_whole_array(control: Control, position: int, term: Sparse | None) -> Sparse | None:
+    """Numbers the rows of a `shard_map`'s block as those of its result, and keeps one copy of each."""
+    if not control.manual_axes or not isinstance(term, Rows):
+        return term
+    _, (along, *others), copies = control.layout_of(position)
+    if any(others):
+        return None
+    indices = term.indices + jax.lax.axis_index(along) * term.length if along else term.indices
+    is_kept = (term.indices != UNUSED) & (jax.lax.axis_index(copies) == 0 if copies else True)
+    length = term.length and term.length * jax.lax.axis_size(along)
+    return replaced(term, indices=jnp.where(is_kept, indices, UNUSED), length=length)
