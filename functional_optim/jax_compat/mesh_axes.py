@@ -52,5 +52,5 @@ def assembled(
     def block(flags: jax.Array) -> jax.Array:
         return jax.lax.psum(flags[0].astype(jnp.int32), merged) > 0 if merged else flags[0]
 
-    specs = {"in_specs": jax.P(axes), "out_specs": jax.P(*(split or None for split in kept))}
+    specs: dict[str, Any] = {"in_specs": jax.P(axes), "out_specs": jax.P(*(split or None for split in kept))}
     return jax.shard_map(block, mesh=mesh, axis_names=frozenset(axes), **specs)(stacked)

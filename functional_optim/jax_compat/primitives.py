@@ -53,7 +53,7 @@ def zeros_unless_taken(taken: jax.Array, value: jax.Array) -> jax.Array:
 
 def is_mask(eqn: Any) -> bool:
     """Whether an equation is `zeros_unless_taken`. Transformations keep its name, but not its signature."""
-    if eqn.primitive.name != "jit" or eqn.params["name"] != zeros_unless_taken.__name__:
+    if eqn.primitive.name != "jit" or eqn.params["name"] != "zeros_unless_taken":
         return False
     inputs, outputs = eqn.params["jaxpr"].in_avals, eqn.params["jaxpr"].out_avals
     return len(inputs) == 2 and inputs[0].shape == () and inputs[0].dtype == bool and inputs[1:] == outputs

@@ -113,7 +113,7 @@ class _Interpreter:
 
     def place(self, eqn: Any, *operands: Described) -> Terms:
         *positions, how = transposes.placement_of(eqn)
-        background, update = (operands[i] for i in positions)  # type: ignore[call-overload]
+        background, update = (operands[i] for i in positions)
         if background.terms is None or (background.terms and how != "add"):
             return None
         found = transposes.placed_rows(eqn, [operand.dense for operand in operands])
@@ -250,7 +250,9 @@ def _of_whole_array(control: Control, position: int, term: Sparse | None) -> Spa
     _, (along, *others), copies = control.layout_of(position)
     if any(others):
         return None
-    indices = term.indices + jax.lax.axis_index(along) * term.length if along else term.indices
+    block = term.length or 0
+    indices = term.indices + jax.lax.axis_index(along) * block if along else term.indices
     is_kept = (term.indices != UNUSED) & (jax.lax.axis_index(copies) == 0 if copies else True)
-    length = term.length and term.length * jax.lax.axis_size(along)
-    return replaced(term, indices=jnp.where(is_kept, indices, UNUSED), length=length)
+    return replaced(
+        term, indices=jnp.where(is_kept, indices, UNUSED), length=block * jax.lax.axis_size(along)
+    )

@@ -117,7 +117,7 @@ class _Linearized(Traced):
 
     def linear(self, saved: Sequence[Any]) -> Callable[..., dict[int, Any]]:
         """The function from the tangents of `active` to those of `moving`, given the values at `sources`."""
-        return jax.tree.structure(self.types[2]).unflatten(jaxprs.evaluate(self.residuals, saved))
+        return jax.tree.unflatten(jax.tree.structure(self.types[2]), jaxprs.evaluate(self.residuals, saved))
 
 
 def _jvp(branches: Sequence[Branch], primals: Any, tangents: Any) -> Any:

@@ -97,7 +97,7 @@ class Tape:
     def shard_map(self, control: Control, body: Callable[..., Any], operands: Sequence[Any]) -> list[Any]:
         """Runs a `shard_map`, whose steps are written down among the others."""
         outer, self.decisions = self.decisions, {}
-        inputs, outputs = self._known(operands), []
+        inputs, outputs = self._known(operands), list[int]()
 
         def run(*blocks: Any) -> Any:
             self._pair(inputs, blocks)
