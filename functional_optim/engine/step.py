@@ -18,6 +18,7 @@ from functional_optim.engine.cohorts import Cohort, find_cohorts
 from functional_optim.engine.config import Config
 from functional_optim.engine.fusion import kernel_for
 from functional_optim.engine.intake import Intake, packed_flags, placed, take_in
+from functional_optim.engine.offloading import fetched
 from functional_optim.engine.options import evaluate
 from functional_optim.engine.resolution import Resolved, first_entries, resolve
 from functional_optim.engine.rule import Slots
@@ -82,6 +83,8 @@ def take_step(
         as_updates: Returns optax's updates in place of the new parameters.
         with_metrics: Also returns the metrics.
     """
+    given = params, state
+    (params, grads, state), put_back = fetched((params, grads, state))
     resolved = resolve(config, params)
     check_state(resolved, state)
     flat, groups = resolved.params, config.unscheduled(state.count)
@@ -142,7 +145,7 @@ def take_step(
         else state.scheduler,
     )
     metrics = Metrics(norm, ~taken, _rates(resolved, groups, state)) if with_metrics else None
-    return Stepped(flat.rebuild(new_params), new_state, taken, metrics)
+    return Stepped(*put_back((flat.rebuild(new_params), new_state), given), taken, metrics)
 
 
 def _read_gradients(

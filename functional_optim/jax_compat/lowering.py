@@ -68,12 +68,12 @@ def _or_warn(consequence: str) -> Callable[[Callable[[], Any]], Callable[[], Any
     return decorate
 
 
-def _register_in_place(primitive: Any, rule: Callable[..., Any], **options: Any) -> None:
+def _register_in_place(primitive: Any, rule: Callable[..., Any]) -> None:
     from jax.interpreters import mlir
 
     # A cached lowering is a function of its own, in which nothing shows where an operand came from.
-    if "cacheable" in inspect.signature(mlir.register_lowering).parameters:
-        options["cacheable"] = False
+    known = "cacheable" in inspect.signature(mlir.register_lowering).parameters
+    options: dict[str, Any] = {"cacheable": False} if known else {}
     mlir.register_lowering(primitive, rule, **options)
 
 
@@ -146,7 +146,7 @@ def _dispatch_primitive() -> Any:
         outputs = jax.vmap(choice.portable, in_axes=tuple(axes))(*args)
         return outputs, [0] * len(outputs)
 
-    def lower(on_cpu: bool, ctx: Any, *values: Any, choice: _Choice) -> Any:
+    def lower(ctx: Any, *values: Any, choice: _Choice) -> Any:
         block = ir.InsertionPoint.current.block
 
         def origins() -> list[Origin]:
@@ -159,7 +159,7 @@ def _dispatch_primitive() -> Any:
                 Origin(of(x.owner), max((of(use.owner) for use in x.uses), default=-1), x) for x in values
             ]
 
-        function = functools.partial(choice.function, _target(ctx, on_cpu), origins)
+        function = functools.partial(choice.function, _target(ctx), origins)
         return mlir.lower_fun(function)(ctx, *values)
 
     primitive = Primitive("functional_optim_dispatch")
@@ -168,14 +168,14 @@ def _dispatch_primitive() -> Any:
     primitive.def_abstract_eval(lambda *_, choice: choice.outputs)
     ad.primitive_jvps[primitive] = jvp
     batching.primitive_batchers[primitive] = batch
-    _register_in_place(primitive, functools.partial(lower, False))
-    _register_in_place(primitive, functools.partial(lower, True), platform="cpu")  # also under `compute_on`
+    _register_in_place(primitive, lower)
     return primitive
 
 
-def _target(ctx: Any, on_cpu: bool) -> Target:
+def _target(ctx: Any) -> Target:
     module = ctx.module_context
-    platforms = ("cpu",) if on_cpu else tuple(ctx.platforms or module.platforms)
+    on_host = getattr(ctx.jaxpr_eqn_ctx, "compute_type", None) == "device_host"
+    platforms = ("cpu",) if on_host else tuple(ctx.platforms or module.platforms)
     return Target(
         platform=platforms[0] if len(platforms) == 1 else None,
         sharded=getattr(module.axis_context, "num_devices", None) != 1,

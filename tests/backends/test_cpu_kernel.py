@@ -1,5 +1,6 @@
 """The C++ kernel: that it runs, that it agrees with XLA, and that calls which it cannot serve avoid it."""
 
+import functools
 import os
 import platform
 import shutil
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 
 import functional_optim as fo
-from tests.engine.optimizers import matrices, random_like
+from tests.engine.optimizers import matrices, random_like, train
 from tests.support import ROOT, assert_same_bits, missing, run_python
 
 if not fo.kernel_status().available:
@@ -204,3 +205,35 @@ def test_a_leaf_of_over_2_to_the_31_elements():
     if os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") < 20e9:
         missing("20 GB of memory")
     assert run_python("-c", HUGE, env={"JAX_PLATFORMS": "cpu"}).split() == ["0.5", "0.5"]
+
+
+@pytest.mark.parametrize(
+    ("options", "path"),
+    [
+        ({"groups": [fo.Group("*", fo.adafactor())]}, "xla"),
+        ({"groups": [fo.Group("a", fo.rprop())], "frozen": "b"}, "xla"),
+        ({"groups": [fo.Group("a", fo.rprop())]}, "cpu-kernel"),
+        ({"stacked": {"*": (0, 2)}}, "xla"),
+    ],
+)
+def test_the_active_path_follows_the_leaves(options, path):
+    opt, params = fo.adamw(**options), dict.fromkeys("ab", jnp.ones((2, 2, 2)))
+    assert opt.active_path(params) == path
+    assert uses_kernel(opt.step, params, params, opt.init(params)) == (path == "cpu-kernel")
+
+
+@pytest.mark.parametrize(
+    "opt",
+    [
+        functools.partial(fo.sgd, 0.1, weight_decay=0.1, maximize=True),
+        functools.partial(fo.sgd, 0.1, momentum=0.9, nesterov=True, weight_decay=0.1),
+        functools.partial(fo.sgd, 0.1, momentum=lambda count: 0.9 * (count != 1), dampening=0.5),
+        functools.partial(fo.adagrad, 0.1, lr_decay=0.1, weight_decay=0.1, initial_accumulator_value=1.0),
+    ],
+)
+def test_the_other_rules_agree_with_xla(opt):
+    params = random_like([np.empty(size, dtype) for size in (47, 70_001) for dtype in (float, complex)], 0)
+    grads = jax.tree.map(lambda *each: jnp.stack(each), *(random_like(params, seed) for seed in (1, 2, 3)))
+    assert opt().active_path(params) == "cpu-kernel"
+    kernel, xla = (train(opt(fused=fused), params, grads) for fused in (True, False))
+    chex.assert_trees_all_close(kernel, xla, rtol=1e-14, atol=1e-14)
