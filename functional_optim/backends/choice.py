@@ -24,7 +24,7 @@ def choose(target: Target, *, kernel: bool) -> Backend:
         # A partitioner would gather all shards onto every device to call the kernel.
         if kernel and target.in_process and not target.sharded and kernel_status().available:
             return NativeKernel()
-        return Cpu(target.sharded)
+        return Cpu(target.sharded, embedded=not target.in_process)
     if target.platform is None or target.sharded:  # leaves that are sharded differently must not be merged
         return Portable(target.sharded)
     return Accelerator()

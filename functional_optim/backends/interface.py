@@ -107,9 +107,11 @@ class Backend(abc.ABC):
 
     Attributes:
         sharded: Whether the program runs on several devices.
+        embedded: Whether it is a CPU's program that another runtime will run.
     """
 
     sharded: bool = False
+    embedded: bool = False
 
     @abc.abstractmethod
     def update(

@@ -51,13 +51,17 @@ class Portable(Backend):
     def update(
         self, task: Update, vectors: Vectors, leaves: Sequence[Leaf], origins: Origins
     ) -> list[Updated]:
-        # Jitted, and given the entry as an argument, so that leaves of one shape are traced once.
-        one_leaf = jax.jit(functools.partial(self._update_leaf, task), static_argnums=0)
+        # The entry is an argument, so that leaves of one shape are traced once.
+        one_leaf = self._traced_once(functools.partial(self._update_leaf, task))
         results = {
             i: one_leaf(task.places[i]._replace(entry=0), visible, entry, leaf)
             for i, leaf, visible, entry in self.visit(task.places, vectors, leaves, origins)
         }
         return [results[i] for i in range(len(leaves))]
+
+    def _traced_once(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        # In a part of a GPU's program that runs on the host, XLA aborts on a function that is called twice.
+        return jax.jit(function, static_argnums=0, inline=self.embedded)
 
     def visit(
         self, places: Sequence[Place], vectors: Vectors, leaves: Sequence[Leaf], origins: Origins
@@ -118,8 +122,9 @@ class Portable(Backend):
         kinds = [
             (grad.shape, grad.dtype, place.stack) for grad, place in zip(grads, task.places, strict=True)
         ]
+        reduce = self._traced_once(_reduce)
         parts = [
-            _reduce(
+            reduce(
                 task.places[batch[0]].stack,
                 [grads[i] for i in batch],
                 [task.places[i].entry for i in batch],
@@ -136,7 +141,6 @@ class Portable(Backend):
         return squares, finite
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def _reduce(
     stack: Stack, grads: list[jax.Array], entries: list[int], present: jax.Array, factor: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:

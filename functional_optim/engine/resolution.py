@@ -76,7 +76,7 @@ def resolve(config: Config, params: PyTree) -> Resolved:
     frozen = frozen_leaves(config, flat)
     for index, (path, leaf) in enumerate(zip(flat.paths, flat.leaves, strict=True)):
         if index not in frozen:
-            advice = " If it is not trained, name it in frozen=, or put None in its place."
+            advice = " Put None in its place, or name it in frozen=, if it is not trained."
             check_inexact(leaf, f"The parameter {path!r}", advice)
     owners = [None if index in frozen else owner for index, owner in enumerate(assign(config.members, flat))]
     stacks = [

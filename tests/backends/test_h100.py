@@ -65,19 +65,26 @@ def test_one_pass_in_place_with_under_half_of_optaxs_kernels(peer, steps):
 
 OFFLOADED = """
 from benchmarks import h100
-import jax, functional_optim as fo
+import jax, optax, functional_optim as fo
 from jax.experimental.compute_on import compute_on
 
 device = jax.NamedSharding(jax.sharding.Mesh(h100.h100_devices(), "d"), jax.P())
 host = device.with_memory_kind("pinned_host")
 opt, params = fo.adamw(max_grad_norm=1.0), [jax.ShapeDtypeStruct((1024, 1024), "float32")] * 3
 args = params, params, jax.eval_shape(opt.init, params)
-on_host = lambda *args: compute_on("device_host")(jax.jit(opt.step))(*args)
-for step, places in [(on_host, [device] * 3), (on_host, [host] * 3), (opt.step, [device, device, host])]:
+on_host = lambda step: lambda *args: compute_on("device_host")(jax.jit(step))(*args)
+def through_update(params, grads, state):
+    updates, state = opt.update(grads, state, params)
+    return optax.apply_updates(params, updates), state
+for step, places in [
+    (on_host(through_update), [device] * 3), (on_host(opt.step), [host] * 3), (opt.step, [device, device, host])
+]:
     placed = [jax.tree.map(lambda x: x.update(sharding=place), arg) for arg, place in zip(args, places)]
-    print(jax.jit(step).lower(*placed).compile().output_shardings[1].slots["exp_avg"][0].memory_kind)
+    text = jax.jit(step).lower(*placed).compile().as_text()
+    print("host" if 'execution_thread="host"' in text else "device", "S(5)" in text.splitlines()[0])
 """
 
 
 def test_the_update_or_its_state_can_be_offloaded_to_the_host():
-    assert run("-c", OFFLOADED).split() == ["device", "pinned_host", "pinned_host"]
+    """S(5) marks the host's memory."""
+    assert run("-c", OFFLOADED).splitlines() == ["host False", "host True", "device True"]

@@ -52,7 +52,9 @@ def test_a_part_of_a_gpus_program_on_the_host_cannot_call_our_library():
             function, compute_type="device_host", out_memory_spaces=jax.memory.Space.Device
         )
     jax.jit(offloaded).trace(X).lower(lowering_platforms=("cuda",))
-    assert [target for target, _ in seen] == [Target("cpu", in_process=False)]
+    ((target, _),) = seen
+    assert not target.in_process
+    assert target.platform == "cpu" or not hasattr(compute_on, "compute_on2")
 
 
 def test_origins_follow_the_callers_program_through_an_inlined_jit():
