@@ -26,6 +26,8 @@ from functional_optim.rules.sgd import sgd
 from functional_optim.rules.sparse_adam import sparse_adam
 from functional_optim.scaler import GradScaler, ScalerState
 
+__version__ = "0.1.0"
+
 __all__ = [
     "GradScaler",
     "Group",
