@@ -76,15 +76,13 @@ on_host = lambda step: lambda *args: compute_on("device_host")(jax.jit(step))(*a
 def through_update(params, grads, state):
     updates, state = opt.update(grads, state, params)
     return optax.apply_updates(params, updates), state
-for step, places in [
-    (on_host(through_update), [device] * 3), (on_host(opt.step), [host] * 3), (opt.step, [device, device, host])
-]:
-    placed = [jax.tree.map(lambda x: x.update(sharding=place), arg) for arg, place in zip(args, places)]
-    text = jax.jit(step).lower(*placed).compile().as_text()
-    print("host" if 'execution_thread="host"' in text else "device", "S(5)" in text.splitlines()[0])
+cases = [(on_host(through_update), device, device), (on_host(opt.step), host, host), (opt.step, device, host)]
+for step, most, state in cases:
+    placed = [jax.tree.map(lambda x: x.update(sharding=to), a) for a, to in zip(args, (most, most, state))]
+    lowered = jax.jit(step).lower(*placed)
+    print('execution_thread="host"' in lowered.compile().as_text(), "pinned_host" in lowered.as_text())
 """
 
 
 def test_the_update_or_its_state_can_be_offloaded_to_the_host():
-    """S(5) marks the host's memory."""
-    assert run("-c", OFFLOADED).splitlines() == ["host False", "host True", "device True"]
+    assert run("-c", OFFLOADED).splitlines() == ["True False", "True True", "False True"]
