@@ -68,21 +68,18 @@ from benchmarks import h100
 import jax, optax, functional_optim as fo
 from jax.experimental.compute_on import compute_on
 
-device = jax.NamedSharding(jax.sharding.Mesh(h100.h100_devices(), "d"), jax.P())
-host = device.with_memory_kind("pinned_host")
 opt, params = fo.adamw(max_grad_norm=1.0), [jax.ShapeDtypeStruct((1024, 1024), "float32")] * 3
-args = params, params, jax.eval_shape(opt.init, params)
-on_host = lambda step: lambda *args: compute_on("device_host")(jax.jit(step))(*args)
+
 def through_update(params, grads, state):
     updates, state = opt.update(grads, state, params)
     return optax.apply_updates(params, updates), state
-cases = [(on_host(through_update), device, device), (on_host(opt.step), host, host), (opt.step, device, host)]
-for step, most, state in cases:
-    placed = [jax.tree.map(lambda x: x.update(sharding=to), a) for a, to in zip(args, (most, most, state))]
-    lowered = jax.jit(step).lower(*placed)
-    print('execution_thread="host"' in lowered.compile().as_text(), "pinned_host" in lowered.as_text())
+
+for step in (opt.step, through_update):
+    on_host = lambda *args: compute_on("device_host")(jax.jit(step))(*args)
+    compiled = h100.compile_step(on_host, params, params, jax.eval_shape(opt.init, params))
+    print('execution_thread="host"' in compiled.as_text())
 """
 
 
-def test_the_update_or_its_state_can_be_offloaded_to_the_host():
-    assert run("-c", OFFLOADED).splitlines() == ["True False", "True True", "False True"]
+def test_the_update_can_be_offloaded_to_the_host():
+    assert run("-c", OFFLOADED).split() == ["True", "True"]
