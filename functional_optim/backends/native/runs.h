@@ -59,7 +59,7 @@ class Runs {
   }
 
  private:
-  static constexpr int64_t kRowsAhead = 4, kRowBytes = 512;
+  static constexpr int64_t kRowsAhead = 16, kRowBytes = 512;
   Layout layout_{};
   const int32_t* rows_ = nullptr;
   int64_t leaf_size_ = 0;
