@@ -140,12 +140,15 @@ def listed(rows: Rows) -> jax.Array:
 
 def distinct(rows: Rows) -> tuple[jax.Array, jax.Array]:
     """The sorted distinct indices, padded with one too large, and each entry's place among them, or -1."""
-    size, end = len(rows.indices), _end(rows)
+    end = _end(rows)
     keys = jnp.where(used(rows), rows.indices, end)
-    keys, order = jax.lax.sort_key_val(keys, jnp.arange(size, dtype=jnp.int32), is_stable=False)
-    places = jnp.cumsum(keys != jnp.concatenate([keys[:1], keys[:-1]]), dtype=jnp.int32)
-    indices = jnp.full_like(keys, end).at[places].set(keys)
-    return indices, jnp.zeros_like(places).at[order].set(jnp.where(keys < end, places, UNUSED))
+    if len(keys) < 2:
+        return keys, jnp.where(keys < end, 0, UNUSED).astype(jnp.int32)
+    # XLA sorts one array on a CPU several times as fast as it sorts keys with their positions.
+    rising = jax.lax.sort(keys, is_stable=False)
+    ranks = jnp.cumsum(rising != jnp.concatenate([rising[:1], rising[:-1]]), dtype=jnp.int32)
+    indices = jnp.full_like(keys, end).at[ranks].set(rising)
+    return indices, jnp.where(keys < end, jnp.searchsorted(indices, keys, method="scan_unrolled"), UNUSED)
 
 
 def coalesced(rows: Rows) -> Rows:
