@@ -50,7 +50,7 @@ class _Midway(NamedTuple):
 
     scale: jax.Array
     growth_tracker: jax.Array
-    clean: Any  # whether the optimizers that have stepped saw only finite gradients
+    clean: Any  # whether the optimizers that have stepped saw only finite gradients, or None before the first
     unscaled: Any  # whether the gradients that `unscale` got were finite, or None if it was not called
 
 
@@ -59,7 +59,7 @@ def _midway(scaler_state: Any) -> _Midway:
         return scaler_state
     if not isinstance(scaler_state, ScalerState):
         raise TypeError(f"scaler_state is {describe(scaler_state)}; expected what GradScaler.init returned.")
-    return _Midway(*scaler_state, clean=True, unscaled=None)
+    return _Midway(*scaler_state, clean=None, unscaled=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -202,7 +202,7 @@ def _step(
         params, state, finite, metrics = take(unscale=1 / midway.scale, skip_nonfinite=True)
     else:
         params, state, _, metrics = take(were_finite=finite)
-    midway = midway._replace(clean=midway.clean & finite, unscaled=None)
+    midway = midway._replace(clean=finite if midway.clean is None else midway.clean & finite, unscaled=None)
     return params, state, _updated(scaler, midway) if update else midway, metrics
 
 

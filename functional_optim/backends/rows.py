@@ -9,6 +9,7 @@ import numpy as np
 from functional_optim.backends.interface import Leaf, Update, Updated, Vectors
 from functional_optim.base.dtypes import no_update
 from functional_optim.base.stacks import Stack
+from functional_optim.jax_compat.dropping_scatter import scatter
 
 
 def as_dense(indices: jax.Array, values: jax.Array, param: jax.Array) -> jax.Array:
@@ -17,7 +18,7 @@ def as_dense(indices: jax.Array, values: jax.Array, param: jax.Array) -> jax.Arr
 
 
 def _written(array: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array:
-    return array.at[indices].set(rows, mode="drop", wrap_negative_indices=False)
+    return scatter(array, indices, rows, "set")
 
 
 def update_rows(task: Update, stack: Stack, own: Vectors, leaf: Leaf) -> Updated:
@@ -26,7 +27,8 @@ def update_rows(task: Update, stack: Stack, own: Vectors, leaf: Leaf) -> Updated
     assert indices is not None
 
     def gather(array: jax.Array) -> jax.Array:
-        return array.at[indices].get(mode="clip", wrap_negative_indices=False) if array.ndim else array
+        inside = jnp.clip(indices, 0, length - 1)  # checkify would report what the mode clips
+        return array.at[inside].get(mode="clip", wrap_negative_indices=False) if array.ndim else array
 
     param, slots = jax.tree.map(gather, (leaf.param, leaf.slots))
     if stack.axes:

@@ -31,6 +31,7 @@ from functional_optim.gradients.rows import (
     used,
 )
 from functional_optim.gradients.slices import either, padded
+from functional_optim.jax_compat.dropping_scatter import scatter
 
 
 def weighted(value: Any, weight: Any) -> jax.Array:
@@ -123,17 +124,19 @@ def _into_buffer(buffer: Rows, new: Rows, path: str) -> Rows:
     _, groups = distinct(replaced(buffer, indices=indices))
     # Each group of equal indices goes where its first entry is, or, if that is new, to the next free entry.
     entries = jnp.arange(size, dtype=jnp.int32)
-    first = jnp.full_like(groups, size).at[groups].min(entries, mode="drop", wrap_negative_indices=False)
+    first = scatter(jnp.full_like(groups, size), groups, entries, "min")
     first = first[groups[capacity:]]
     arrivals = jnp.cumsum(used(new) & (first == entries[capacity:]), dtype=jnp.int32)
     free = jnp.cumsum(~used(buffer), dtype=jnp.int32)
-    vacancy = jnp.searchsorted(free, arrivals[jnp.maximum(first - capacity, 0)]).astype(jnp.int32)
+    vacancy = jnp.searchsorted(free, arrivals[jnp.clip(first - capacity, 0, len(arrivals) - 1)]).astype(
+        jnp.int32
+    )
     targets = jnp.where(used(new), jnp.where(first < capacity, first, vacancy), capacity)
     targets = _unless_overflowing(targets, jnp.max(groups, initial=-1) + 1, capacity, path)
-    values = buffer.values.at[jnp.where(first < capacity, capacity, targets)].set(0, mode="drop")
+    values = scatter(buffer.values, jnp.where(first < capacity, capacity, targets), 0, "set")
     return replaced(
         buffer,
-        indices=buffer.indices.at[targets].set(indices[capacity:], mode="drop"),
+        indices=scatter(buffer.indices, targets, indices[capacity:], "set"),
         values=add_at(values, targets, new.values),
     )
 

@@ -145,7 +145,7 @@ def _keep_rows_if(grad: Any, present: jax.Array, path: str) -> Gradient:
     if not axes:
         return _keep_if(grad, present.reshape(()), path)
     if axes == (0,):
-        rows = kept(rows, present.ravel().at[rows.indices].get(mode="clip"))
+        rows = kept(rows, present.ravel()[jnp.clip(rows.indices, 0, present.size - 1)])
         return Maybe(rows, grad.present) if isinstance(grad, Maybe) else rows
     if rows.length is None:
         raise ValueError(

@@ -9,6 +9,7 @@ import numpy as np
 
 from functional_optim.base.dtypes import is_numeric, widened
 from functional_optim.base.messages import NOT_TREE_MAP, check_inexact, describe
+from functional_optim.jax_compat.dropping_scatter import scatter
 
 UNUSED = -1
 
@@ -129,13 +130,13 @@ def kept(rows: Rows, keep: Any = True) -> Rows:
 
 def add_at(table: jax.Array, indices: jax.Array, values: jax.Array) -> jax.Array:
     """Adds `values` to rows of `table`, and drops those whose index is outside it."""
-    return table.at[indices].add(values.astype(table.dtype), mode="drop", wrap_negative_indices=False)
+    return scatter(table, indices, values.astype(table.dtype), "add")
 
 
 def listed(rows: Rows) -> jax.Array:
     """For each row of the leaf, whether flattened `rows` of a known length hold it."""
     flags = jnp.zeros(rows.length, bool)
-    return flags.at[rows.indices].set(True, mode="drop", wrap_negative_indices=False)
+    return scatter(flags, rows.indices, True, "set")
 
 
 def distinct(rows: Rows) -> tuple[jax.Array, jax.Array]:

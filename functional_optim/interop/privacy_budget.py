@@ -58,6 +58,7 @@ def with_budget(
 
 @jax.jit
 def _charged(ledger: Ledger, noise_multiplier: float, sample_rate: float, steps: int) -> Ledger:
+    ledger = ledger.with_room()
     once = ledger.charged(noise_multiplier, sample_rate)
     return once._replace(steps=ledger.steps + (once.steps - ledger.steps) * steps)
 

@@ -18,7 +18,7 @@ from functional_optim.engine.step import saturating_add
 from functional_optim.gradients.clipping import clip_factor
 from functional_optim.privacy.per_example import PerExample
 from functional_optim.privacy.stamps import judge, stamps_of
-from functional_optim.privacy.state import Ledger, PrivateState, noise_keys
+from functional_optim.privacy.state import PrivateState, noise_keys
 
 
 class Mechanism(NamedTuple):
@@ -98,9 +98,7 @@ def private_step(
     verdict = judge(stamps_of(grads), state._replace(inner=None, pending=None), mechanism, poisson)
     accepted = ~jnp.any(jnp.stack(list(verdict.faults.values())))
     complete = accepted & verdict.last
-    ledger = jax.lax.cond(
-        accepted & (state.ledger.steps[-1] > 0), Ledger.with_room, lambda x: x, state.ledger
-    )
+    ledger = state.ledger.with_room(accepted)
     noted = ledger.noting(jax.tree.map(lambda entry: jnp.where(complete, 0, entry), verdict.pending))
     ledger = jax.tree.map(functools.partial(jnp.where, accepted), noted, ledger)
 

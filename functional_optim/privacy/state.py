@@ -56,9 +56,9 @@ class Ledger(NamedTuple):
             jnp.where(hit, self.steps + 1, self.steps),
         )
 
-    def with_room(self) -> "Ledger":
-        """Frees the last row, by counting the steps of two near settings at the less private of the two."""
-        return Ledger(*merge_nearest_rows(*self))
+    def with_room(self, when: Any = True) -> "Ledger":
+        """Frees the last row if it is in use, by counting two near settings at the less private one."""
+        return Ledger(*jax.lax.cond(when & (self.steps[-1] > 0), merge_nearest_rows, lambda *old: old, *self))
 
     def pending(self) -> Pending:
         """Reads what `noting` wrote."""

@@ -18,6 +18,11 @@ def real(value: Any) -> jax.Array:
     return jnp.asarray(value).astype(widest_float())
 
 
+def matched(epoch: Any, *lengths: float) -> Any:
+    """`epoch`, as a float if a length is fractional. Strict promotion would not mix the two."""
+    return real(epoch) if any(isinstance(length, float) for length in lengths) else epoch
+
+
 def power(base: Any, exponent: Any) -> jax.Array:
     """`base ** exponent`. Rounding a base near 1 to float32 would put an error in each factor."""
     if isinstance(base, float) and 0.9 < base < 1.1:

@@ -10,7 +10,7 @@ import numpy as np
 
 from functional_optim.engine.options import NUMBER, Domain
 from functional_optim.schedulers.arguments import LONGEST, Scalar, scalar, steps
-from functional_optim.schedulers.arithmetic import cosine_rise, real
+from functional_optim.schedulers.arithmetic import cosine_rise, matched, real
 from functional_optim.schedulers.curve import Curve, Values
 
 
@@ -25,7 +25,7 @@ class CosineAnnealingLR(Curve):
     domains: ClassVar[Mapping[str, Domain]] = {"T_max": steps(1, whole=False), "eta_min": scalar(NUMBER)}
 
     def _past_trough(self, epoch: Any) -> Any:
-        period = 2 * self.T_max
+        period, epoch = 2 * self.T_max, matched(epoch, self.T_max)
         return (epoch % period if period <= LONGEST else epoch) - self.T_max
 
     def _height(self, epoch: Any) -> Any:

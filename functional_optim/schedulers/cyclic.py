@@ -21,7 +21,7 @@ from functional_optim.schedulers.arguments import (
     scalar,
     steps,
 )
-from functional_optim.schedulers.arithmetic import cosine_rise, power, real
+from functional_optim.schedulers.arithmetic import cosine_rise, matched, power, real
 from functional_optim.schedulers.curve import Curve, Values, select
 
 _EACH = ForEachGroup(scalar(NON_NEGATIVE))
@@ -130,8 +130,8 @@ class CyclicLR(_Cycle):
     def at(self, epoch: Any) -> Values:
         up = self.step_size_up
         down = up if self.step_size_down is None else self.step_size_down
-        period = up + down
-        cycles, within = divmod(epoch, period) if period <= LONGEST else (0, epoch)
+        period, place = up + down, matched(epoch, up, down)
+        cycles, within = divmod(place, period) if period <= LONGEST else (0, place)
         height = jnp.where(within <= up, real(within) / up, (real(up - within) + down) / (down or 1))
         if self.scale_fn is not None:
             index = jnp.asarray(cycles + 1, jnp.int32) if self.scale_mode == "cycle" else epoch

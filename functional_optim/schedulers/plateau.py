@@ -15,6 +15,7 @@ from functional_optim.engine.step import saturating_add
 from functional_optim.schedulers.arguments import Checked, ForEachGroup, PerGroup, Scalar, scalar, steps
 from functional_optim.schedulers.arithmetic import real
 
+_HUGE = 1e37
 _COUNTERS = ("cooldown_counter", "last_epoch", "num_bad_epochs")
 
 
@@ -57,8 +58,10 @@ class ReduceLROnPlateau(Checked):
     }
 
     def init(self, groups: Sequence[Options]) -> dict[str, Any]:
+        # debug_infs would stop at torch's infinity, in every step until the first metric.
+        worst = _HUGE if jax.config.jax_debug_infs else math.inf
         return {
-            "best": jnp.full((), math.inf if self.mode == "min" else -math.inf, widest_float()),
+            "best": jnp.full((), worst if self.mode == "min" else -worst, widest_float()),
             "scale": jnp.ones(len(groups), widest_float()),
             **{name: jnp.zeros((), jnp.int32) for name in _COUNTERS},
         }

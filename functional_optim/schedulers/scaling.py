@@ -10,7 +10,7 @@ import numpy as np
 
 from functional_optim.engine.options import NON_NEGATIVE, NUMBER, Domain, Range
 from functional_optim.schedulers.arguments import FRACTION, Scalar, scalar, several, steps
-from functional_optim.schedulers.arithmetic import power, real, times
+from functional_optim.schedulers.arithmetic import matched, power, real, times
 from functional_optim.schedulers.curve import Curve, Values
 
 
@@ -129,7 +129,7 @@ class LinearLR(Scaling):
         return self.start_factor * left + self.end_factor * done
 
     def ratio(self, epoch: Any) -> Any:
-        moving = epoch <= self.total_iters
+        moving = epoch <= math.floor(self.total_iters)
         before = jnp.where(moving & (epoch > 0), self.multiplier(epoch - 1), 1.0)
         return jnp.where(moving, self.multiplier(epoch) / before, 1.0)
 
@@ -148,7 +148,7 @@ class PolynomialLR(Scaling):
         return _progress(epoch, self.total_iters)[1] ** self.power
 
     def ratio(self, epoch: Any) -> Any:
-        moving = epoch <= self.total_iters
+        moving = epoch <= math.floor(self.total_iters)
         before = jnp.where(moving, self.multiplier(epoch - 1), 1.0)
         return jnp.where(moving, self.multiplier(epoch) / before, 1.0)
 
@@ -158,4 +158,4 @@ def _progress(epoch: Any, total: float) -> tuple[Any, Any]:
     if total == 0:
         return 0.0, 1.0
     done = jnp.minimum(epoch, math.floor(total))
-    return real(done) / total, real(total - done) / total
+    return real(done) / total, real(total - matched(done, total)) / total
