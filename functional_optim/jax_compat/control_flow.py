@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import jax
 from jax.sharding import NamedSharding
 
+from functional_optim.jax_compat.jaxprs import holds
 from functional_optim.jax_compat.primitives import name_of
 
 Run: TypeAlias = Callable[..., tuple[list[Any], Any]]
@@ -103,10 +104,17 @@ def _portable(choice: Any, types: Iterable[Any]) -> Any:
     return _portables[choice]
 
 
-def allows_custom_rule(jaxpr: Any) -> bool:
-    """Whether JAX lets a function with a custom derivative have the effects of this jaxpr."""
+def can_be_linearized(jaxpr: Any) -> bool:
+    """Whether `jax.linearize` can take a jaxpr that `jax.vjp` can, and inside a custom derivative."""
+
+    def has_only_vjp(eqn: Any) -> bool:
+        rule = getattr(eqn.params.get("_prim"), "lin", None)
+        return getattr(rule, "__qualname__", None) in ("VJPHiPrimitive.lin", "HiPrim.lin")
+
     allowed = ("DebugEffect", "OrderedDebugEffect", "NamedAxisEffect")
-    return all(type(effect).__name__ in allowed for effect in jaxpr.effects)
+    return all(type(effect).__name__ in allowed for effect in jaxpr.effects) and not holds(
+        jaxpr, has_only_vjp
+    )
 
 
 def rerun_branch(control: Control, branches: Sequence[Callable[[], Any]], index: Any) -> Any:

@@ -8,6 +8,8 @@ from typing import Any
 import jax
 from jax.extend import core, source_info_util
 
+from functional_optim.jax_compat.mesh_axes import as_varying, varying_axes
+
 
 def opened(jaxpr: Any) -> Any:
     """A jaxpr without its constants' values. JAX 0.10 has two types where later versions have one."""
@@ -38,6 +40,9 @@ def tangent_type(value: Any) -> Any:
 
 def zeros_of(aval: Any) -> jax.Array:
     """Zeros of a type, with its sharding and its varying axes."""
+    if jax.dtypes.issubdtype(getattr(aval, "dtype", bool), jax.dtypes.prng_key):
+        sharding = None if aval.sharding.mesh.empty else aval.sharding
+        return as_varying(jax.lax.full(aval.shape, 0, aval.dtype, sharding=sharding), varying_axes(aval))
     return jax.interpreters.ad.zeros_like_aval(aval)
 
 
@@ -96,6 +101,12 @@ def inner_jaxprs(eqn: Any) -> list[Any]:
     """Every jaxpr among an equation's parameters."""
     params = vars(eqn.params["_prim"]) if "_prim" in eqn.params else eqn.params
     return list(core.jaxprs_in_params(params))
+
+
+def holds(jaxpr: Any, wanted: Callable[[Any], bool]) -> bool:
+    """Whether there is a `wanted` equation in a jaxpr, at any depth."""
+    eqns = opened(jaxpr).eqns
+    return any(wanted(eqn) or any(holds(inner, wanted) for inner in inner_jaxprs(eqn)) for eqn in eqns)
 
 
 @dataclasses.dataclass(eq=False)

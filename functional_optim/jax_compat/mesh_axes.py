@@ -54,3 +54,12 @@ def assembled(
 
     specs: dict[str, Any] = {"in_specs": jax.P(axes), "out_specs": jax.P(*(split or None for split in kept))}
     return jax.shard_map(block, mesh=mesh, axis_names=frozenset(axes), **specs)(stacked)
+
+
+def sharded_as_rows(indices: jax.Array, values: jax.Array, table: Any) -> tuple[jax.Array, jax.Array]:
+    """Under explicit axes, gives every device all entries, with each row split as in the type `table`."""
+    mesh, spec = table.sharding.mesh, tuple(table.sharding.spec)
+    if not (mesh.explicit_axes or jax.typeof(values).sharding.mesh.explicit_axes):
+        return indices, values
+    specs = jax.P(), jax.P(None, *spec[1:])
+    return jax.reshard((indices, values), tuple(jax.NamedSharding(mesh, each) for each in specs))

@@ -1,7 +1,7 @@
 """The equations that JAX writes in a backward pass, by what they do to a gradient."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from functional_optim.jax_compat.control_flow import control_of
-from functional_optim.jax_compat.jaxprs import inner_jaxprs, is_literal, opened
+from functional_optim.jax_compat.jaxprs import is_literal, opened
 from functional_optim.jax_compat.primitives import is_mask
 
 Meaning = Literal["sum", "view", "all_reduce", "mask", "place", "grouped"]
@@ -59,11 +59,6 @@ def permutation_of(eqn: Any) -> Sequence[int] | None:
     return (order or range(before.ndim)) if before.size == after.size else None
 
 
-def holds(eqn: Any, wanted: Callable[[Any], bool]) -> bool:
-    """Whether there is a `wanted` equation anywhere inside an equation."""
-    return any(wanted(each) or holds(each, wanted) for jaxpr in inner_jaxprs(eqn) for each in jaxpr.eqns)
-
-
 def placed_outputs(jaxpr: Any) -> list[bool]:
     """Whether each output is made of nothing but zeros and the results of `"place"` and `"grouped"`."""
     dense: set[Any] = set()
@@ -99,7 +94,7 @@ def placed_rows(eqn: Any, operands: Sequence[Any]) -> tuple[jax.Array, jax.Array
     if name == "scatter-add":
         return _scattered_rows(eqn.params, shape, *operands[1:])
     update = operands[placement_of(eqn)[1]]
-    if len(update) == shape[0] and update.shape != shape:
+    if update.shape[0] == shape[0] and update.shape != shape:
         return None
     if name == "dynamic_update_slice":
         return _window_rows(
@@ -108,7 +103,7 @@ def placed_rows(eqn: Any, operands: Sequence[Any]) -> tuple[jax.Array, jax.Array
     (low, high, interior), *others = eqn.params["padding_config"]
     if min(low, high) < 0:
         return None
-    indices = low + (interior + 1) * jnp.arange(len(update), dtype=_index_dtype(shape))
+    indices = low + (interior + 1) * jnp.arange(update.shape[0], dtype=_index_dtype(shape))
     return indices, jax.lax.pad(update, operands[1], [(0, 0, 0), *others])
 
 

@@ -36,10 +36,20 @@ def expression(rng, depth):
     return (kind, children[0])
 
 
-def program(seed):
+def with_rules(rng, tree):
+    """Puts custom rules, each of which returns `None` for one input, around random parts of an expression."""
+    tree = tuple(with_rules(rng, part) if isinstance(part, tuple) else part for part in tree)
+    while rng.random() < 0.3:
+        other = ("param", rng.choice(NAMES))
+        tree = ("relay", *rng.sample([tree, other], 2))
+    return tree
+
+
+def program(seed, rules=False):
     """Returns an expression, its parameters, and some routes."""
     rng, numbers = random.Random(seed), np.random.default_rng(seed)
     tree = ("then", expression(rng, 2), ("add", expression(rng, 3), expression(rng, 2)))
+    tree = with_rules(rng, tree) if rules else tree
     return tree, {name: numbers.normal(size=2) for name in NAMES}, numbers.integers(0, 6, (8, ROUTE_SIZE))
 
 
@@ -49,6 +59,14 @@ def quantize(x, offset):
 
 
 quantize.defvjp(lambda x, offset: (quantize(x, offset), None), lambda _, g: (g, None))
+
+
+@jax.custom_vjp
+def relay(x, y):
+    return jnp.cos(x) * y
+
+
+relay.defvjp(lambda x, y: (relay(x, y), jnp.cos(x)), lambda factor, g: (None, g * factor))
 
 
 def in_jax(tree, p, h, route):
@@ -91,6 +109,8 @@ def in_jax(tree, p, h, route):
             return (run(x) > 0) * h
         case ("quantize", x):
             return quantize(h, run(x))
+        case ("relay", x, y):
+            return relay(run(x), run(y))
 
 
 def jax_loss(tree):

@@ -23,6 +23,17 @@ class Quantize(torch.autograd.Function):
         return g, None
 
 
+class Relay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        ctx.factor = torch.cos(x)
+        return ctx.factor * y
+
+    @staticmethod
+    def backward(ctx, g):
+        return None, g * ctx.factor
+
+
 def in_torch(tree, p, h, route):
     def run(tree, h=h, shift=0):
         return in_torch(tree, p, h, route + shift)
@@ -62,11 +73,13 @@ def in_torch(tree, p, h, route):
             return (run(x) > 0) * h
         case ("quantize", x):
             return Quantize.apply(h, run(x))
+        case ("relay", x, y):
+            return Relay.apply(run(x), run(y))
 
 
-@pytest.mark.parametrize("seed", range(16))
-def test_generated_programs_leave_the_same_gradients_absent(seed):
-    tree, params, routes = program(seed)
+@pytest.mark.parametrize(("seed", "rules"), [(seed, seed >= 16) for seed in range(21)])
+def test_generated_programs_leave_the_same_gradients_absent(seed, rules):
+    tree, params, routes = program(seed, rules)
     gradients = jax.jit(lambda p, route: fo.densify(fo.grad(jax_loss(tree))(p, route), p))
     for route in routes:
         tensors = {name: torch.tensor(value, requires_grad=True) for name, value in params.items()}
@@ -114,3 +127,59 @@ def test_a_routed_model_in_one_scan_ends_where_the_python_if_ends():
     assert apart < 1e-9
     assert counts == {name: int(reference.state[tensor]["step"]) for name, tensor in tensors.items()}
     assert distance(jax.grad)[0] > 1e-2
+
+
+def in_an_embedding(ids, **options):
+    return lambda t: torch.nn.functional.embedding(torch.tensor(ids), t, sparse=True, **options)
+
+
+IDS = np.array([[5, 0, 5], [2, 7, 0]])
+LOOKUPS = {
+    "repeats": (lambda t: t[IDS], in_an_embedding(IDS)),
+    "a row whose gradient is zero": (
+        lambda t: t[IDS] * (IDS != 7)[..., None],
+        lambda t: in_an_embedding(IDS)(t) * torch.tensor(IDS != 7)[..., None],
+    ),
+    "in a loop": (
+        lambda t: lax.map(lambda ids: jnp.take(t, ids, axis=0), IDS),
+        lambda t: torch.stack([in_an_embedding(ids)(t) for ids in IDS]),
+    ),
+    "padding_idx": (
+        lambda t: t.at[jnp.where(IDS == 0, len(t), IDS)].get(mode="fill", fill_value=0),
+        in_an_embedding(IDS, padding_idx=0),
+    ),
+    "tied": (lambda t: t[IDS] @ t.T, lambda t: in_an_embedding(IDS)(t) @ t.T),
+}
+
+
+@pytest.mark.parametrize(("ours", "theirs"), LOOKUPS.values(), ids=LOOKUPS)
+def test_rows_are_those_of_a_sparse_tensor(ours, theirs):
+    table = np.random.default_rng(0).normal(size=(9, 2)) * (np.arange(9) > 0)[:, None]
+    tensor = torch.tensor(table, requires_grad=True)
+    torch.sin(theirs(tensor)).sum().backward()
+    grad = jax.jit(fo.grad(lambda t: jnp.sin(ours(t)).sum(), sparse="*"))(table)
+    assert isinstance(grad, fo.Rows) == tensor.grad.is_sparse
+    if tensor.grad.is_sparse:
+        assert sorted(set(grad.indices.tolist()) - {-1}) == tensor.grad.coalesce().indices()[0].tolist()
+    np.testing.assert_allclose(fo.densify(grad, table)[0], tensor.grad.to_dense(), atol=1e-12)
+
+
+def test_tokens_routed_through_ragged_dot_train_a_stack_as_a_module_list():
+    rng = np.random.default_rng(0)
+    stack, xs = rng.normal(size=(4, 3, 3)), rng.normal(size=(12, 5, 3))
+    sizes = rng.multinomial(5, [0.6, 0.25, 0.1, 0.05], 12).astype(np.int32)
+
+    experts = [torch.tensor(matrix, requires_grad=True) for matrix in stack]
+    reference = torch.optim.AdamW(experts, lr=0.1)
+    for x, counts in zip(torch.tensor(xs), sizes, strict=True):
+        groups = zip(x.split(counts.tolist()), experts, strict=True)
+        torch.cat([tokens @ expert for tokens, expert in groups if len(tokens)]).sin().sum().backward()
+        reference.step()
+        reference.zero_grad()
+
+    opt = fo.adamw(lr=0.1, stacked={"experts": 0})
+    grad = fo.grad(lambda p, x, n: jnp.sin(lax.ragged_dot(x, p["experts"], n)).sum(), sparse="experts")
+    params = {"experts": jnp.asarray(stack)}
+    step = lambda carry, batch: (opt.step(carry[0], grad(carry[0], *batch), carry[1]), None)  # noqa: E731
+    (params, _), _ = lax.scan(step, (params, opt.init(params)), (xs, sizes))
+    np.testing.assert_allclose(params["experts"], torch.stack(experts).detach(), atol=1e-12)

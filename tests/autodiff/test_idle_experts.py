@@ -10,7 +10,7 @@ from jax import lax
 
 import functional_optim as fo
 from functional_optim.gradients.leaves import unzeroed
-from tests.autodiff.kinds import assert_dense_equal, kinds, letters
+from tests.autodiff.kinds import assert_dense_equal, checked_kinds, kinds, letters
 
 WIDTH = 48
 
@@ -152,6 +152,16 @@ def test_a_switch_keeps_what_jax_knows_to_be_zero():
     grads, _ = jax.jit(fo.grad(loss, has_aux=True))(letters("ab"), 0, 0.0)
     assert kinds(grads) == "a+ b-"
     assert grads["a"].value.tolist() == [16.0, 16.0]
+
+
+def test_experts_that_keep_a_random_key_for_their_backward_pass():
+    dropped = jax.checkpoint(lambda w, key: (jnp.sin(w) * jax.random.normal(key, w.shape)).sum())
+
+    def loss(p, task, key):
+        heads = [lambda name=name: dropped(p[name], jax.random.fold_in(key, 1)) for name in "ab"]
+        return lax.switch(task, [*heads, lambda: 0.0])
+
+    assert checked_kinds(loss, letters(), 1, jax.random.key(0)) == "a- b+"
 
 
 def test_forward_mode_through_a_switch_that_only_the_outer_derivative_moves():

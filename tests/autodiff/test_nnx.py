@@ -115,6 +115,15 @@ def test_the_gradients_go_into_a_step_on_the_module():
     assert stepped.bias[0] == -8
 
 
+def test_other_arguments_reach_the_loss_as_they_are():
+    def loss(model, log, options):
+        log.append(options[1])
+        return loss_of(model)
+
+    fo.grad(loss)(Net(), log := [], {1: "one", "two": 2})
+    assert log == ["one"]
+
+
 def test_a_diff_state_needs_a_module():
     with pytest.raises(TypeError, match=r"Argument 0 is float32\[8, 3\]; expected an NNX module"):
         fo.grad(jnp.sum, nnx.DiffState(0, nnx.Param))(X)

@@ -170,6 +170,32 @@ def test_vmap_and_second_derivatives_of_rows():
     assert_dense_equal(norm(lambda loss: fo.grad(loss, sparse="*")), norm(jax.grad))
 
 
+def test_under_explicit_axes_every_device_has_all_entries():
+    def loss(p, ids):
+        h = p["a"].at[ids].get(out_sharding=jax.P("data", "model"))
+        return lax.cond(ids.sum() > 0, lambda: jnp.sin(h).sum() + (p["b"][1] ** 2).sum(), h.sum)
+
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Explicit,) * 2)):
+        params = dict.fromkeys("ab", jax.device_put(TABLE[:, :2], jax.P(None, "model")))
+        ids = jax.device_put(IDS.ravel(), jax.P("data"))
+        grads, expected = jax.jit(lambda *a: (fo.grad(loss, sparse="*")(*a), jax.grad(loss)(*a)))(params, ids)
+        assert grads["a"].values.sharding.spec == jax.P(None, "model")
+        assert grads["a"].indices.is_fully_replicated
+        opt = fo.sgd(1.0)
+        stepped, _ = jax.jit(opt.step)(params, grads, opt.init(params))
+    np.testing.assert_allclose(stepped["a"], TABLE[:, :2] - np.asarray(expected["a"]), rtol=1e-12)
+    assert listed(grads["b"]) == [1]
+
+
+def test_export_with_a_symbolic_batch():
+    def loss(p, ids):
+        return lax.cond(ids[0] > 0, lambda: p[ids].sum() + p[1].sum(), lambda: p[0].sum())
+
+    batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch"), IDS.dtype)
+    exported = jax.export.export(jax.jit(lambda *a: fo.grad(loss, sparse="*")(*a).indices))(TABLE, batch)
+    assert sorted(exported.call(TABLE, IDS[0]).tolist()) == [1, 2, 5]
+
+
 STACK = np.random.default_rng(1).normal(size=(2, 4, WIDTH, WIDTH))
 SIZES = np.array([[4, 0, 2, 0], [0, 0, 1, 5]], np.int32)
 

@@ -7,7 +7,7 @@ import warnings
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.experimental import compute_on, scheduling_groups, xla_metadata
+from jax.experimental import compute_on, hijax, scheduling_groups, xla_metadata
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
@@ -58,7 +58,8 @@ def test_absence_survives_an_upgrade_flag(flag):
             return total + routed(p, task) + chained(dict(zip("abc", map(p.get, "ade"), strict=True))), None
 
         total = jax.lax.scan(jax.checkpoint(layer), 0.0, length=2)[0]
-        return jax.nn.softmax(jax.nn.relu(p["a"]))[0] + total + jax.checkpoint(routed)(p, task)
+        inside = jax.lax.cond(task > 0, lambda: layer(0.0, None)[0], lambda: jax.checkpoint(routed)(p, task))
+        return jax.nn.softmax(jax.nn.relu(p["a"]))[0] + total + inside
 
     with flipped(flag):
         assert checked_kinds(loss, letters("abcdef"), 1) == "a b- c+ e"
@@ -77,6 +78,29 @@ def test_a_primitive_that_cannot_be_read_is_named_once():
         warnings.simplefilter("always")
         assert checked_kinds(loss, letters()) == checked_kinds(jax.jit(loss), letters()) == "a b"
     assert ["'opaque_call'" in str(warning.message) for warning in caught] == [True]
+
+
+class Square(getattr(hijax, "HiPrim", None) or hijax.VJPHiPrimitive):
+    def __init__(self, aval):
+        self.in_avals, self.out_aval, self.params = (aval, aval), aval, {}
+        super().__init__()
+
+    def expand(self, x, unused):
+        return x * x
+
+    def vjp_fwd(self, nonzero, x, unused):
+        return self(x, unused), x
+
+    def vjp_bwd(self, x, g, accumulator, unused):
+        accumulator.accum(2 * x * g)
+
+
+def test_a_primitive_of_the_users_that_has_only_a_backward_rule():
+    def loss(p, task):
+        square = Square(jax.typeof(p["c"]))
+        return jax.lax.switch(task, [lambda name=name: square(p[name], p["c"]).sum() for name in "ab"])
+
+    assert checked_kinds(loss, letters(), 0) == "a+ b-"
 
 
 def head(p, task):

@@ -88,7 +88,7 @@ def _structured(jaxpr: Any, inputs: Sequence[int], sparse: frozenset[int]) -> di
     def needed(i: int, gradient: Described) -> Described:
         term = gradient.sparse() if i in sparse else None
         if i in sparse and gradient.terms == ():  # every use has slope zero
-            term = no_rows(gradient.dense.shape, gradient.dense.dtype, 1)
+            term = no_rows(jax.typeof(gradient.dense), 1)
         if isinstance(term, Rows):
             return Described(None, (kept(term),))
         return Described(gradient.dense, (term,) if term else gradient.shared and (gradient.shared,))

@@ -17,7 +17,7 @@ from functional_optim.gradients.autodiff.plans import Plan, Step
 from functional_optim.gradients.autodiff.switches import Branch, plain_switch, switch
 from functional_optim.jax_compat.control_flow import (
     Control,
-    allows_custom_rule,
+    can_be_linearized,
     control_of,
     rerun,
     rerun_branch,
@@ -71,7 +71,7 @@ def _with_decisions(eqn: Any, step: Step) -> Callable[..., Any]:
             for (excerpt, reads), plan in zip(map(without_unread_inputs, bodies), step.bodies, strict=True)
         ]
         if control.kind == "branch":
-            shares = not control.by_platform and all(map(allows_custom_rule, bodies))
+            shares = not control.by_platform and all(map(can_be_linearized, bodies))
             programs[key] = jax.jit(functools.partial(_switch, control, branches, shares))
         else:
             programs[key] = jax.jit(functools.partial(_call, control, branches[0]))

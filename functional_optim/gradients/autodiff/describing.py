@@ -22,10 +22,17 @@ from functional_optim.jax_compat.jaxprs import (
     bind,
     context_of,
     evaluate,
+    holds,
     opened,
     without_unread_inputs,
 )
-from functional_optim.jax_compat.mesh_axes import as_varying, assembled, is_uniform, varying_axes
+from functional_optim.jax_compat.mesh_axes import (
+    as_varying,
+    assembled,
+    is_uniform,
+    sharded_as_rows,
+    varying_axes,
+)
 from functional_optim.jax_compat.primitives import zeros_unless_taken
 
 
@@ -73,16 +80,17 @@ class _Interpreter:
         operands = list(map(_wrapped, operands, eqn.invars))
         dense = [operand.dense for operand in operands]
         if meaning := transposes.meaning_of(eqn):
-            is_wanted = meaning not in ("place", "grouped") or self.starts_term(eqn)
-            return [
-                Described(bind(eqn, dense)[0], getattr(self, meaning)(eqn, *operands) if is_wanted else None)
-            ]
+            (result,) = bind(eqn, dense)
+            if meaning in ("place", "grouped") and not self.starts_term(eqn):
+                return [result]
+            with context_of(eqn):
+                return [Described(result, getattr(self, meaning)(eqn, *operands))]
         control, bodies = control_of(eqn) or (None, ())
         kinds = ("call", "scan", "branch") if self.row_sizes else ("call",)
-        if control is None or control.kind not in kinds or not transposes.holds(eqn, self.starts_term):
-            return bind(eqn, dense)
-        with context_of(eqn):
-            return getattr(self, control.kind)(control, bodies, operands)
+        if control and control.kind in kinds and any(holds(body, self.starts_term) for body in bodies):
+            with context_of(eqn):
+                return getattr(self, control.kind)(control, bodies, operands)
+        return bind(eqn, dense)
 
     def sum(self, eqn: Any, first: Described, second: Described) -> Terms:
         return None if first.terms is None or second.terms is None else first.terms + second.terms
@@ -119,7 +127,8 @@ class _Interpreter:
         found = transposes.placed_rows(eqn, [operand.dense for operand in operands])
         if found is None:
             return None
-        rows = Rows(*found, eqn.outvars[0].aval.shape[0])
+        table = eqn.outvars[0].aval
+        rows = Rows(*sharded_as_rows(*found, table), table.shape[0])
         if how == "window" and update.dense.shape == rows.values.shape and (inner := update.sparse()):
             return (terms.moved(inner, rows),)
         return (*background.terms, rows)
@@ -221,26 +230,22 @@ class _Interpreter:
         ]
 
 
-def _common(term: Sparse | None, types: Sequence[Sparse], dense: Any) -> Sparse:
-    """A branch's term, or its zeros, in a type that holds the terms of all branches."""
-    common: Any
+def _common(term: Sparse | None, types: Sequence[Any], dense: Any) -> Sparse:
+    """A branch's term, or its zeros, in a type that holds the terms of all branches, which have `types`."""
     if any(isinstance(each, Slices) for each in types):
-        rows = (len(dense), *[1] * (dense.ndim - 1))
-        shape = jnp.broadcast_shapes(
-            *(each.flags.shape if isinstance(each, Slices) else rows for each in types)
-        )
-        common = Slices(jnp.broadcast_to(terms.flags_of(term) if term else False, shape))
-        axes = frozenset().union(*(varying_axes(jax.tree.leaves(each)[0]) for each in types))
-        return Slices(as_varying(common.flags, axes))
-    count = max(each.indices.shape[0] for each in types if isinstance(each, Rows))
-    common = terms.no_rows(
-        dense.shape, dense.dtype, count - (len(term.indices) if isinstance(term, Rows) else 0)
-    )
-    if term:
-        common = Described(dense, (term, common)).sparse()
-    return jax.tree.map(
-        lambda part, *avals: as_varying(part, frozenset().union(*map(varying_axes, avals))), common, *types
-    )
+        flags = [jax.eval_shape(terms.flags_of, each) for each in types]
+        shape = jnp.broadcast_shapes(*(each.shape for each in flags))
+        own = jnp.broadcast_to(terms.flags_of(term) if term else False, shape)
+        return Slices(_typed_for_all(own, *(jax.tree.leaves(each)[0] for each in types)))
+    count = functools.reduce(jax.core.max_dim, (each.indices.shape[0] for each in types))
+    missing = count - term.indices.shape[0] if isinstance(term, Rows) else count
+    padding = terms.no_rows(jax.typeof(dense), missing)
+    rows = Described(dense, (term, padding)).sparse() if term else padding
+    return jax.tree.map(_typed_for_all, rows, *types)
+
+
+def _typed_for_all(value: Any, *types: Any) -> Any:
+    return as_varying(value, frozenset().union(*map(varying_axes, types)))
 
 
 def _of_whole_array(control: Control, position: int, term: Sparse | None) -> Sparse | None:

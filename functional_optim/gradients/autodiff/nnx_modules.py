@@ -4,7 +4,7 @@ import contextlib
 import functools
 import operator
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -51,7 +51,7 @@ def lifted(arguments: Mapping[Any, Any], filters: Mapping[int, Any]) -> Iterator
                 f"Argument {position} is {describe(arguments[position])}; "
                 "expected an NNX module, as argnums has a DiffState for it."
             )
-    if nnx is None or not _holds_module(nnx, list(arguments.values())):
+    if nnx is None or not any(_holds_module(nnx, argument) for argument in arguments.values()):
         yield Arguments(arguments, filters)
     else:
         with nnx.update_context(_TAG):
@@ -64,7 +64,14 @@ def _is_module(nnx: Any, node: Any) -> bool:
 
 def _holds_module(nnx: Any, tree: PyTree) -> bool:
     is_module = functools.partial(_is_module, nnx)
-    return any(map(is_module, jax.tree.leaves(tree, is_leaf=is_module)))
+    return any(map(is_module, _flattened(tree, is_module)[0]))
+
+
+def _flattened(tree: Any, is_leaf: Callable[[Any], bool]) -> tuple[list[Any], Any]:
+    try:
+        return jax.tree.flatten(tree, is_leaf=is_leaf)
+    except ValueError:  # an argument may be anything, such as a dict whose keys cannot be sorted
+        return [tree], jax.tree.structure(0)
 
 
 class _WithModules(Arguments):
@@ -90,7 +97,7 @@ class _WithModules(Arguments):
         def is_node(node: Any) -> bool:  # a variable that is trained on its own is a plain pytree
             return _is_module(self.nnx, node) or (not filters and isinstance(node, self.nnx.Variable))
 
-        leaves, treedef = jax.tree.flatten(argument, is_leaf=is_node)
+        leaves, treedef = _flattened(argument, is_node)
         nodes = {i: context.split(leaf, *filters) for i, leaf in enumerate(leaves) if is_node(leaf)}
         if nodes or filters:
             self.parts[key] = treedef, [nodes[i][1] if i in nodes else x for i, x in enumerate(leaves)], nodes

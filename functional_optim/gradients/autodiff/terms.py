@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from functional_optim.gradients.rows import UNUSED, Rows, listed, replaced
+from functional_optim.jax_compat.mesh_axes import sharded_as_rows
 
 
 class Shared(NamedTuple):
@@ -72,9 +73,10 @@ def only_if(taken: Any, term: Sparse) -> Sparse:
     return replaced(term, indices=jnp.where(taken, term.indices, UNUSED))
 
 
-def no_rows(shape: Sequence[int], dtype: Any, count: int) -> Rows:
-    """Unused entries for a gradient of `shape`."""
-    return Rows(jnp.full(count, UNUSED, jnp.int32), jnp.zeros((count, *shape[1:]), dtype), shape[0])
+def no_rows(table: Any, count: int) -> Rows:
+    """Unused entries for a gradient of the type `table`."""
+    indices, values = jnp.full(count, UNUSED, jnp.int32), jnp.zeros((count, *table.shape[1:]), table.dtype)
+    return Rows(*sharded_as_rows(indices, values, table), table.shape[0])
 
 
 def viewed(term: Sparse, shape: Sequence[int], order: Sequence[int], after: Any) -> Sparse | None:
@@ -82,8 +84,8 @@ def viewed(term: Sparse, shape: Sequence[int], order: Sequence[int], after: Any)
     shape = [shape[axis] for axis in order]
     if isinstance(term, Rows):
         if order[0] == 0 and after.shape[:1] == (shape[0],):
-            values = term.values.transpose(order).reshape(len(term.values), *after.shape[1:])
-            return replaced(term, values=values.astype(after.dtype))
+            values = term.values.transpose(order).reshape(term.values.shape[0], *after.shape[1:])
+            return Rows(*sharded_as_rows(term.indices, values.astype(after.dtype), after), term.length)
         if after.shape != (1, *shape):
             return None
     flags = flags_of(term).transpose(order)
@@ -107,7 +109,7 @@ def moved(term: Sparse, places: Rows) -> Sparse:
             mode="fill", fill_value=UNUSED, wrap_negative_indices=False
         )
         return Rows(indices, term.values, places.length)
-    flags = jnp.broadcast_to(term.flags, (len(places.indices), *term.flags.shape[1:]))
+    flags = jnp.broadcast_to(term.flags, (places.indices.shape[0], *term.flags.shape[1:]))
     return Slices(jnp.zeros((places.length, *flags.shape[1:]), bool).at[places.indices].set(flags))
 
 

@@ -1,0 +1,90 @@
+"""What differentiation assumes of JAX's traces, and of primitives that are defined outside it."""
+
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from functional_optim.gradients.autodiff.reach import Reach
+from functional_optim.gradients.autodiff.tape import Tape
+from functional_optim.jax_compat.control_flow import rerun
+from functional_optim.jax_compat.interception import differentiation, has_tangent, intercepted
+from functional_optim.jax_compat.linear_maps import linear_map
+from functional_optim.jax_compat.primitives import name_of
+
+X = np.array([1.0, 2.0])
+
+
+class Names(list):
+    def operation(self, operation, operands, run):
+        self.append(name_of(operation))
+        return run(operands)
+
+    def alias(self, values, copies):
+        pass
+
+    def shard_map(self, control, body, operands):
+        self.append(control.name)
+        return rerun(control, lambda *blocks: (body(*blocks), {}), operands)[0]
+
+
+def test_every_operation_is_seen_even_when_jit_has_a_fast_path_for_it():
+    x, doubled = jnp.asarray(X), jax.jit(lambda x: x * 2)
+    mesh = jax.make_mesh((2,), ("data",), axis_types=(jax.sharding.AxisType.Auto,))
+    sharded = jax.shard_map(jax.lax.neg, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data"))
+    doubled(x)
+    with intercepted(names := Names()):
+        results = doubled(x), doubled(x), jax.nn.relu(x), jax.vmap(jax.lax.sin)(x), sharded(x)
+    assert names == ["jit", "jit", "custom_jvp_call", "sin", "shard_map", "neg"]
+    assert np.asarray(results[-1]).tolist() == [-1, -2]
+
+
+def test_only_what_moves_has_a_tangent():
+    def outer(y):
+        def inner(x):
+            values = x * y, y, jnp.round(x), jax.lax.stop_gradient(x)
+            assert [has_tangent(value, differentiation()) for value in values] == [True, False, False, False]
+            return values[0]
+
+        return jax.grad(inner)(1.0)
+
+    assert jax.grad(outer)(2.0) == 1
+
+
+def test_a_value_that_was_computed_unseen_may_come_from_any_input():
+    def f(x, y):
+        tape = Tape([x, y])
+        assert Reach(tape.plan(x)).inputs == [0]
+        assert Reach(tape.plan(x * 2)).inputs == [0, 1]
+        return x
+
+    jax.vjp(f, 1.0, 2.0)
+
+
+def test_a_linear_map_runs_forward_and_is_transposed_by_its_rule():
+    seen = []
+
+    def transposed(known, cotangents):
+        seen.append(list(cotangents))
+        return [cotangents[0] * 10]
+
+    def f(x):
+        forward = lambda known, tangents: [known[0] * tangents[0], tangents[0]]  # noqa: E731
+        return linear_map(forward, transposed, [X], [x], [jax.typeof(X)] * 2)[0]
+
+    assert f(X).tolist() == jax.jit(f)(X).tolist() == jax.jvp(f, (X,), (X,))[1].tolist() == [1, 4]
+    assert jax.vmap(f)(X[None]).tolist() == [[1, 4]]
+    assert jax.linear_transpose(f, X)(X)[0].tolist() == [10, 20]
+    assert seen == [[0]]  # nothing reads the second result
+
+
+def test_the_import_needs_none_of_this():
+    code = """
+import jax, optax, jax.extend.core
+del jax.core.Trace, jax.interpreters.partial_eval.dce_rules, jax.interpreters.ad.zeros_like_aval
+del jax.extend.core.set_current_trace, jax.extend.core.jaxprs_in_params, jax.ref.AbstractRef
+import functional_optim
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
