@@ -2,6 +2,7 @@
 
 from functional_optim import distributed, schedulers
 from functional_optim import exporting as _exporting  # noqa: F401  # registers our containers
+from functional_optim.averaging import Average, Averager, ema, swa
 from functional_optim.backends.native_library import kernel_status
 from functional_optim.engine.groups import Group
 from functional_optim.engine.optimizer import Optimizer
@@ -15,6 +16,8 @@ from functional_optim.gradients.leaves import Maybe
 from functional_optim.gradients.lifecycle import accumulate, densify, freeze, mask, zero_grad
 from functional_optim.gradients.rows import Rows
 from functional_optim.memory.report import MemoryReport, memory_report
+from functional_optim.quasi_newton.iteration import LBFGSState
+from functional_optim.quasi_newton.optimizer import LBFGS, lbfgs
 from functional_optim.rules.adafactor import adafactor
 from functional_optim.rules.adagrad import adadelta, adagrad, rmsprop
 from functional_optim.rules.adam import adam, adamw, fused_adam
@@ -29,8 +32,12 @@ from functional_optim.scaler import GradScaler, ScalerState
 __version__ = "0.1.0"
 
 __all__ = [
+    "LBFGS",
+    "Average",
+    "Averager",
     "GradScaler",
     "Group",
+    "LBFGSState",
     "Maybe",
     "MemoryReport",
     "Metrics",
@@ -52,12 +59,14 @@ __all__ = [
     "clip_grad_value",
     "densify",
     "distributed",
+    "ema",
     "forward",
     "freeze",
     "fused_adam",
     "grad",
     "grad_norm",
     "kernel_status",
+    "lbfgs",
     "mask",
     "memory_report",
     "muon",
@@ -68,6 +77,7 @@ __all__ = [
     "schedulers",
     "sgd",
     "sparse_adam",
+    "swa",
     "value_and_grad",
     "zero_grad",
 ]

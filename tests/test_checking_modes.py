@@ -109,6 +109,7 @@ def schedulers():
         s.CyclicLR(0.1, 0.2, 2, mode="triangular2"),
         s.CyclicLR(0.1, 0.2, 2.5, 0, scale_fn=lambda n: 1 / n),
         s.OneCycleLR(0.1, 4, pct_start=0.25),
+        s.SWALR(0.1, 1),
     ]
     chain = s.ChainedScheduler([s.MultiplicativeLR(lambda n: 0.99), *curves[1:9]])
     fed = [s.ReduceLROnPlateau(), s.ReduceLROnPlateau("max", patience=0), s.PerEpoch(s.StepLR(1))]
@@ -143,6 +144,18 @@ def private(**options):
     return step, params, state._replace(ledger=full), batch
 
 
+def averages_and_lbfgs():
+    averagers = [fo.swa(interval=2), fo.ema(lambda n: n / (n + 1)), fo.ema(0.9)]
+    opt = fo.lbfgs(max_iter=3, max_eval=9, lr=4.0, history_size=2, line_search_fn="strong_wolfe")
+    params = [jnp.asarray(MATRIX), jnp.asarray(MATRIX, jnp.bfloat16)]
+
+    def step(params, state, averages):
+        params, state, _ = opt.step(params, fo.value_and_grad(lambda p: jnp.cosh(p[0] - 1).sum()), state)
+        return state, [each.update(old, params) for each, old in zip(averagers, averages, strict=True)]
+
+    return step, params, opt.init(params), [each.init(params) for each in averagers]
+
+
 HALF = {"dtype": jnp.bfloat16, "rules": [RULES[i] for i in (0, 3, 12)], "skip_nonfinite": True}
 PARTS = {
     "rules": functools.partial(rules, max_grad_norm=1.0),
@@ -155,6 +168,7 @@ PARTS = {
     "scaler": scaler,
     "schedulers": schedulers,
     "privacy": private,
+    "averages and lbfgs": averages_and_lbfgs,
 }
 WHILE_TRACING = [
     functools.partial(jax.numpy_dtype_promotion, "strict"),

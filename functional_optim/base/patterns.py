@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from functional_optim.base.dtypes import is_numeric
-from functional_optim.base.messages import listing
+from functional_optim.base.messages import check_inexact, listing
 from functional_optim.base.paths import Flat, flatten
 
 Pattern: TypeAlias = str | Sequence[str] | Callable[[str, Any], bool]
@@ -104,3 +104,14 @@ def first_matches(patterns: Sequence[Pattern], params: Flat, argument: str) -> d
         for index in hits:
             owners.setdefault(index, owner)
     return owners
+
+
+def unfrozen(frozen: Pattern | None, params: Flat) -> dict[str, Any]:
+    """The leaves that `frozen` does not select, by path. They must be floating-point or complex."""
+    skipped = {} if frozen is None else first_matches([frozen], params, "frozen")
+    leaves = {path: params.leaves[index] for index, path in enumerate(params.paths) if index not in skipped}
+    for path, leaf in leaves.items():
+        check_inexact(leaf, f"The parameter {path!r}", " Name it in frozen=, or put None in its place.")
+    if not leaves:
+        raise ValueError("The parameters hold no array that is not frozen; expected at least one.")
+    return leaves

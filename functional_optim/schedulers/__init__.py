@@ -23,8 +23,10 @@ from functional_optim.schedulers.scaling import (
     PolynomialLR,
     StepLR,
 )
+from functional_optim.schedulers.swa import SWALR
 
 __all__ = [
+    "SWALR",
     "ChainedScheduler",
     "ConstantLR",
     "CosineAnnealingLR",

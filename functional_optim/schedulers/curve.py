@@ -115,7 +115,7 @@ class Curve(Checked):
         return [_as_options(row, groups[i]) for i, row in zip(indices, values, strict=True)]
 
     def _index(self, count: jax.Array) -> jax.Array:
-        return jnp.minimum(jnp.asarray(count, jnp.int32), LONGEST - self.start) + self.start
+        return jnp.minimum(jnp.asarray(count, jnp.int32), LONGEST - max(self.start, 0)) + self.start
 
     def _recur(self, size: int, count: jax.Array, state: Any) -> dict[str, jax.Array]:
         """Brings the state of `size` groups to `count`: from where it is, or else from the beginning."""

@@ -23,11 +23,11 @@ class Case(NamedTuple):
         return self.build(lambda name, *args, **kwargs: getattr(fo.schedulers, name)(*args, **kwargs))
 
     def theirs(self, optimizer):
-        from torch.optim import lr_scheduler
+        from torch.optim import lr_scheduler, swa_utils
 
         def make(name, *args, **kwargs):
             first = () if name == "ChainedScheduler" else (optimizer,)
-            return getattr(lr_scheduler, name)(*first, *args, **kwargs)
+            return getattr(swa_utils if name == "SWALR" else lr_scheduler, name)(*first, *args, **kwargs)
 
         return self.build(make)
 
@@ -59,6 +59,7 @@ CASES = [
     ),
     simple("ReduceLROnPlateau", factor=0.5, patience=2, cooldown=1, min_lr=[0.05, 0.0]),
 ]
+SWALR = simple("SWALR", [0.05, 0.2], anneal_epochs=12)
 
 
 def _momentum(options):

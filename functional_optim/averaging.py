@@ -1,0 +1,163 @@
+"""Running averages of the parameters, as `torch.optim.swa_utils.AveragedModel` keeps them."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from functional_optim.base.dtypes import widest_float, working_dtype
+from functional_optim.base.messages import describe, listing
+from functional_optim.base.paths import PyTree, flatten
+from functional_optim.base.patterns import Pattern, check_pattern, unfrozen
+from functional_optim.base.sharding import keep_shardings, replicated_beside
+from functional_optim.engine.options import ByValue, Hyperparameter
+from functional_optim.engine.step import saturating_add
+from functional_optim.engine.user_functions import call
+from functional_optim.schedulers.arguments import FRACTION, steps
+
+
+class Average(NamedTuple):
+    """The state of an `Averager`.
+
+    Attributes:
+        params: The averages, in a tree like the parameters and in float32 or wider. It has `None` for a
+            frozen leaf. Until the first update that counts, it holds the parameters that `init` got.
+        n_averaged: The updates that have gone into them.
+        count: The calls of `update` so far.
+    """
+
+    params: PyTree
+    n_averaged: jax.Array
+    count: jax.Array  # type: ignore[assignment]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Averager(ByValue):
+    """A way to average parameters: immutable, and equal and hashable by value. See `ema` and `swa`."""
+
+    decay: Hyperparameter | None
+    start_step: int
+    interval: int
+    frozen: Pattern | None
+
+    def init(self, params: PyTree) -> Average:
+        """Returns an average of no updates, with copies that are sharded like `params`."""
+        flat = flatten(params)
+        own = unfrozen(self.frozen, flat)
+        copies = {path: jnp.array(x, working_dtype(jnp.result_type(x)), copy=True) for path, x in own.items()}
+        counts = replicated_beside([jnp.zeros((), jnp.int32) for _ in range(2)], flat.leaves)
+        return Average(flat.rebuild(map(keep_shardings(copies, own).get, flat.paths)), *counts)
+
+    def update(self, average: Average, params: PyTree) -> Average:
+        """Adds `params` to the average, if this call is due. The first that is due replaces the average.
+
+        To update in place, donate `average` to the `jit` around the call.
+        """
+        own = self._checked(average, params)
+        if isinstance(self.decay, jax.Array):
+            return _update(dataclasses.replace(self, decay=None), self.decay, average, own)
+        return _update(self, None, average, own)
+
+    def averaged_params(self, average: Average, params: PyTree) -> PyTree:
+        """Returns `params` with the averages in place of their values, in their dtypes, for evaluation."""
+        own, flat = self._checked(average, params), flatten(params)
+        means = flatten(average.params).by_path()
+        return flat.rebuild(
+            means[path].astype(jnp.result_type(leaf)) if path in own else leaf
+            for path, leaf in flat.by_path().items()
+        )
+
+    def _checked(self, average: Average, params: PyTree) -> dict[str, Any]:
+        """The leaves of `params` that are averaged, after checking that `average` was made for them."""
+        if not isinstance(average, Average):
+            raise TypeError(f"average is {describe(average)}; expected the fo.Average that init returned.")
+        own, means = unfrozen(self.frozen, flatten(params)), flatten(average.params).by_path()
+        if own.keys() != means.keys():
+            raise ValueError(
+                "The average was made for another parameter tree. "
+                f"Only in the parameters: {listing(sorted(own.keys() - means.keys()))}. "
+                f"Only in the average: {listing(sorted(means.keys() - own.keys()))}."
+            )
+        for path, leaf in own.items():
+            dtype = working_dtype(jnp.result_type(leaf))
+            if (np.shape(means[path]), jnp.result_type(means[path])) != (np.shape(leaf), dtype):
+                raise ValueError(
+                    f"The average of {path!r} is {describe(means[path])}; expected "
+                    f"{dtype.name}{list(np.shape(leaf))}. It was made for another parameter tree."
+                )
+        return own
+
+
+def _weight(decay: Any, n_averaged: jax.Array) -> Any:
+    """The share of the newest parameters. In float32, `1 - 0.9999` would be wrong in its fourth digit."""
+    if decay is None:
+        return 1 / (n_averaged.astype(widest_float()) + 1)
+    if callable(decay):
+        return -call(decay, jnp.maximum(n_averaged, 1), "decay").less_one
+    return 1 - decay
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _update(averager: Averager, decay: jax.Array | None, average: Average, params: dict[str, Any]) -> Average:
+    weight = _weight(averager.decay if decay is None else decay, average.n_averaged)
+    due = (average.count >= averager.start_step) & (average.count % averager.interval == 0)
+
+    def mixed(mean: jax.Array, param: jax.Array) -> jax.Array:
+        param, share = param.astype(mean.dtype), jnp.asarray(weight, jnp.finfo(mean.dtype).dtype)
+        replaces = (average.n_averaged == 0) | (share == 1)
+        return jnp.where(
+            due, jnp.where(replaces, param, mean + share.astype(mean.dtype) * (param - mean)), mean
+        )
+
+    stored = flatten(average.params)
+    means = stored.by_path()
+    if averager.interval == 1:
+        means = jax.tree.map(mixed, means, params)
+    else:  # a loop that runs once or not at all skips the work, and unlike a branch it copies nothing
+        turns = due.astype(jnp.int32)
+        means = jax.lax.fori_loop(0 * turns, turns, lambda _, old: jax.tree.map(mixed, old, params), means)
+    means = keep_shardings(means, params)
+    return Average(
+        stored.rebuild(map(means.get, stored.paths)),
+        saturating_add(average.n_averaged, due),
+        saturating_add(average.count, True),
+    )
+
+
+def _averager(decay: Any, start_step: int, interval: int, frozen: Pattern | None) -> Averager:
+    pattern = None if frozen is None else check_pattern(frozen)
+    return Averager(decay, steps(0)("start_step", start_step), steps(1)("interval", interval), pattern)
+
+
+def ema(
+    decay: Hyperparameter = 0.999, *, start_step: int = 0, interval: int = 1, frozen: Pattern | None = None
+) -> Averager:
+    """An exponential moving average: `AveragedModel` with `get_ema_multi_avg_fn(decay)`.
+
+    Args:
+        decay: The share that the old average keeps. A function gets `n_averaged`, from 1 on.
+        start_step: How many calls of `update` to pass over first.
+        interval: Only the calls whose number, from 0, is a multiple of this count.
+        frozen: A pattern for the leaves that are neither copied nor averaged. They may have any dtype.
+
+    Example:
+        >>> averager = ema(decay=0.75)
+        >>> average = averager.init(jnp.zeros(()))
+        >>> for params in (4.0, 8.0):
+        ...     average = averager.update(average, params)
+        >>> float(average.params)
+        5.0
+    """
+    decay = FRACTION("decay", decay)
+    if callable(decay):
+        with jax.ensure_compile_time_eval():
+            FRACTION("decay(1)", call(decay, 1, "decay").value)
+    return _averager(decay, start_step, interval, frozen)
+
+
+def swa(*, start_step: int = 0, interval: int = 1, frozen: Pattern | None = None) -> Averager:
+    """The mean of all updates, which is `AveragedModel`'s default. The arguments are those of `ema`."""
+    return _averager(None, start_step, interval, frozen)

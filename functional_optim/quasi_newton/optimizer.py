@@ -1,0 +1,147 @@
+"""The LBFGS object that users hold."""
+
+import dataclasses
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from functional_optim.base.messages import describe, listing, suggestion
+from functional_optim.base.paths import PyTree
+from functional_optim.base.patterns import Pattern, check_pattern
+from functional_optim.base.sharding import keep_shardings, replicated_beside
+from functional_optim.engine.options import NON_NEGATIVE, NUMBER, ByValue, Hyperparameter, evaluate, one_of
+from functional_optim.jax_compat.traced_function import trace_now
+from functional_optim.quasi_newton.history import History
+from functional_optim.quasi_newton.iteration import LBFGSState, Limits, iterate
+from functional_optim.quasi_newton.vectors import Closure, Packing
+from functional_optim.schedulers.arguments import scalar, steps
+
+FORMAT_VERSION = 1
+_NOT_OFFERED = {
+    "groups": "It moves all parameters along one direction, so they share their options, as in torch.",
+    "scheduler": "Pass a function of the count as lr=.",
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LBFGS(ByValue):
+    """The result of `fo.lbfgs`: immutable, and equal and hashable by value."""
+
+    lr: Hyperparameter
+    max_iter: int
+    max_eval: int
+    tolerance_grad: float | jax.Array
+    tolerance_change: float | jax.Array
+    history_size: int
+    line_search_fn: Literal["strong_wolfe"] | None
+    frozen: Pattern | None
+
+    def init(self, params: PyTree) -> LBFGSState:
+        """Returns the state for `params`. It holds `2 * history_size + 2` copies of the trained leaves."""
+        packing = Packing.of(params, self.frozen)
+        size, dtype = sum(packing.sizes), packing.dtype
+        state = LBFGSState(
+            **{name: jnp.zeros((), jnp.int32) for name in ("count", "n_iter", "func_evals")},
+            **{name: jnp.zeros(size, dtype) for name in ("d", "prev_flat_grad")},
+            **{name: jnp.zeros((), dtype) for name in ("t", "prev_loss")},
+            history=History.empty(self.history_size, size, dtype),
+            layout={packing.key: jnp.full((), FORMAT_VERSION, jnp.int32)},
+        )
+        return replicated_beside(state, packing.params.leaves)
+
+    def step(
+        self, params: PyTree, closure: Closure, state: LBFGSState
+    ) -> tuple[PyTree, LBFGSState, jax.Array]:
+        """Takes up to `max_iter` iterations in one compiled program.
+
+        Args:
+            params: The parameters.
+            closure: A function of the parameters that returns `(loss, grads)`. Each call of `step` traces it
+                once. An absent gradient counts as zeros, as in torch, so the history can still move its leaf.
+            state: The state.
+
+        Returns:
+            The new parameters, the new state, and the loss at the old parameters.
+        """
+        if not callable(closure):
+            raise TypeError(
+                f"closure is {describe(closure)}; expected a function of the parameters that returns "
+                "(loss, grads), such as fo.value_and_grad(loss_fn). LBFGS evaluates the loss itself."
+            )
+        packing = self.packing(params, state)
+        x = packing.pack(packing.trained)
+        objective, constants = trace_now(packing.objective(closure), x)
+        limits = Limits(self.max_iter, self.max_eval, self.line_search_fn is not None)
+        options = (evaluate("lr", self.lr, state.count), self.tolerance_grad, self.tolerance_change)
+        x, state, loss = iterate(objective, limits, constants, x, state, options)
+        return packing.tree(keep_shardings(packing.unpack(x), packing.trained)), state, loss
+
+    def packing(self, params: PyTree, state: LBFGSState) -> Packing:
+        """Returns where each leaf lies in the state's vectors. Raises unless `state` is for `params`."""
+        if not isinstance(state, LBFGSState):
+            raise TypeError(f"The state is {describe(state)}; expected the fo.LBFGSState that init returned.")
+        packing = Packing.of(params, self.frozen)
+        if packing.key not in state.layout:
+            raise ValueError(
+                "The state was made for another parameter tree; expected one for the paths and shapes of "
+                f"{listing(packing.trained)}."
+            )
+        rows, expected = state.history.old_dirs, (self.history_size, sum(packing.sizes))
+        if (rows.shape, jnp.result_type(rows)) != (expected, packing.dtype):
+            raise ValueError(
+                f"The state's history is {describe(rows)}; expected {packing.dtype.name}{list(expected)}. It "
+                "was made for another history_size, or for parameters of another dtype."
+            )
+        return packing
+
+
+def lbfgs(
+    lr: Hyperparameter = 1,
+    max_iter: int = 20,
+    max_eval: int | None = None,
+    tolerance_grad: float | jax.Array = 1e-7,
+    tolerance_change: float | jax.Array = 1e-9,
+    history_size: int = 100,
+    line_search_fn: Literal["strong_wolfe"] | None = None,
+    *,
+    frozen: Pattern | None = None,
+    **others: Any,
+) -> LBFGS:
+    """`torch.optim.LBFGS`. Its `step` takes a closure in place of gradients.
+
+    Args:
+        lr: The length of each step, or the first that the line search tries.
+        max_iter: The most iterations in one `step`.
+        max_eval: No iteration starts after so many evaluations in one `step`. By default `1.25 * max_iter`.
+        tolerance_grad: A `step` ends when no element of the gradient is larger.
+        tolerance_change: It also ends when the loss or the parameters change by less.
+        history_size: How many pairs of steps and gradient changes are kept.
+        line_search_fn: `"strong_wolfe"`, or `None` for steps of length `lr`.
+        frozen: A pattern for the leaves that are not trained. They may have any dtype.
+        **others: Refused, with the reason.
+
+    Example:
+        >>> opt = lbfgs(line_search_fn="strong_wolfe")
+        >>> closure = jax.value_and_grad(lambda x: jnp.sum((x - 3) ** 2))
+        >>> params, state, loss = opt.step(jnp.zeros(2), closure, opt.init(jnp.zeros(2)))
+        >>> params.round(4).tolist(), float(loss)
+        ([3.0, 3.0], 18.0)
+    """
+    for name in others:
+        known = [field.name for field in dataclasses.fields(LBFGS)]
+        advice = f" {_NOT_OFFERED[name]}" if name in _NOT_OFFERED else suggestion(name, known)
+        raise (ValueError if name in _NOT_OFFERED else TypeError)(
+            f"lbfgs takes no {name}=; expected only {listing(known)}.{advice}"
+        )
+    max_iter = steps(1)("max_iter", max_iter)
+    return LBFGS(
+        NON_NEGATIVE("lr", lr),
+        max_iter,
+        steps(1)("max_eval", max_iter * 5 // 4 if max_eval is None else max_eval),
+        scalar(NUMBER)("tolerance_grad", tolerance_grad),
+        scalar(NUMBER)("tolerance_change", tolerance_change),
+        steps(1)("history_size", history_size),
+        one_of(None, "strong_wolfe")("line_search_fn", line_search_fn),
+        None if frozen is None else check_pattern(frozen),
+    )
