@@ -81,19 +81,20 @@ def _scaled(rounds: int) -> None:
     report("Unscale, clip, finite check and AdamW, GPT-2 small", contenders, rounds, 32 * _size(shapes))
 
 
-def _moments(rounds: int) -> None:
+def _moments(dtype: Any, rounds: int) -> None:
     shapes = gpt2_small()
     contenders = {
-        "fo.adamw": ours(shapes, moment_dtype=jnp.bfloat16),
+        "fo.adamw": ours(shapes, moment_dtype=dtype),
         "torch fused, float32": pytorch(shapes, fused=True),
     }
-    report("bfloat16 moments, GPT-2 small", contenders, rounds)
+    report(f"{jnp.dtype(dtype)} moments, GPT-2 small", contenders, rounds)
 
 
 def _master(rounds: int) -> None:
     shapes = gpt2_small()
     contenders = {
         "fo.adamw": ours(shapes, dtype=jnp.bfloat16, master_weights=True),
+        "fo.adamw, compact": ours(shapes, dtype=jnp.bfloat16, master_weights="compact"),
         "streaming pass": streaming(shapes),
     }
     report("bfloat16 parameters with master weights, GPT-2 small", contenders, rounds, 28 * _size(shapes))
@@ -140,7 +141,8 @@ CASES: dict[str, Callable[[int], None]] = {
     "adagrad": lambda rounds: _other_rule("Adagrad", "Adagrad", rounds),
     "clipped": _clipped,
     "scaled": _scaled,
-    "moments": _moments,
+    "moments": lambda rounds: _moments(jnp.bfloat16, rounds),
+    "8-bit": lambda rounds: _moments(jnp.int8, rounds),
     "master": _master,
     "absent": _absent,
     "update": _update,

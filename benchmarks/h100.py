@@ -167,6 +167,7 @@ def _table() -> tuple[Any, ...]:
 STEPS: dict[str, Callable[[], tuple[Any, ...]]] = {
     "mlp": lambda: _mlp(fo.adamw(), fo.grad),
     "mlp-optax": lambda: _mlp(optax.adamw(1e-3), jax.grad),
+    "mlp-8-bit": lambda: _mlp(fo.adamw(moment_dtype=jnp.int8), fo.grad),
     "transformer": lambda: _transformer(fo.adamw(), fo.grad),
     "transformer-optax": lambda: _transformer(optax.adamw(1e-3), jax.grad),
     "switch": lambda: _switch(fo.adamw(), fo.grad),

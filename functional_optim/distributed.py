@@ -12,8 +12,10 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding
 
+from functional_optim.backends.interface import SCALE
 from functional_optim.base.messages import describe, listing
 from functional_optim.base.paths import Flat, PyTree, flatten
+from functional_optim.base.sharding import fitted
 from functional_optim.engine.optimizer import Optimizer, config_of
 from functional_optim.engine.state import State
 from functional_optim.gradients.leaves import (
@@ -60,12 +62,14 @@ def init_sharded(
     placements = {path: _placement(path, leaf, mesh) for path, leaf in flat.by_path().items()}
     shapes = {path: jnp.shape(leaf) for path, leaf in flat.by_path().items()}
 
-    def for_slots(tree: PyTree) -> PyTree:
+    def for_slot(name: str, path: str, shape: tuple[int, ...]) -> NamedSharding:
+        if name.endswith(SCALE):  # each scale stays with its block
+            return fitted(_split(placements[path], shapes[path], axes), shape)
+        return _split(placements[path] if shape == shapes[path] else replicated, shape, axes)
+
+    def for_slots(name: str, tree: PyTree) -> PyTree:
         slots = flatten(tree)
-        return slots.rebuild(
-            _split(placements[path] if slot.shape == shapes[path] else replicated, slot.shape, axes)
-            for path, slot in slots.by_path().items()
-        )
+        return slots.rebuild(for_slot(name, path, slot.shape) for path, slot in slots.by_path().items())
 
     def init(leaves: list[Any]) -> State:
         pieces = [_split(placements[path], shapes[path], axes) for path in flat.paths]
@@ -79,7 +83,7 @@ def init_sharded(
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         outline = jax.eval_shape(init, inputs)
         shardings = jax.tree.map(lambda _: replicated, outline)._replace(
-            slots={name: for_slots(tree) for name, tree in outline.slots.items()}
+            slots={name: for_slots(name, tree) for name, tree in outline.slots.items()}
         )
         if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in flat.leaves):
             return jax.tree.map(

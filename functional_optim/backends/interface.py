@@ -16,6 +16,11 @@ from functional_optim.base.stacks import Stack
 Slots: TypeAlias = dict[str, jax.Array]
 Updated: TypeAlias = tuple[jax.Array, Slots]
 
+# What is stored beside a rule's own slots: a float32 master, or the part of one that a bfloat16 parameter
+# lacks; and under a slot's name with this ending, the scales of its 8-bit codes.
+MASTER, REMAINDER = MASTERS = ("master", "master_remainder")
+SCALE = "_block_scale"
+
 
 class Vectors(NamedTuple):
     """The small inputs of an update. Each array is a scalar that all leaves share, or has the entries.

@@ -10,13 +10,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from functional_optim.backends.cpu import Cpu
-from functional_optim.backends.interface import Leaf, Norm, Origins, Place, Update, Updated, Vectors
+from functional_optim.backends.interface import (
+    MASTERS,
+    SCALE,
+    Leaf,
+    Norm,
+    Origins,
+    Place,
+    Update,
+    Updated,
+    Vectors,
+)
 from functional_optim.backends.native_library import KERNELS
+from functional_optim.base.blocks import line_axis
 from functional_optim.base.stacks import Stack
 from functional_optim.jax_compat.lowering import Origin
 
 _DTYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
-_MASTER = "master"
 
 # XLA's compile time grows faster than a call's operands. And a call keeps all its gradients alive at once,
 # so it ends after a few large ones, which can then be freed while the backward pass goes on.
@@ -64,7 +74,9 @@ class NativeKernel(Cpu):
         if not all(fits(grad, place.stack) for grad, place in zip(grads, task.places, strict=True)):
             return super().norm(task, grads, present, factor)
         factor = jnp.asarray(1.0 if factor is None else factor, task.dtype)
-        layouts = np.array([_layout(*pair) for pair in zip(grads, task.places, strict=True)], np.int64)
+        layouts = np.array(
+            [_layout(Leaf(x, x, {}), at) for x, at in zip(grads, task.places, strict=True)], np.int64
+        )
         results = []
         for first in range(0, len(grads), _LEAVES_PER_CALL):
             part = slice(first, first + _LEAVES_PER_CALL)
@@ -90,14 +102,16 @@ def _seeds(vectors: Vectors) -> jax.Array:
     return jnp.zeros(vectors.go.shape, jnp.uint32) if vectors.seeds is None else vectors.seeds
 
 
-def _layout(array: jax.Array, place: Place, lists_rows: bool = False) -> list[int]:
+def _layout(leaf: Leaf, place: Place) -> list[int]:
     """The fields of `Layout` in native/runs.h, which counts a complex element as two."""
+    array, scales = leaf.param, [slot for name, slot in leaf.slots.items() if name.endswith(SCALE)]
 
     def reals(first_axis: int) -> int:
         return max(1, math.prod(array.shape[first_axis:])) * (2 if jnp.iscomplexobj(array) else 1)
 
     stride = reals(place.stack.axes[-1] + 1 if place.stack.axes else 0)
-    return [place.entry, place.stack.size, stride, reals(1) if lists_rows else 0]
+    line = reals(line_axis(array.shape, scales[0].shape)) if scales else 0
+    return [place.entry, place.stack.size, stride, line, 0 if leaf.indices is None else reals(1)]
 
 
 def _calls(own: Sequence[int], leaves: Sequence[Leaf], sources: Sequence[Origin]) -> Iterator[list[int]]:
@@ -125,10 +139,11 @@ def _readable(leaf: Leaf) -> list[jax.Array]:
 def _call(
     task: Update, small: Sequence[jax.Array], call: list[int], leaves: Sequence[Leaf], unread: list[jax.Array]
 ) -> Iterator[Updated]:
-    names = sorted(leaves[call[0]].slots, key=lambda name: (name == _MASTER, name))
+    names = sorted(leaves[call[0]].slots, key=lambda name: (name in MASTERS, name.endswith(SCALE), name))
+    master, scales = sum(name in MASTERS for name in names), sum(name.endswith(SCALE) for name in names)
     read = [*small, *(array for i in call for array in _readable(leaves[i]))]
     written = [array for i in call for array in (leaves[i].param, *(leaves[i].slots[name] for name in names))]
-    layouts = [_layout(leaves[i].param, task.places[i], leaves[i].indices is not None) for i in call]
+    layouts = [_layout(leaves[i], task.places[i]) for i in call]
     results = jax.ffi.ffi_call(
         f"functional_optim_{task.kernel}",
         [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in written],
@@ -139,8 +154,9 @@ def _call(
         *unread,
         layouts=np.array(layouts, np.int64).ravel(),
         rule=np.int64(list(KERNELS).index(str(task.kernel))),
-        slots=np.int64(len(names) - (_MASTER in names)),
-        master=_MASTER in names,
+        slots=np.int64(len(names) - master - scales),
+        in_blocks=bool(scales),
+        master=bool(master),
     )
     for at in range(0, len(results), 1 + len(names)):
         yield results[at], dict(zip(names, results[at + 1 :], strict=False))

@@ -1,5 +1,6 @@
 """Keeping state on the devices, and in the shardings, of its parameters."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -68,3 +69,13 @@ def replicated_beside(tree: PyTree, params: Sequence[Any]) -> PyTree:
             if len(sharding.device_set) == 1:
                 return jax.device_put(tree, sharding)
     return tree
+
+
+def fitted(sharding: NamedSharding, shape: tuple[int, ...]) -> NamedSharding:
+    """`sharding` for a smaller array with the same axes: without the mesh axes that do not divide it."""
+
+    def parts(entry: Any) -> int:
+        return math.prod(sharding.mesh.shape[axis] for axis in jax.tree.leaves(entry))
+
+    spec = (None if size % parts(entry) else entry for size, entry in zip(shape, sharding.spec, strict=False))
+    return NamedSharding(sharding.mesh, jax.P(*spec))

@@ -79,7 +79,7 @@ def _kind(index: int, member: Member) -> Hashable:
     for name in options.keys() & {"lr", "weight_decay"}:
         # A plain zero leaves its term out of the program.
         options[name] = isinstance(options[name], float) and options[name] == 0
-    return fingerprint((member.rule, options))
+    return fingerprint((member.rule, options, member.storage))
 
 
 def _merged(resolved: Resolved, owners: dict[int, int], groups: Any) -> Options:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -28,7 +28,7 @@ class Config(ByValue):
     max_grad_norm: Any = None
     skip_nonfinite: bool = False
     fused: bool | None = None
-    master_weights: bool = False
+    master_weights: bool | Literal["compact"] = False
     moment_dtype: np.dtype | None = None
     set_to_none: bool = True
     frozen: Pattern | None = None
@@ -39,10 +39,9 @@ class Config(ByValue):
         """A pickle from an earlier release lacks the later fields."""
         vars(self).update(vars(Config(state["members"])) | state)
 
-    @property
-    def storage(self) -> Storage:
-        """How the slots are stored."""
-        return Storage(self.moment_dtype, self.master_weights)
+    def storage_of(self, member: Member) -> Storage:
+        """How a group's slots are stored."""
+        return Storage(self.moment_dtype, self.master_weights)._replace(**member.storage)
 
     def unscheduled(self, count: jax.Array) -> list[Options]:
         """Each member's options at `count`, before the scheduler acts."""
@@ -92,7 +91,7 @@ class Config(ByValue):
         options, max_grad_norm = jax.tree.map(
             function, ([m.options for m in self.members], self.max_grad_norm)
         )
-        members = (Member(m.pattern, m.rule, new) for m, new in zip(self.members, options, strict=True))
+        members = (dataclasses.replace(m, options=new) for m, new in zip(self.members, options, strict=True))
         scheduler = self.scheduler and self.scheduler.map_arguments(function)
         return dataclasses.replace(
             self, members=tuple(members), scheduler=scheduler, max_grad_norm=max_grad_norm

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypedDict
+from typing import Any, Literal, ParamSpec, TypedDict
 
 import jax
 
@@ -40,7 +40,7 @@ class Common(TypedDict, total=False):
     skip_nonfinite: bool
     hold_schedule_on_skip: bool
     fused: bool | None
-    master_weights: bool
+    master_weights: bool | Literal["compact"]
     moment_dtype: jax.typing.DTypeLike | None
     foreach: bool | None
     capturable: bool

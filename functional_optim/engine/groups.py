@@ -11,6 +11,7 @@ from functional_optim.base.paths import Flat
 from functional_optim.base.patterns import Pattern, check_pattern, select
 from functional_optim.engine.options import ByValue, Options, anything, checked_option
 from functional_optim.engine.rule import Rule
+from functional_optim.engine.storage import Storage
 
 if TYPE_CHECKING:
     from functional_optim.engine.optimizer import Optimizer
@@ -24,7 +25,7 @@ class Group(ByValue):
         pattern: A glob on the dotted path (`*` also matches dots), a list of globs, or a function of
             `(path, leaf)`.
         optimizer: Another optimizer, whose rule and options these parameters get.
-        **options: The options that differ from the optimizer's.
+        **options: The options that differ from the optimizer's, and `moment_dtype` or `master_weights`.
 
     Example:
         >>> no_decay = Group("*.bias", weight_decay=0.0)
@@ -43,11 +44,17 @@ class Member(ByValue):
     """A group with its rule and all its options filled in and checked.
 
     The one whose pattern is `None` holds the optimizer's own options, and takes the remaining leaves.
+    `storage` holds the arguments of `Storage` that the group sets for itself.
     """
 
     pattern: Pattern | None
     rule: Rule
     options: Options
+    storage: Options = dataclasses.field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle from an earlier release has no `storage`."""
+        vars(self).update({"storage": {}, **state})
 
     @classmethod
     def checked(
@@ -58,23 +65,28 @@ class Member(ByValue):
         Under `stacked`, a numeric option may have a value for each slice.
         """
         where = "" if pattern is None else f"In the group {pattern!r}: "
+        storage = {
+            name: changes[name] for name in Storage._fields if name in changes and name not in defaults
+        }
+        changes = {name: value for name, value in changes.items() if name not in storage}
         for name in changes.keys() - defaults.keys():
             raise TypeError(
                 f"{where}{type(rule).__name__} has no option {name!r}.{suggestion(name, defaults)} "
-                f"A group can set {listing(defaults, most=20)}."
+                f"A group can set {listing([*defaults, *Storage._fields], most=20)}."
             )
         try:
             options = {
                 name: checked_option(rule.domains.get(name, anything), name, value, stacked=stacked)
                 for name, value in {**defaults, **changes}.items()
             }
+            storage = Storage.checked(**storage)
             rule.check(types.MappingProxyType(options))
         except (TypeError, ValueError) as error:
             if not where:
                 raise
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"{where}{error}") from None
-        return cls(pattern, rule, options)
+        return cls(pattern, rule, options, storage)
 
 
 def assign(members: Sequence[Member], params: Flat) -> list[int]:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from functional_optim.backends.rows import as_dense
+from functional_optim.base.blocks import scale_shape
 from functional_optim.base.paths import PyTree
 from functional_optim.engine.cohorts import Cohort
 from functional_optim.engine.resolution import Resolved
@@ -79,6 +80,12 @@ def _sparse(resolved: Resolved, leaf: int, cohort: Cohort, grad: Gradient) -> In
             raise TypeError(
                 f"The gradient at {path!r} is Rows, which this {name} does not take. {error}"
             ) from None
+    in_blocks = resolved.config.storage_of(cohort.member).moment_dtype == jnp.int8
+    if lazy and in_blocks and param.ndim == 1 and scale_shape(param.shape, stack):
+        raise ValueError(
+            f"The gradient at {path!r} is Rows of a vector, whose 8-bit blocks each span several rows; "
+            "expected a table with two axes. Give that parameter fo.Group(pattern, moment_dtype=None)."
+        )
     if lazy and param.size:
         return Intake(rows.values, rows.indices, present)
     return Intake(as_dense(rows.indices, rows.values, param), None, present)

@@ -6,11 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from functional_optim.base.dtypes import is_inexact
+from functional_optim.backends.interface import MASTERS, SCALE
+from functional_optim.base.dtypes import is_inexact, working_dtype
 from functional_optim.base.paths import PyTree, flatten
+from functional_optim.base.stacks import Stack
 from functional_optim.engine.config import Config
 from functional_optim.engine.state import State, layout_key
-from functional_optim.engine.storage import MASTER
 from functional_optim.gradients.leaves import array_of, is_gradient, is_sparse, value_of
 
 
@@ -28,16 +29,17 @@ def stand_in_params(config: Config, grads: PyTree, state: State) -> PyTree:
     for member in config.members:
         if member.rule.needs_params(member.options):
             raise ValueError(missing.format(f"this {type(member.rule).__name__}'s update depends on them"))
-    if MASTER in state.slots:
+    if not state.slots.keys().isdisjoint(MASTERS):
         raise ValueError(missing.format("they have master copies"))
     flat = flatten(grads, is_gradient)
-    slots = {path: slot for tree in state.slots.values() for path, slot in flatten(tree).by_path().items()}
+    trees = (tree for name, tree in state.slots.items() if not name.endswith(SCALE))
+    slots = {path: slot for tree in trees for path, slot in flatten(tree).by_path().items()}
 
     def zeros(path: str, grad: Any, otherwise: Any) -> Any:
         if grad is None:  # only a slot tells its shape, and without slots a scalar will do
             if path not in slots:
                 return otherwise
-            return jnp.zeros_like(slots[path], "float32" if slots[path].dtype == "bfloat16" else None)
+            return jnp.zeros_like(slots[path], working_dtype(slots[path].dtype))
         if not is_sparse(grad):
             return jnp.zeros_like(value_of(grad))
         rows = value_of(grad)
@@ -67,10 +69,14 @@ def placeholder_state(config: Config, placeholder: Any) -> State:
     for member, options in zip(config.members, groups, strict=True):
         options = jax.tree.map(lambda x: x.ravel()[0] if jnp.ndim(x) else x, dict(options))
         scalars.update(dict.fromkeys(member.rule.init_scalars(options), count))
+        storage = config.storage_of(member)
         for shape in ((1,), (1, 1)):
             with contextlib.suppress(ValueError):  # the rule trains no such leaf
-                slots = member.rule.init(jnp.zeros(shape, jnp.float32), options)
-                names.add(frozenset(config.storage.create(jnp.zeros(shape, jnp.bfloat16), slots)))
+                param = jnp.zeros(shape, jnp.float32)
+                slots = member.rule.init(param, options)
+                names.add(frozenset(storage.create(param, jnp.dtype(jnp.bfloat16), slots, Stack())[1]))
+        if storage.moment_dtype == jnp.int8:  # only large leaves have scales
+            names.add(frozenset([SCALE]))
     # Where the slots' names depend on the leaves, all slots are mapped as one tree.
     trees = dict.fromkeys(names.pop(), placeholder) if len(names) == 1 else placeholder
     scheduler = {} if config.scheduler is None else config.scheduler.init(groups)

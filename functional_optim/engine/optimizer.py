@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from functional_optim.base.messages import describe
@@ -14,6 +13,7 @@ from functional_optim.base.paths import PyTree, flatten, unboxed
 from functional_optim.base.patterns import Pattern, check_pattern
 from functional_optim.engine import fusion, optax_protocol
 from functional_optim.engine.config import Config
+from functional_optim.engine.conversion import convert_state
 from functional_optim.engine.extension import extend_state
 from functional_optim.engine.groups import Group, Member
 from functional_optim.engine.options import NON_NEGATIVE, Hyperparameter, Options, boolean
@@ -23,6 +23,7 @@ from functional_optim.engine.schedule import Scheduler
 from functional_optim.engine.slots import init_state
 from functional_optim.engine.state import State, check_layout
 from functional_optim.engine.step import Metrics, take_step
+from functional_optim.engine.storage import Storage
 from functional_optim.gradients import lifecycle
 from functional_optim.gradients.leaves import unzeroed
 from functional_optim.gradients.slices import Stacked, check_stacked
@@ -53,8 +54,10 @@ class Optimizer(optax.GradientTransformationExtraArgs):
         hold_schedule_on_skip: Leaves `state.count`, and so the schedules, where they are in a skipped step.
         fused: `None` picks the fastest path, `False` the plain XLA one, and `True` raises where there is
             no one-pass path.
-        master_weights: Keeps and updates a float32 copy of each half-precision parameter.
-        moment_dtype: `jnp.bfloat16` stores float32 slots in half the bytes, with stochastic rounding.
+        master_weights: Keeps and updates a float32 copy of each half-precision parameter. `"compact"` keeps
+            only the 16 bits of it that a bfloat16 parameter lacks.
+        moment_dtype: `jnp.bfloat16` stores float32 slots in half the bytes, and `jnp.int8` in about a
+            quarter. Both round at random, and so leave PyTorch's exact trajectory.
     """
 
     _config: Config
@@ -73,7 +76,7 @@ class Optimizer(optax.GradientTransformationExtraArgs):
         skip_nonfinite: bool = False,
         hold_schedule_on_skip: bool = False,
         fused: bool | None = None,
-        master_weights: bool = False,
+        master_weights: bool | Literal["compact"] = False,
         moment_dtype: jax.typing.DTypeLike | None = None,
     ) -> "Optimizer":
         if not isinstance(rule, Rule):
@@ -84,9 +87,6 @@ class Optimizer(optax.GradientTransformationExtraArgs):
             raise TypeError(
                 f"scheduler is {scheduler!r}; expected one of fo.schedulers. A function goes in lr=."
             )
-        dtype = None if moment_dtype is None else jnp.dtype(moment_dtype)
-        if dtype is not None and dtype != jnp.bfloat16:
-            raise ValueError(f"moment_dtype is {dtype}; expected bfloat16, or None for float32 and wider.")
         stacks = check_stacked(stacked)
         rest = Member.checked(None, rule, options, {}, stacked=bool(stacks))
         members = (*(_member(group, rest, bool(stacks)) for group in groups), rest)
@@ -98,11 +98,10 @@ class Optimizer(optax.GradientTransformationExtraArgs):
             max_grad_norm=None if max_grad_norm is None else NON_NEGATIVE("max_grad_norm", max_grad_norm),
             skip_nonfinite=boolean("skip_nonfinite", skip_nonfinite),
             fused=None if fused is None else boolean("fused", fused),
-            master_weights=boolean("master_weights", master_weights),
-            moment_dtype=dtype,
             frozen=None if frozen is None else check_pattern(frozen),
             stacked=stacks,
             hold_schedule_on_skip=boolean("hold_schedule_on_skip", hold_schedule_on_skip),
+            **Storage.checked(master_weights=master_weights, moment_dtype=moment_dtype),
         )
         return from_config(config)
 
@@ -168,6 +167,13 @@ class Optimizer(optax.GradientTransformationExtraArgs):
         go on, which may have further groups after the old ones.
         """
         return extend_state(self._config, state, old_params, params)
+
+    def convert(self, params: PyTree, state: State) -> tuple[PyTree, State]:
+        """Converts a state made with another `moment_dtype` or `master_weights` to this optimizer's.
+
+        It returns the parameters too, since a compact master is partly stored in them.
+        """
+        return convert_state(self._config, params, state)
 
     def step_scheduler(self, state: State, metric: jax.typing.ArrayLike | None = None) -> State:
         """Steps a scheduler that does not follow the count, such as `ReduceLROnPlateau` with its metric."""

@@ -21,6 +21,8 @@ from functional_optim.engine.rule import Rule, Slots
 from functional_optim.engine.rule_call import Coefficients, over_slices, split_arrays
 from functional_optim.engine.state import State, check_layout, make_layout
 
+_CONVERT = "If only moment_dtype or master_weights has changed, call opt.convert(params, state)."
+
 
 def _first_step(rule: Rule, options: Options) -> dict[str, Any]:
     scalars = {name: jnp.full(1, value) for name, value in rule.init_scalars(options).items()}
@@ -47,7 +49,8 @@ def _first_slots(rule: Rule, options: Options, param: jax.Array) -> Slots:
 
 def _init_leaf(config: Config, cohort: Cohort, start: int, stack: Stack, path: str, param: Any) -> Slots:
     """What is stored for the leaf whose first entry in the cohort is `start`."""
-    rule, work = cohort.rule, widened(param)
+    rule, storage = cohort.rule, config.storage_of(cohort.member)
+    dtype, work = jnp.result_type(param), widened(param)
     if jnp.iscomplexobj(work) and not (rule.elementwise and rule.takes_dense):  # as torch refuses them
         raise TypeError(
             f"The parameter {path!r} is {describe(work)}; {type(rule).__name__} expects a real one."
@@ -71,12 +74,13 @@ def _init_leaf(config: Config, cohort: Cohort, start: int, stack: Stack, path: s
         make = jax.jit(make, keep_unused=True)  # under vmap, a rule's zeros would not know their devices
     try:
         slots = make(own, work)
+        storage.check(rule, cohort.member.options, dtype, slots)
     except ValueError as error:
         what = "a slice of the parameter" if stack.axes else "the parameter"
         raise ValueError(f"{type(rule).__name__} cannot train {what} {path!r}: {error}") from None
     if stack.axes:
         slots = {name: _sharded_as(slot, work) for name, slot in slots.items()}
-    return config.storage.create(param, slots)
+    return storage.create(work, dtype, slots, stack)[1]
 
 
 def _sharded_as(slot: jax.Array, param: jax.Array) -> jax.Array:
@@ -124,6 +128,7 @@ def init_state(config: Config, params: PyTree) -> State:
         for i, start in _starts_within(resolved, cohort):
             leaves[i] = _init_leaf(config, cohort, start, resolved.stacks[i], flat.paths[i], flat.leaves[i])
     leaves = keep_shardings(leaves, [dict.fromkeys(s, p) for s, p in zip(leaves, flat.leaves, strict=True)])
+    names = sorted({name for slots in leaves for name in slots})
     state = State(
         count=count,
         steps=jnp.zeros(resolved.starts[-1], jnp.int32),
@@ -131,9 +136,8 @@ def init_state(config: Config, params: PyTree) -> State:
         scalars=first_scalars(resolved, cohorts),
         skipped=jnp.zeros((), jnp.int32),
         scheduler=scheduler,
-        layout=make_layout(flat.paths, resolved.stacks),
+        layout=make_layout(flat.paths, resolved.stacks, names),
     )
-    names = sorted({name for slots in leaves for name in slots})
     trees = {name: unbox_reshaped(flat.rebuild(s.get(name) for s in leaves), params) for name in names}
     return replicated_beside(state, flat.leaves)._replace(slots=trees)
 
@@ -149,16 +153,19 @@ def check_state(resolved: Resolved, state: State) -> None:
             )
 
 
+def stored_slots(state: State, paths: Sequence[str]) -> list[Slots]:
+    """What `state` holds for each of `paths`, unchecked."""
+    stored = {name: flatten(tree).by_path() for name, tree in state.slots.items()}
+    return [{name: values[path] for name, values in stored.items() if path in values} for path in paths]
+
+
 def read_slots(resolved: Resolved, state: State, cohorts: Sequence[Cohort] | None = None) -> list[Slots]:
     """Returns what is stored for each leaf, after checking that it is what `init` would make."""
     config, flat = resolved.config, resolved.params
     if cohorts is None:
         check_state(resolved, state)
         cohorts = find_cohorts(resolved, config.unscheduled(state.count), state.count, state.scheduler)
-    stored = {name: flatten(tree).by_path() for name, tree in state.slots.items()}
-    leaves = [
-        {name: values[path] for name, values in stored.items() if path in values} for path in flat.paths
-    ]
+    leaves = stored_slots(state, flat.paths)
     for path, owner, slots in zip(flat.paths, resolved.owners, leaves, strict=True):
         if owner is None and slots:
             raise ValueError(
@@ -182,7 +189,7 @@ def _check_slots(path: str, slots: Slots, outlines: Slots) -> None:
     if slots.keys() != outlines.keys():
         raise ValueError(
             f"The state of {path!r} holds {listing(slots)}; this optimizer expects {listing(outlines)}. "
-            "It was made by another optimizer, or for other parameters."
+            "It was made by another optimizer, or for other parameters. " + _CONVERT
         )
     for name, expected in outlines.items():
         slot = slots[name]
@@ -191,7 +198,7 @@ def _check_slots(path: str, slots: Slots, outlines: Slots) -> None:
         if slot.shape != expected.shape or not same_dtype:
             raise ValueError(
                 f"The state's {name} of {path!r} has shape {slot.shape} and dtype {slot.dtype}; "
-                f"expected {expected.shape} and {expected.dtype}."
+                f"expected {expected.shape} and {expected.dtype}. {_CONVERT}"
             )
 
 

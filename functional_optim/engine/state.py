@@ -1,13 +1,14 @@
 """The optimizer's state, and the check that it was made for given parameters."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from functional_optim.backends.interface import REMAINDER, SCALE
 from functional_optim.base.messages import describe, listing
 from functional_optim.base.paths import Flat, PyTree, flatten
 from functional_optim.base.stacks import Stack
@@ -20,8 +21,8 @@ class State(NamedTuple):
         count: The calls of `step` so far, skipped ones included. Schedules follow it.
         steps: The steps that each leaf has taken, as one int32 vector in flattening order. A stacked leaf
             has an entry for each slice.
-        slots: A parameter-shaped tree under each of torch's names, such as `"exp_avg"`, and under
-            `"master"`. It holds `None` for a leaf that has no such state.
+        slots: A parameter-shaped tree under each of torch's names, such as `"exp_avg"`, and under those of
+            masters and of 8-bit scales. It holds `None` for a leaf that has no such state.
         scalars: State that is one number for each leaf, such as NAdam's `"mu_product"`, packed like `steps`.
         skipped: The steps that were skipped for a non-finite gradient.
         scheduler: Whatever the scheduler cannot derive from `count`.
@@ -48,14 +49,18 @@ def layout_key(paths: Sequence[str]) -> str:
     return "paths_" + _digest("\n".join(paths))
 
 
-def make_layout(paths: Sequence[str], stacks: Sequence[Stack]) -> dict[str, jax.Array]:
-    """Returns `State.layout`. Format 2 is format 1 with stacks, which only a state that has them is given."""
+def make_layout(paths: Sequence[str], stacks: Sequence[Stack], slots: Iterable[str]) -> dict[str, jax.Array]:
+    """Returns `State.layout`, for a state whose slots have these names.
+
+    Format 2 adds stacks, 8-bit slots and compact masters. A state that has none of them is still format 1.
+    """
     keys = [
         "_".join(["stack", _digest(path), *map("{}x{}".format, *stack)])
         for path, stack in zip(paths, stacks, strict=True)
         if stack.axes
     ]
-    return {key: jnp.full((), 2 if keys else 1, jnp.int32) for key in (layout_key(paths), *keys)}
+    version = 2 if keys or any(name == REMAINDER or name.endswith(SCALE) for name in slots) else 1
+    return {key: jnp.full((), version, jnp.int32) for key in (layout_key(paths), *keys)}
 
 
 def _stacks_in(state: State, paths: Sequence[str]) -> list[Stack]:

@@ -104,7 +104,7 @@ def take_step(
         finite = were_finite if finite is None else finite & were_finite
     taken = jnp.ones((), bool) if finite is None else finite
     seeds = None
-    if config.storage.stochastic:
+    if any(config.storage_of(cohort.member).stochastic for cohort in cohorts):
         seeds = next_seeds(flat.paths, [stack.size for stack in resolved.stacks], state.steps)
 
     active = [cohort for cohort in cohorts if not intakes.keys().isdisjoint(cohort.leaves)]

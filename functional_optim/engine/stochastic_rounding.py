@@ -1,4 +1,4 @@
-"""Stochastic rounding to bfloat16.
+"""The random bits with which slots are rounded, and stochastic rounding to bfloat16.
 
 The random bits are a hash of the leaf's path, its step count and the element's index. So they need no key,
 a restored run repeats them, and the C++ kernel draws the same ones.
@@ -26,17 +26,18 @@ def next_seeds(paths: Sequence[str], sizes: Sequence[int], steps: jax.Array) -> 
     return _mix(steps.astype(jnp.uint32) * np.uint32(_GOLDEN) + names)
 
 
-def round_stochastically(value: jax.Array, seed: jax.Array, slot: int) -> jax.Array:
-    """Rounds float32 up or down to bfloat16, so that the expected result is `value`.
-
-    Two slots share one hash, and each takes half of its bits.
-    """
+def random_bits(shape: tuple[int, ...], seed: jax.Array, slot: int) -> jax.Array:
+    """16 random bits for each element, as uint32. Two slots share one hash, and each takes half of it."""
     index, stride = seed + np.uint32(slot // 2 * _GOLDEN % 2**32), 1
-    for axis in reversed(range(value.ndim)):
-        along = jnp.arange(value.shape[axis], dtype=jnp.uint32) * np.uint32(stride % 2**32)
-        index = index + along.reshape([value.shape[axis] if i == axis else 1 for i in range(value.ndim)])
-        stride *= value.shape[axis]
-    noise = (_mix(index) >> (16 * (slot % 2))) & np.uint32(0xFFFF)
+    for axis in reversed(range(len(shape))):
+        along = jnp.arange(shape[axis], dtype=jnp.uint32) * np.uint32(stride % 2**32)
+        index = index + along.reshape([size if i == axis else 1 for i, size in enumerate(shape)])
+        stride *= shape[axis]
+    return (_mix(index) >> (16 * (slot % 2))) & np.uint32(0xFFFF)
+
+
+def round_stochastically(value: jax.Array, noise: jax.Array) -> jax.Array:
+    """Rounds float32 up or down to bfloat16, so that the expected result is `value`."""
     bits = (jax.lax.bitcast_convert_type(value, jnp.uint32) + noise) & np.uint32(0xFFFF0000)
     # Adding the difference is exact, and lets derivatives through.
     change = jax.lax.stop_gradient(jax.lax.bitcast_convert_type(bits, jnp.float32) - value)

@@ -1,5 +1,6 @@
 """Moving each parameter's step count, moments and scalars between torch's entries and a `State`."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -7,12 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from functional_optim.backends.interface import MASTERS
 from functional_optim.base.messages import listing
 from functional_optim.base.paths import PyTree, flatten
 from functional_optim.engine.groups import Member
-from functional_optim.engine.optimizer import Optimizer
+from functional_optim.engine.optimizer import Optimizer, config_of, from_config
 from functional_optim.engine.state import State
-from functional_optim.engine.storage import MASTER
 from functional_optim.interop.optimizer_options import plain
 from functional_optim.interop.param_groups import TorchGroup
 from functional_optim.interop.slice_entries import SliceEntries
@@ -59,7 +60,8 @@ def read_state(
         for group in groups
         for weight, step, items in zip(group.weights, steps_of(group), group.entries(), strict=True)
     }
-    state = opt.init(params)
+    in_floats = _without_8_bits(opt)
+    state = in_floats.init(params)
     structures: dict[str, Any] = {name: jax.tree.structure(tree) for name, tree in state.slots.items()}
     slots = {name: flatten(tree).by_path() for name, tree in state.slots.items()}
     state = state._replace(slots={})  # so that each fresh slot is freed when it is replaced
@@ -68,7 +70,7 @@ def read_state(
     for path, links in mapping.links.items():
         if (member := slices.member(links[0])) is None:
             continue
-        names = [name for name in slots if path in slots[name] and name != MASTER]
+        names = [name for name in slots if path in slots[name] and name not in MASTERS]
         for link in links:
             for weight in link.weights:
                 _check_entry(weight, entries[weight], names, _scalar_names(member))
@@ -78,11 +80,24 @@ def read_state(
                 scalars[name][slices.entries(link)] = value
         for name in names:
             slots[name][path] = _filled_slot(name, slots[name][path], links, entries)
-    return state._replace(
+    state = state._replace(
         steps=in_place_of(state.steps, steps),
         slots={name: structure.unflatten(slots[name].values()) for name, structure in structures.items()},
         scalars={name: in_place_of(state.scalars[name], vector) for name, vector in scalars.items()},
     )
+    return state if in_floats == opt else opt.convert(params, state)[1]
+
+
+def _without_8_bits(opt: Optimizer) -> Optimizer:
+    """`opt`, with float32 moments where it has 8-bit ones. Those are encoded together, once all are read."""
+    config = config_of(opt)
+    members = (
+        dataclasses.replace(member, storage={**member.storage, "moment_dtype": None})
+        if config.storage_of(member).moment_dtype == np.int8
+        else member
+        for member in config.members
+    )
+    return from_config(dataclasses.replace(config, members=tuple(members)))
 
 
 def _scalar_names(member: Member) -> list[str]:

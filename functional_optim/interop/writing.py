@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from functional_optim.backends.interface import MASTERS
 from functional_optim.base.messages import listing
 from functional_optim.base.paths import PyTree
 from functional_optim.engine.optimizer import Optimizer, config_of
 from functional_optim.engine.resolution import Resolved, resolve
 from functional_optim.engine.slots import read_slots
 from functional_optim.engine.state import State
+from functional_optim.engine.storage import Storage
 from functional_optim.interop import schedules
 from functional_optim.interop.layout import Layout, layout_or_flat, leaves_of, mapping_of, weight_writes
 from functional_optim.interop.optimizer_options import plain, torch_options
@@ -99,12 +101,12 @@ def to_torch(
 
 def _unpacked(resolved: Resolved, state: State) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
     """The parameters or their master copies, and each slot's arrays as the rule sees them, by path."""
-    values, storage = resolved.params.by_path(), resolved.config.storage
+    values = resolved.params.by_path()
     slots: dict[str, dict[str, Any]] = collections.defaultdict(dict)
     for path, stored in zip(resolved.params.paths, read_slots(resolved, state), strict=True):
         if stored:
-            master, own = storage.load(values[path], stored)
-            values[path] = master if storage.master_weights else values[path]
+            master, own = Storage.load(values[path], stored)
+            values[path] = values[path] if stored.keys().isdisjoint(MASTERS) else master
             for name, slot in own.items():
                 slots[name][path] = slot
     return values, slots

@@ -198,7 +198,7 @@ def fused_adam(  # type: ignore[misc]  # Apex takes two of the common arguments 
     amsgrad: bool = False,
     set_grad_none: bool = True,
     capturable: bool = False,
-    master_weights: bool = False,
+    master_weights: bool | Literal["compact"] = False,
     *,
     step_count: Literal["per_parameter", "per_group"] = "per_parameter",
     **common: Unpack[Common],

@@ -2,7 +2,7 @@
 #include <utility>
 #include <vector>
 
-#include "blocks.h"
+#include "pieces.h"
 #include "leaf.h"
 #include "runs.h"
 #include "xla/ffi/api/ffi.h"
@@ -18,6 +18,11 @@ Array View(const ffi::AnyBuffer& buffer) {
       return {buffer.untyped_data(), Type::kF16};
     case ffi::BF16:
       return {buffer.untyped_data(), Type::kBF16};
+    case ffi::S8:
+    case ffi::U8:
+      return {buffer.untyped_data(), Type::kCode};
+    case ffi::S16:
+      return {buffer.untyped_data(), Type::kRemainder};
     case ffi::F64:
     case ffi::C128:
       return {buffer.untyped_data(), Type::kF64};
@@ -39,11 +44,12 @@ double Number(const ffi::AnyBuffer& buffer, size_t index) {
 }
 
 // `args` starts with each leaf's gradient, followed by its indices if it lists rows. `results` are aliased to
-// the next `args`, so they already hold each leaf's parameter, slots and master, and what is absent needs no work.
+// the next `args`, so they already hold each leaf's parameter, slots, scales and master, and what is absent
+// needs no work.
 ffi::Error Update(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::Buffer<ffi::PRED> go, ffi::Buffer<ffi::U32> seeds,
                   ffi::RemainingArgs args, ffi::RemainingRets results, ffi::Span<const int64_t> layouts, int64_t rule,
-                  int64_t slots, bool master) {
-  const size_t count = layouts.size() / kLayoutSize, arrays = 1 + slots + master;
+                  int64_t slots, bool in_blocks, bool master) {
+  const size_t count = layouts.size() / kLayoutSize, arrays = 1 + slots * (1 + in_blocks) + master;
   const int64_t columns = table.dimensions()[1];
   if (slots > kMostSlots || columns > kMostCoefficients || results.size() != count * arrays ||
       args.size() < count + results.size()) {
@@ -51,7 +57,7 @@ ffi::Error Update(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::Buffer<ffi::P
   }
   std::vector<Leaf> leaves(count);
   std::vector<Runs> runs(count);
-  Blocks blocks;
+  Pieces pieces;
   for (size_t i = 0, next = 0; i < count; ++i) {
     const int64_t* layout = &layouts[i * kLayoutSize];
     auto result = [&](size_t k) { return *results.get<ffi::AnyBuffer>(i * arrays + k).value(); };
@@ -61,11 +67,14 @@ ffi::Error Update(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::Buffer<ffi::P
     if (!Runs(layout, rows, 0).AnyPresent(go.typed_data())) continue;
     runs[i] = Runs(layout, rows, Reals(result(0)));
     leaves[i] = {static_cast<Rule>(rule), View(grad), View(result(0)), master ? View(result(arrays - 1)) : Array{}};
-    for (int64_t slot = 0; slot < slots; ++slot) leaves[i].slots[slot] = View(result(1 + slot));
-    blocks.Add(i, Reals(grad));
+    for (int64_t slot = 0; slot < slots; ++slot) {
+      leaves[i].slots[slot] = View(result(1 + slot));
+      if (in_blocks) leaves[i].scales[slot] = result(1 + slots + slot).untyped_data();
+    }
+    pieces.Add(i, Reals(grad));
   }
-  blocks.Run(pool, [&](size_t b) {
-    const auto [i, begin, end] = blocks[b];
+  pieces.Run(pool, [&](size_t b) {
+    const auto [i, begin, end] = pieces[b];
     double coefficients[kMostCoefficients];
     int64_t entry = -1;
     runs[i].ForEach(begin, end, go.typed_data(), [&, i = i, end = end](Run run) {
@@ -84,21 +93,21 @@ ffi::Error Norms(ffi::ThreadPool pool, ffi::Buffer<ffi::PRED> present, ffi::AnyB
                  ffi::Span<const int64_t> layouts) {
   std::vector<Array> arrays(grads.size());
   std::vector<Runs> runs(grads.size());
-  Blocks blocks;
+  Pieces pieces;
   for (size_t i = 0; i < grads.size(); ++i) {
     const ffi::AnyBuffer grad = grads.get<ffi::AnyBuffer>(i).value();
     arrays[i] = View(grad);
     runs[i] = Runs(&layouts[i * kLayoutSize], nullptr, Reals(grad));
-    if (runs[i].AnyPresent(present.typed_data())) blocks.Add(i, Reals(grad));
+    if (runs[i].AnyPresent(present.typed_data())) pieces.Add(i, Reals(grad));
   }
-  std::vector<Norm> parts(blocks.size()), totals(grads.size());
-  blocks.Run(pool, [&](size_t b) {
-    const Block& block = blocks[b];
-    runs[block.leaf].ForEach(block.begin, block.end, present.typed_data(), [&](Run run) {
-      parts[b] += BestLoops().norm(arrays[block.leaf], run, Number(factor, 0));
+  std::vector<Norm> parts(pieces.size()), totals(grads.size());
+  pieces.Run(pool, [&](size_t b) {
+    const Piece& piece = pieces[b];
+    runs[piece.leaf].ForEach(piece.begin, piece.end, present.typed_data(), [&](Run run) {
+      parts[b] += BestLoops().norm(arrays[piece.leaf], run, Number(factor, 0));
     });
   });
-  for (size_t b = 0; b < blocks.size(); ++b) totals[blocks[b].leaf] += parts[b];
+  for (size_t b = 0; b < pieces.size(); ++b) totals[pieces[b].leaf] += parts[b];
   for (size_t i = 0; i < grads.size(); ++i) {
     finite->typed_data()[i] = totals[i].finite;
     if (squares->element_type() == ffi::F64) {
@@ -125,6 +134,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(functional_optim_step, Update,
                                   .Attr<ffi::Span<const int64_t>>("layouts")
                                   .Attr<int64_t>("rule")
                                   .Attr<int64_t>("slots")
+                                  .Attr<bool>("in_blocks")
                                   .Attr<bool>("master"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(functional_optim_norms, Norms,

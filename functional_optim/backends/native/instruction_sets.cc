@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #include "leaf.h"
 
@@ -17,6 +18,8 @@
   typedef float F32 __attribute__((vector_size(bytes)));    \
   typedef double F64 __attribute__((vector_size(bytes)));   \
   typedef uint32_t U32 __attribute__((vector_size(bytes))); \
+  typedef int32_t I32 __attribute__((vector_size(bytes)));  \
+  typedef uint8_t U8 __attribute__((vector_size(bytes / 4))); \
   typedef uint16_t U16 __attribute__((vector_size(bytes / 2)))
 #define FO_PRAGMA(text) _Pragma(#text)
 #if defined(__clang__)
@@ -52,9 +55,12 @@ FO_INLINE F64 Sqrt(F64 x) { return (F64)vsqrtq_f64((float64x2_t)x); }
 #endif
 FO_INLINE U32 Widen(U16 x) { return __builtin_convertvector(x, U32); }
 FO_INLINE U16 Narrow(U32 x) { return __builtin_convertvector(x, U16); }
+FO_INLINE U32 Widen(U8 x) { return __builtin_convertvector(x, U32); }
+FO_INLINE U8 LowBytes(U32 x) { return __builtin_convertvector(x, U8); }
 #include "vectors.inc"
 #include "rules.inc"
 #include "storage.inc"
+#include "eight_bit.inc"
 #include "loops.inc"
 }  // namespace baseline
 
@@ -68,9 +74,15 @@ FO_INLINE U32 Widen(U16 x) { return (U32)_mm256_cvtepu16_epi32((__m128i)x); }
 FO_INLINE U16 Narrow(U32 x) {
   return (U16)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
 }
+FO_INLINE U32 Widen(U8 x) { return (U32)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)x)); }
+FO_INLINE U8 LowBytes(U32 x) {
+  const __m256i halves = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0C080400));
+  return (U8)_mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
+}
 #include "vectors.inc"
 #include "rules.inc"
 #include "storage.inc"
+#include "eight_bit.inc"
 #include "loops.inc"
 }  // namespace avx2
 FO_END_TARGET
@@ -82,9 +94,12 @@ FO_INLINE F32 Sqrt(F32 x) { return _mm512_sqrt_ps(x); }
 FO_INLINE F64 Sqrt(F64 x) { return _mm512_sqrt_pd(x); }
 FO_INLINE U32 Widen(U16 x) { return (U32)_mm512_cvtepu16_epi32((__m256i)x); }
 FO_INLINE U16 Narrow(U32 x) { return (U16)_mm512_cvtepi32_epi16((__m512i)x); }
+FO_INLINE U32 Widen(U8 x) { return (U32)_mm512_cvtepu8_epi32((__m128i)x); }
+FO_INLINE U8 LowBytes(U32 x) { return (U8)_mm512_cvtepi32_epi8((__m512i)x); }
 #include "vectors.inc"
 #include "rules.inc"
 #include "storage.inc"
+#include "eight_bit.inc"
 #include "loops.inc"
 }  // namespace avx512
 FO_END_TARGET

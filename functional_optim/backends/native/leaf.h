@@ -6,9 +6,14 @@
 namespace functional_optim {
 
 // A complex array is seen as twice as many reals.
-enum class Type { kF16, kBF16, kF32, kF64 };
+enum class Type { kF16, kBF16, kF32, kF64, kCode, kRemainder };
 
-constexpr int SizeOf(Type type) { return type == Type::kF64 ? 8 : type == Type::kF32 ? 4 : 2; }
+constexpr int SizeOf(Type type) {
+  return type == Type::kF64 ? 8 : type == Type::kF32 ? 4 : type == Type::kCode ? 1 : 2;
+}
+
+// The elements that share a scale in 8-bit storage, as in base/blocks.py.
+constexpr int64_t kBlock = 32;
 
 struct Array {
   void* data = nullptr;
@@ -23,17 +28,19 @@ enum class Rule { kAdam, kSGD, kAdagrad };
 constexpr int kMostSlots = 3;
 constexpr int kMostCoefficients = 9;
 
-// Either every array is float64 or none is. Slots are in the order of their names. `master` and the slots that
-// the rule lacks are null.
+// Either every array is float64 or none is. Slots are in the order of their names. `master`, which may be a
+// remainder, is null if there is none. So are the slots that the rule lacks, and `scales` unless the slots are codes.
 struct Leaf {
   Rule rule;
   Array grad, param, master, slots[kMostSlots];
+  void* scales[kMostSlots];
 };
 
 // Consecutive elements that share their coefficients: part of a leaf, of a stack's slice, or of a table's row.
 struct Run {
   int64_t in_grad, in_leaf, count;  // where it starts in the gradient, and in the other arrays
   int64_t entry;                    // its position in the step's vectors
+  int64_t block;                    // the position of its first scale
 };
 
 struct Norm {

@@ -13,6 +13,7 @@ struct Layout {
   int64_t first_entry;
   int64_t slices;    // 1 unless the leaf is stacked
   int64_t stride;    // the consecutive elements that belong to one slice
+  int64_t line;      // 0 unless the slots are 8-bit codes, whose blocks start afresh on each line
   int64_t row_size;  // 0 unless the gradient lists rows
 };
 
@@ -22,7 +23,7 @@ class Runs {
  public:
   Runs() = default;
   Runs(const int64_t* layout, const int32_t* rows, int64_t leaf_size)
-      : layout_{layout[0], layout[1], layout[2], layout[3]}, rows_(rows), leaf_size_(leaf_size) {}
+      : layout_{layout[0], layout[1], layout[2], layout[3], layout[4]}, rows_(rows), leaf_size_(leaf_size) {}
 
   bool AnyPresent(const bool* present) const {
     const bool* first = present + layout_.first_entry;
@@ -32,8 +33,9 @@ class Runs {
   // Calls visit(run) for the present runs among the gradient's elements [at, end).
   template <typename Visit>
   void ForEach(int64_t at, int64_t end, const bool* present, const Visit& visit) const {
+    at = StartOfBlock(at), end = StartOfBlock(end);
     for (Run run; at < end; at += run.count) {
-      run = {at, at, end - at, 0};
+      run = {at, at, end - at, 0, 0};
       if (rows_) {
         const int64_t within = at % layout_.row_size;
         run.in_leaf = rows_[at / layout_.row_size] * layout_.row_size + within;
@@ -42,6 +44,10 @@ class Runs {
       }
       run.entry = layout_.first_entry + run.in_leaf / layout_.stride % layout_.slices;
       run.count = std::min(run.count, layout_.stride - run.in_leaf % layout_.stride);
+      if (const int64_t line = layout_.line) {
+        run.block = run.in_leaf / line * ((line + kBlock - 1) / kBlock) + run.in_leaf % line / kBlock;
+        if (line % kBlock) run.count = std::min(run.count, line - run.in_leaf % line);
+      }
       if (present[run.entry]) visit(run);
     }
   }
@@ -59,6 +65,8 @@ class Runs {
   }
 
  private:
+  int64_t StartOfBlock(int64_t at) const { return layout_.line ? at - at % layout_.line % kBlock : at; }
+
   static constexpr int64_t kRowsAhead = 16, kRowBytes = 512;
   Layout layout_{};
   const int32_t* rows_ = nullptr;

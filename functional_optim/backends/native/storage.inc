@@ -2,25 +2,43 @@
 // chunks that stay in the first-level cache, so a rule needs no loop for each dtype. Included once for each
 // instruction set.
 
-constexpr int64_t kChunk = 256;
+constexpr int64_t kChunk = 512;
 // A multiple of the lanes of every instruction set, and twice the widest.
 constexpr int64_t kWhole = 32;
 
 constexpr int64_t Padded(int64_t count) { return (count + kWhole - 1) / kWhole * kWhole; }
 
-// Up to kChunk elements of an array, as reals, padded with zeros to whole vectors.
+// Stands in for up to kChunk stored elements that do not fill whole vectors, and pads them with zeros.
+template <size_t kSize>
+class Padding {
+ public:
+  FO_INLINE char* Readable(const Array& array, int64_t at, int64_t count) {
+    if (count % kWhole == 0) return array.At(at);
+    std::memset(copy_, 0, Padded(count) * SizeOf(array.type));
+    return static_cast<char*>(std::memcpy(copy_, array.At(at), count * SizeOf(array.type)));
+  }
+
+  FO_INLINE char* Writable(const Array& array, int64_t at, int64_t count) {
+    return count % kWhole ? copy_ : array.At(at);
+  }
+
+  FO_INLINE void Flush(const Array& array, int64_t at, int64_t count) const {
+    if (count % kWhole) std::memcpy(array.At(at), copy_, count * SizeOf(array.type));
+  }
+
+ private:
+  alignas(64) char copy_[kChunk * kSize];
+};
+
+// Up to kChunk elements of a floating-point array, as reals.
 template <typename Real>
 class Chunk {
  public:
   // Returns the elements. Those that need neither converting nor padding stay where they are.
   FO_INLINE Real* Load(const Array& array, int64_t at, int64_t count) {
     if (!array.data) return nullptr;
-    const char* stored = array.At(at);
-    if (count % kWhole) {
-      std::memset(padded_, 0, Padded(count) * SizeOf(array.type));
-      stored = static_cast<char*>(std::memcpy(padded_, stored, count * SizeOf(array.type)));
-    }
-    if (SizeOf(array.type) == sizeof(Real)) return reinterpret_cast<Real*>(const_cast<char*>(stored));
+    char* stored = padding_.Readable(array, at, count);
+    if (SizeOf(array.type) == sizeof(Real)) return reinterpret_cast<Real*>(stored);
     array.type == Type::kBF16 ? WidenAll<Type::kBF16>(stored, count) : WidenAll<Type::kF16>(stored, count);
     return wide_;
   }
@@ -29,11 +47,11 @@ class Chunk {
   FO_INLINE void Store(const Real* values, const Array& array, int64_t at, int64_t count,
                        const uint32_t* noise = nullptr, int shift = 0) {
     if (!array.data) return;
-    char* const stored = count % kWhole ? padded_ : array.At(at);
+    char* const stored = padding_.Writable(array, at, count);
     if (array.type == Type::kF16) NarrowAll<Type::kF16, false>(values, stored, count, noise, shift);
     if (array.type == Type::kBF16 && noise) NarrowAll<Type::kBF16, true>(values, stored, count, noise, shift);
     if (array.type == Type::kBF16 && !noise) NarrowAll<Type::kBF16, false>(values, stored, count, noise, shift);
-    if (count % kWhole) std::memcpy(array.At(at), padded_, count * SizeOf(array.type));
+    padding_.Flush(array, at, count);
   }
 
  private:
@@ -59,7 +77,7 @@ class Chunk {
   }
 
   alignas(64) Real wide_[kChunk];
-  alignas(64) char padded_[kChunk * sizeof(Real)];
+  Padding<sizeof(Real)> padding_;
 };
 
 // Two slots share one hash, and each takes half of its bits.
@@ -67,3 +85,34 @@ FO_INLINE void FillNoise(uint32_t* noise, uint32_t first, int slot, int64_t coun
   U32 index = Indices(first + slot / 2 * 0x9E3779B9u);
   for (int64_t i = 0; i < Padded(count); i += kLanes<float>, index += kLanes<float>) Write(noise + i, Noise(index));
 }
+
+// Up to kChunk elements of a master that is stored as a bfloat16 and a remainder, as in engine/compact_master.py.
+class CompactChunk {
+ public:
+  FO_INLINE float* Load(const Leaf& leaf, int64_t at, int64_t count) {
+    const char* upper = upper_.Readable(leaf.param, at, count);
+    const char* lower = lower_.Readable(leaf.master, at, count);
+    for (int64_t i = 0; i < Padded(count); i += kLanes<float>) {
+      PrefetchPast(upper + 2 * i), PrefetchPast(lower + 2 * i);
+      const U32 remainder = (U32)((I32)(Widen(Read<U16>(lower + 2 * i)) << 16) >> 16);
+      Write(wide_ + i, (Widen(Read<U16>(upper + 2 * i)) << 16) + remainder);
+    }
+    return wide_;
+  }
+
+  FO_INLINE void Store(const Leaf& leaf, int64_t at, int64_t count) {
+    char* upper = upper_.Writable(leaf.param, at, count);
+    char* lower = lower_.Writable(leaf.master, at, count);
+    for (int64_t i = 0; i < Padded(count); i += kLanes<float>) {
+      const F32 value = Read<F32>(wide_ + i);
+      const U32 bits = value == value ? (U32)value : U32{} + 0x7FC00000u;
+      Write(upper + 2 * i, Narrow((bits + 0x8000u) >> 16));
+      Write(lower + 2 * i, Narrow(bits & 0xFFFFu));
+    }
+    upper_.Flush(leaf.param, at, count), lower_.Flush(leaf.master, at, count);
+  }
+
+ private:
+  alignas(64) float wide_[kChunk];
+  Padding<2> upper_, lower_;
+};

@@ -1,4 +1,4 @@
-// Cuts leaves into blocks, and shares the blocks among XLA's threads.
+// Cuts leaves into pieces, and shares the pieces among XLA's threads.
 #pragma once
 
 #include <algorithm>
@@ -12,23 +12,23 @@
 
 namespace functional_optim {
 
-struct Block {
+struct Piece {
   size_t leaf;
   int64_t begin, end;
 };
 
-class Blocks {
+class Pieces {
  public:
-  // The cuts do not depend on the number of threads, so neither does a sum over the blocks.
+  // The cuts do not depend on the number of threads, so neither does a sum over the pieces.
   void Add(size_t leaf, int64_t size) {
-    for (int64_t at = 0; at < size; at += kSize) blocks_.push_back({leaf, at, std::min(at + kSize, size)});
+    for (int64_t at = 0; at < size; at += kSize) pieces_.push_back({leaf, at, std::min(at + kSize, size)});
     elements_ += size;
   }
 
-  size_t size() const { return blocks_.size(); }
-  const Block& operator[](size_t index) const { return blocks_[index]; }
+  size_t size() const { return pieces_.size(); }
+  const Piece& operator[](size_t index) const { return pieces_[index]; }
 
-  // Calls work(index) once for each block. The caller works too, and waits only for blocks that another
+  // Calls work(index) once for each piece. The caller works too, and waits only for pieces that another
   // thread has begun, so a busy pool cannot stall it. A helper that starts late touches only `progress`.
   template <typename Work>
   void Run(xla::ffi::ThreadPool& pool, const Work& work) const {
@@ -47,7 +47,7 @@ class Blocks {
 
  private:
   static constexpr int64_t kSize = 1 << 16;
-  std::vector<Block> blocks_;
+  std::vector<Piece> pieces_;
   int64_t elements_ = 0;
 };
 
