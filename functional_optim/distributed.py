@@ -168,8 +168,10 @@ def all_reduce(grads: PyTree, axis_name: Hashable | Sequence[Hashable], *, mean:
     for path in [path for path in found if path not in dense]:
         rows = present_rows(found[path])
         parts = (rows.indices, rows.values / size)
-        gathered = jax.lax.all_gather(parts, axes, tiled=True, to="invarying" if tracked else "varying")
-        values[path] = Rows(*gathered, rows.length)
+        indices, shares = jax.lax.all_gather(
+            parts, axes, tiled=True, to="invarying" if tracked else "varying"
+        )
+        values[path] = Rows(indices, shares, rows.length)
     flags = {path: jnp.asarray(grad.present) for path, grad in found.items() if isinstance(grad, Maybe)}
     if flags:
         packed, unpack = ravel_pytree(flags)

@@ -79,7 +79,7 @@ def select(pattern: Pattern, tree: Flat) -> list[int]:
     """
     if callable(pattern):
         return [i for i, path in enumerate(tree.paths) if pattern(path, tree.leaves[i])]
-    hits = set()
+    hits: set[int] = set()
     for glob in (pattern,) if isinstance(pattern, str) else pattern:
         prefix = literal_prefix(glob)
         near = tree.starting_with(prefix)

@@ -24,7 +24,7 @@ from functional_optim.gradients.rows import (
     RowBuffer,
     Rows,
     add_at,
-    distinct,
+    coalesced,
     kept,
     listed,
     replaced,
@@ -117,27 +117,23 @@ def _concatenated(old: Rows, new: Rows) -> Rows:
 
 def _into_buffer(buffer: Rows, new: Rows, path: str) -> Rows:
     """Adds each entry to the buffer's entry of that index, or to a free one. No other values move."""
-    capacity = len(buffer.indices)
-    new = kept(replaced(new, length=buffer.length))
-    indices = jnp.concatenate([buffer.indices, new.indices.astype(buffer.indices.dtype)])
-    size = len(indices)
-    _, groups = distinct(replaced(buffer, indices=indices))
-    # Each group of equal indices goes where its first entry is, or, if that is new, to the next free entry.
-    entries = jnp.arange(size, dtype=jnp.int32)
-    first = scatter(jnp.full_like(groups, size), groups, entries, "min")
-    first = first[groups[capacity:]]
-    arrivals = jnp.cumsum(used(new) & (first == entries[capacity:]), dtype=jnp.int32)
-    free = jnp.cumsum(~used(buffer), dtype=jnp.int32)
-    vacancy = jnp.searchsorted(free, arrivals[jnp.clip(first - capacity, 0, len(arrivals) - 1)]).astype(
-        jnp.int32
-    )
-    targets = jnp.where(used(new), jnp.where(first < capacity, first, vacancy), capacity)
-    targets = _unless_overflowing(targets, jnp.max(groups, initial=-1) + 1, capacity, path)
-    values = scatter(buffer.values, jnp.where(first < capacity, capacity, targets), 0, "set")
+    if not (size := len(new.indices)):
+        return buffer
+    new = coalesced(replaced(new, length=buffer.length))
+    capacity, indices = len(buffer.indices), new.indices.astype(buffer.indices.dtype)
+    # Looking the buffer's indices up among the new ones needs no sort of the buffer, which may be large.
+    near = jnp.minimum(jnp.searchsorted(indices, buffer.indices, method="scan_unrolled"), size - 1)
+    match = jnp.where(used(buffer) & (indices[near] == buffer.indices), near, size)
+    held = scatter(jnp.full_like(indices, capacity), match, jnp.arange(capacity, dtype=indices.dtype), "set")
+    arriving = used(new) & (held == capacity)
+    arrivals, free = (jnp.cumsum(flags, dtype=jnp.int32) for flags in (arriving, ~used(buffer)))
+    vacancies = jnp.searchsorted(free, arrivals, method="scan_unrolled").astype(held.dtype)
+    needed = capacity - free[-1] + arrivals[-1]
+    vacancies = _unless_overflowing(jnp.where(arriving, vacancies, capacity), needed, capacity, path)
     return replaced(
         buffer,
-        indices=scatter(buffer.indices, targets, indices[capacity:], "set"),
-        values=add_at(values, targets, new.values),
+        indices=scatter(buffer.indices, vacancies, indices, "set"),
+        values=add_at(scatter(buffer.values, vacancies, 0, "set"), jnp.minimum(held, vacancies), new.values),
     )
 
 

@@ -61,7 +61,7 @@ def absent_like(
             return Maybe(
                 jnp.zeros_like(leaf, dtype), jnp.zeros_like(leaf, bool, flag_shape(shape, axes[index]))
             )
-        size = min(capacities[index], shape[0])
+        size = min(capacities[index], max(shape[0], 1))
         indices, values = (
             jnp.full_like(leaf, UNUSED, jnp.int32, (size,)),
             jnp.zeros_like(leaf, dtype, (size, *shape[1:])),

@@ -139,7 +139,7 @@ def listed(rows: Rows) -> jax.Array:
     return scatter(flags, rows.indices, True, "set")
 
 
-def distinct(rows: Rows) -> tuple[jax.Array, jax.Array]:
+def _distinct(rows: Rows) -> tuple[jax.Array, jax.Array]:
     """The sorted distinct indices, padded with one too large, and each entry's place among them, or -1."""
     end = _end(rows)
     keys = jnp.where(used(rows), rows.indices, end)
@@ -159,7 +159,7 @@ def coalesced(rows: Rows) -> Rows:
     known, those get rising indices from it on, so all are sorted and unique, and `mode="drop"` drops them.
     """
     rows = flattened(rows)
-    indices, places = distinct(rows)
+    indices, places = _distinct(rows)
     values = widened(rows.values)
     spare = UNUSED if rows.length is None else rows.length + jnp.arange(len(places), dtype=indices.dtype)
     return replaced(

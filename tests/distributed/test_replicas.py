@@ -122,3 +122,22 @@ def test_slices_and_rows_are_present_where_any_replica_has_them(kind, check_vma)
         dense, present = fo.densify(grad, np.zeros((5, 1)))
         assert dense[:, 0].tolist() == [1.25, 0, 0, 0.5, 0]
         assert present.tolist() == [True, False, False, True, False]
+
+
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+def test_a_tables_rows_accumulate_on_each_replica_and_then_step(kind):
+    rng, opt = np.random.default_rng(0), fo.sparse_adam(lr=0.1)
+    table, ids = rng.normal(size=(30, 2)), rng.integers(30, size=(4, 2, 3))
+    gradient = fo.grad(lambda table, ids: jnp.sin(jnp.asarray(table)[ids]).sum(), sparse="*")
+
+    def own(batches):
+        local = jax.lax.pcast(jnp.asarray(table), "data", to="varying")
+        add = lambda total, ids: (fo.accumulate(total, gradient(local, ids)), None)  # noqa: E731
+        return jax.lax.scan(add, fo.absent_like(local, rows={"*": 6}), batches)[0]
+
+    mesh = mesh_of(kind)
+    placed = jax.device_put(table, jax.NamedSharding(mesh, P()))
+    found = opt.step(placed, reduced(own, ids, mesh=mesh, mean=False), opt.init(placed))
+    expected = opt.step(table, jax.jit(gradient)(table, ids), opt.init(table))
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(a, b, rtol=0, atol=1e-14)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import functional_optim as fo
+from functional_optim.gradients.leaves import map_values
 from functional_optim.gradients.rows import coalesced
 from tests.support import assert_same_bits
 
@@ -223,3 +224,22 @@ W = {"w": PARAM}
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_the_life_cycle_under_strict_promotion(dtype):
+    params, scaler = {"stack": PARAM.astype(dtype), "table": PARAM.astype(dtype)}, fo.GradScaler()
+
+    def chain(new, keep):
+        grads = fo.absent_like(params, stacked={"stack": 0}, rows={"table": 3})
+        grads = fo.accumulate(fo.accumulate(grads, new, weight=0.5), fo.zero_grad(new, set_to_none=False))
+        grads = fo.clip_grad_value(fo.accumulate(fo.mask(new, keep), grads), 3.0)
+        grads = scaler.unscale(fo.clip_grad_norm(grads, 1.0, 3)[0], scaler.init())[0]
+        return fo.densify(grads, params), fo.grad_norm(grads)
+
+    new = {"stack": kinds()["slices"][0], "table": kinds()["rows"][0]}
+    args = map_values(lambda value: value.astype(dtype), new), jnp.arange(4) > 0
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        found = jax.jit(chain)(*args)
+    assert found[0][1]["table"].tolist() == [True, False, True, False]
+    assert 0 < found[1] < 1

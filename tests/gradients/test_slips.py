@@ -51,6 +51,7 @@ def test_arithmetic_on_flags_and_indices(slip):
 TAKE_A_PATTERN = {
     "Group": fo.Group,
     "frozen": lambda pattern: fo.sgd(frozen=pattern),
+    "sparse": lambda pattern: fo.grad(jnp.sum, sparse=pattern),
     "freeze": functools.partial(fo.freeze, PARAMS),
 }
 
