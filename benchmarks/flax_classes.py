@@ -1,6 +1,6 @@
 """An AdamW update of GPT-2 small's shapes through each of the Flax classes, against the bare step.
 
-python -m benchmarks.flax_classes [--rounds 7] [--only nnx]
+python -m benchmarks.flax_classes [--rounds 15] [--only nnx]
 """
 
 import argparse
@@ -17,7 +17,9 @@ from benchmarks.timing import Contender, report
 from functional_optim.flax import Optimizer, TrainState
 
 OPT = fo.adamw()
-STEPS = 8
+STEPS = 5
+# All contenders step the same parameters and moments, so that where those lie in memory favours none.
+BUFFERS: list[jax.Array] = []
 
 
 def arrays(value: float) -> dict[str, jax.Array]:
@@ -26,12 +28,19 @@ def arrays(value: float) -> dict[str, jax.Array]:
 
 def looped(step: Any, carry: Any, grads: Any) -> Contender:
     """Calls `step` in a Python loop, as a user does, so that the time to flatten each class counts."""
+    leaves, treedef = jax.tree.flatten(carry)
+    large = [i for i, leaf in enumerate(leaves) if jnp.size(leaf) > len(grads)]
+    BUFFERS[:] = BUFFERS or [leaves[i] for i in large]
+    assert [leaves[i].shape for i in large] == [buffer.shape for buffer in BUFFERS]
 
     def run() -> None:
-        nonlocal carry
+        for i, buffer in zip(large, BUFFERS, strict=True):
+            leaves[i] = buffer
+        carry = treedef.unflatten(leaves)
         for _ in range(STEPS):
             carry = step(carry, grads)
-        jax.block_until_ready(carry)
+        leaves[:] = jax.block_until_ready(jax.tree.leaves(carry))
+        BUFFERS[:] = [leaves[i] for i in large]
 
     return Contender(run, STEPS)
 
@@ -62,7 +71,7 @@ def with_nnx(cls: Any, grads: Any, jit: Any = jax.jit) -> Contender:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--only", choices=["linen", "nnx"])
     args, grads = parser.parse_args(), arrays(0.01)
     cases = {

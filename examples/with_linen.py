@@ -3,9 +3,9 @@
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax.training.train_state import TrainState
 
 import functional_optim as fo
+from functional_optim.flax import TrainState
 
 
 class Model(nn.Module):
@@ -23,7 +23,7 @@ class Model(nn.Module):
         return nn.switch(task, [lambda model, h, i=i: model.heads[i](h) for i in range(3)], self, h)[:, 0]
 
 
-@jax.jit
+@jax.jit(donate_argnums=0)
 def train_step(state: TrainState, x: jax.Array, task: jax.Array) -> tuple[TrainState, jax.Array]:
     def loss_fn(params: dict) -> jax.Array:
         return jnp.mean((state.apply_fn({"params": params}, x, task) - x[:, task]) ** 2)
@@ -42,7 +42,7 @@ def main() -> None:
         state, loss = train_step(state, x, jnp.int32(i % 4 == 3))
         losses.append(loss)
     print(f"loss: {losses[0]:.3f} -> {losses[-1]:.3f}")
-    for path, count in opt.step_counts(state.params, state.opt_state).items():
+    for path, count in state.step_counts().items():
         print(f"{path}: {count} steps")
 
 

@@ -1,10 +1,11 @@
-"""Flax NNX: `nnx.Optimizer` around `fo.adamw`, on a model with one head for each task."""
+"""Flax NNX: the usual training step, on a model with one head for each task."""
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 import functional_optim as fo
+from functional_optim.flax import Optimizer
 
 
 class Model(nnx.Module):
@@ -17,14 +18,12 @@ class Model(nnx.Module):
         return jax.lax.switch(task, heads, nnx.relu(self.trunk(x)))[:, 0]
 
 
-@nnx.jit
-def train_step(model: Model, optimizer: nnx.Optimizer, x: jax.Array, task: jax.Array) -> jax.Array:
-    graph, params, rest = nnx.split(model, nnx.Param, ...)
+@nnx.jit(donate_argnums=(0, 1))
+def train_step(model: Model, optimizer: Optimizer, x: jax.Array, task: jax.Array) -> jax.Array:
+    def loss_fn(model: Model) -> jax.Array:
+        return jnp.mean((model(x, task) - x[:, task]) ** 2)
 
-    def loss_fn(params: nnx.State) -> jax.Array:
-        return jnp.mean((nnx.merge(graph, params, rest)(x, task) - x[:, task]) ** 2)
-
-    loss, grads = fo.value_and_grad(loss_fn)(params)  # nnx.grad would give the idle heads zeros
+    loss, grads = fo.value_and_grad(loss_fn)(model)  # nnx.value_and_grad would give the idle heads zeros
     optimizer.update(model, grads)
     return loss
 
@@ -32,11 +31,11 @@ def train_step(model: Model, optimizer: nnx.Optimizer, x: jax.Array, task: jax.A
 def main() -> None:
     model = Model(nnx.Rngs(0))
     opt = fo.adamw(lr=0.02, weight_decay=0.1, groups=[fo.Group("*.bias", weight_decay=0.0)])
-    optimizer = nnx.Optimizer(model, opt, wrt=nnx.Param)
+    optimizer = Optimizer(model, opt, wrt=nnx.Param)
     x = jax.random.normal(jax.random.key(1), (64, 4))
     losses = [train_step(model, optimizer, x, jnp.int32(i % 4 == 3)) for i in range(100)]
     print(f"loss: {losses[0]:.3f} -> {losses[-1]:.3f}")
-    for path, count in opt.step_counts(nnx.state(model, nnx.Param), optimizer.opt_state).items():
+    for path, count in optimizer.step_counts(model).items():
         print(f"{path}: {count} steps")
 
 

@@ -212,6 +212,30 @@ def test_a_donated_nnx_step_is_in_place(jit):
     assert memory.output_size_in_bytes - memory.alias_size_in_bytes + memory.temp_size_in_bytes < 2**14
 
 
+def test_an_nnx_model_with_a_table_a_shared_layer_and_a_quantised_base(x32):
+    rngs = nnx.Rngs(0)
+    layer, base = nnx.Linear(2, 2, rngs=rngs), nnx.Param(jnp.ones(2, jnp.int8))
+    model = nnx.Dict(embed=nnx.Embed(5, 2, rngs=rngs), first=layer, second=layer, base=base)
+    opt = fo.adamw(frozen="base", groups=[fo.Group("embed.*", fo.sparse_adam())])
+    optimizer, before = Optimizer(model, opt, wrt=nnx.Param), np.array(model.embed.embedding[...])
+
+    @nnx.jit
+    def step(model, optimizer, ids):
+        def loss(model):
+            return (model.second(model.first(model.embed(ids))) * model.base[...]).sum()
+
+        optimizer.update(model, fo.grad(loss, sparse="embed.*")(model))
+
+    step(model, optimizer, jnp.array([3, 1, 3]))
+    assert (model.embed.embedding[...] != before).any(1).tolist() == [False, True, False, True, False]
+    assert optimizer.step_counts(model) == {
+        "base": 0,
+        "embed.embedding": 1,
+        "first.bias": 1,
+        "first.kernel": 1,
+    }
+
+
 def test_a_subclass_adds_fields_without_defaults():
     class WithStatistics(TrainState):
         batch_stats: Any
