@@ -1,5 +1,6 @@
 """`Rows` against live sparse tensors."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -45,6 +46,32 @@ def test_rows_that_start_from_none_and_grow():
         ("step",),
     ]
     Tables(SPARSE_CASES[0], carry=False).run(program)
+
+
+def test_an_embedding_beside_adamw_under_a_scaler():
+    rng = np.random.default_rng(0)
+    params = {"table": rng.normal(size=(20, 3)), "w": rng.normal(size=3)}
+    table = torch.nn.Embedding.from_pretrained(torch.tensor(params["table"]), freeze=False, sparse=True)
+    w = torch.nn.Parameter(torch.tensor(params["w"]))
+    theirs = [torch.optim.SparseAdam(table.parameters(), lr=0.1), torch.optim.AdamW([w], lr=0.05)]
+    opt, scaler = fo.adamw(lr=0.05, groups=[fo.Group("table", fo.sparse_adam(lr=0.1))]), fo.GradScaler()
+
+    @jax.jit
+    def step(params, state, scaler_state, ids):
+        def loss(p):
+            return scaler.scale(jnp.tanh(p["table"][ids] @ p["w"]).sum(), scaler_state)
+
+        return scaler.step(opt, params, fo.grad(loss, sparse="table")(params), state, scaler_state)
+
+    carry = params, opt.init(params), scaler.init()
+    for ids in rng.integers(20, size=(10, 2, 3)):
+        carry = step(*carry, ids)
+        (table(torch.tensor(ids)) @ w).tanh().sum().backward()
+        for optimizer in theirs:
+            optimizer.step()
+            optimizer.zero_grad()
+    np.testing.assert_allclose(carry[0]["table"], table.weight.detach(), rtol=0, atol=1e-12)
+    np.testing.assert_allclose(carry[0]["w"], w.detach(), rtol=0, atol=1e-12)
 
 
 @pytest.mark.parametrize(
