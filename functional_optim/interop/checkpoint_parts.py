@@ -148,6 +148,8 @@ def find_parts(saved: Saved, arguments: Mapping[str, Any]) -> dict[str, Any]:
             keys = [key]
         else:
             keys = _trained_weights(found, saved.content) if part == "model" else list(found)
+        if len(keys) > 1:  # Lightning's StochasticWeightAveraging keeps a second copy of its scheduler
+            keys = [own for own in keys if not re.fullmatch(r"callbacks\..*\.scheduler_state", own)]
         if len(keys) > 1:
             choice = "weights" if part == "model" else part
             raise ValueError(

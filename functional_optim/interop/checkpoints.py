@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from functional_optim.base.paths import PyTree
 from functional_optim.engine.optimizer import Optimizer, config_of
 from functional_optim.engine.state import State
 from functional_optim.interop import lightning_progress, schedules
+from functional_optim.interop.averages import record_average
 from functional_optim.interop.checkpoint_parts import (
     Checkpoint,
     Saved,
@@ -57,6 +57,7 @@ def from_checkpoint(
         if saved.folder is not None:
             parts |= saved.folder.settings(parts)
         elif lightning_progress.is_lightning(saved.content):
+            parts |= lightning_progress.swa_settings(saved.content, parts)
             parts |= lightning_progress.settings(saved.content, parts)
         params, opt, state = from_torch(**parts)
         return params, *with_budget(saved.content, private, params, opt, state)
@@ -82,7 +83,7 @@ def to_checkpoint(
         like: A checkpoint of the same model and optimizer, at any step. It is not changed.
         **arguments: As for `to_torch`. `weights=`, `model=`, `optimizer=` and `scheduler=` take keys, and
             `model=` also a module, as in `from_checkpoint`. `scheduler=None` leaves the saved one where it
-            is.
+            is. `average=` takes an `fo.Average`, for a checkpoint that holds averaged weights.
     """
     saved = open_checkpoint(like, mapped=False)
     with _naming(saved):
@@ -157,15 +158,13 @@ def _update(
 ) -> tuple[Optimizer, State]:
     """Puts the run into `saved`. Returns the optimizer and the state, or those inside private ones."""
     parts = find_parts(saved, arguments)
+    average = parts.pop("average", None)
     for name in parts.keys() & arguments.keys() & {"model", "optimizer", "scheduler"}:
         if not (isinstance(arguments[name], str | None) or isinstance(parts[name], Loaded)):
             raise TypeError(f"{name} is {describe(arguments[name])}; expected a key of the checkpoint.")
     opt, state = record_budget(saved.content, opt, state)
     to_torch(params, opt, state, **parts)
-    if "averaging_state" in saved.content:
-        warnings.warn(
-            "The averaged weights stay as they are in like, and lack the steps since.", stacklevel=3
-        )
+    record_average(saved.content, average, parts.get("layout"))
     return opt, state
 
 

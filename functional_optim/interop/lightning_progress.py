@@ -71,6 +71,14 @@ def settings(checkpoint: Mapping[str, Any], parts: Mapping[str, Any]) -> dict[st
     return {name: value for name, value in found.items() if name not in parts}
 
 
+def swa_settings(checkpoint: Mapping[str, Any], parts: Mapping[str, Any]) -> dict[str, Any]:
+    """The epoch's length, in the phase where `StochasticWeightAveraging` steps its own scheduler."""
+    if not schedules.is_swalr(parts.get("scheduler")) or parts.keys() & {"interval", "steps_per_epoch"}:
+        return {}
+    in_phase = any(state.get("scheduler_state") for state in checkpoint.get("callbacks", {}).values())
+    return {"steps_per_epoch": _epoch(checkpoint["loops"]["fit_loop"]).steps} if in_phase else {}
+
+
 def move_counters(checkpoint: dict[str, Any], count: int, steps_per_epoch: int | None) -> None:
     """Sets the counters to what `ModelCheckpoint` saves after `count` steps, in an epoch or at its end."""
     if count == checkpoint["global_step"]:

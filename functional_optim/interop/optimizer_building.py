@@ -60,7 +60,7 @@ class Blueprint:
         self._stacked: dict[Shape, list[str]] = collections.defaultdict(list)
         parts: dict[Any, Part] = {}
         for index, (path, links) in enumerate(mapping.links.items()):
-            if index in chosen or not _is_trained(links, held):
+            if index in chosen or not is_trained(links, held):
                 self._frozen.append(path)
                 continue
             if axes := tuple(sorted({*links[0].stack, *extra[index]})):
@@ -92,20 +92,22 @@ class Blueprint:
                 base = _options(part._replace(slices=np.array(part.origins[0])), kinds)[1]
                 other = theirs(**base)
             changes = {name: x for name, x in options.items() if fingerprint(x) != fingerprint(base[name])}
-            groups.append(Group(_exactly(part.paths), other, **changes))
+            groups.append(Group(exactly(part.paths), other, **changes))
         engine = dict(self._engine)
         if self._frozen:
-            engine["frozen"] = _exactly(self._frozen)
+            engine["frozen"] = exactly(self._frozen)
         if self._stacked:
-            engine["stacked"] = {_exactly(paths): axes for axes, paths in self._stacked.items()}
+            engine["stacked"] = {exactly(paths): axes for axes, paths in self._stacked.items()}
         return constructor(**own, groups=groups, scheduler=scheduler, **engine)
 
 
-def _exactly(paths: Sequence[str]) -> tuple[str, ...]:
+def exactly(paths: Sequence[str]) -> tuple[str, ...]:
+    """A pattern that matches just these paths."""
     return tuple(map(glob.escape, paths))
 
 
-def _is_trained(links: Sequence[Link], held: Mapping[Weight, int]) -> bool:
+def is_trained(links: Sequence[Link], held: Mapping[Weight, int]) -> bool:
+    """Whether torch's optimizer holds the tensors of a leaf."""
     names = {weight in held: weight.name for link in reversed(links) for weight in link.weights}
     if len(names) > 1:
         raise ValueError(

@@ -26,7 +26,7 @@ from functional_optim.rules.adam import Adam, AdamW, FusedAdam, adam, adamw, fus
 _BOOKKEEPING = {
     *TORCH_ONLY,
     *("fused", "params", "param_names", "step"),
-    *("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum"),
+    *("initial_lr", "swa_lr", "max_lr", "min_lr", "base_momentum", "max_momentum"),
 }
 
 # The switches that only some of the Adams have, and how the others behave.

@@ -17,6 +17,7 @@ from functional_optim.engine.schedule import Scheduler
 from functional_optim.engine.state import State
 from functional_optim.interop import schedules
 from functional_optim.interop.layout import Layout, filled, layout_or_flat, mapping_of
+from functional_optim.interop.lbfgs_history import is_lbfgs, read_lbfgs
 from functional_optim.interop.optimizer_building import Blueprint, Part
 from functional_optim.interop.optimizer_options import ENGINE_OPTIONS, plain, translate
 from functional_optim.interop.optimizer_state import read_state, steps_of
@@ -51,10 +52,11 @@ def from_torch(
     count: int | None = None,
     tied: Tied = None,
     **options: Any,
-) -> tuple[PyTree, Optimizer, State]:
+) -> tuple[PyTree, Any, Any]:
     """Returns the parameters, optimizer and state with which JAX continues a torch run.
 
     Every array is a copy. What could be read in more than one way is an error that names the argument to add.
+    torch's LBFGS gives an `fo.LBFGS` and its state, and any other optimizer an `fo.Optimizer` and its state.
 
     Args:
         model: A `torch.nn.Module`, or its `state_dict()`.
@@ -79,6 +81,8 @@ def from_torch(
     if steps_per_epoch is not None and interval == "step":
         raise ValueError('steps_per_epoch is for a scheduler that counts epochs, but interval is "step".')
     weights, groups = tied_weights(model, tied), groups_of(optimizer)
+    if is_lbfgs(groups):
+        return read_lbfgs(weights, groups, scheduler, layout, param_names, count, options)
     kinds = translate(groups, constructor, options)
     held = identify(groups, weights, param_names)
     layout = layout_or_flat(layout, weights)
@@ -88,10 +92,11 @@ def from_torch(
 
     if scheduler is not None and not schedules.is_plateau(scheduler) and "lr" not in options:
         for group, (_, own) in zip(groups, kinds, strict=True):
-            own["lr"] = plain(group.options.get("initial_lr", own["lr"]))
+            own["lr"] = schedules.first_rate(scheduler, group.options, own["lr"])
     engine = {name: options[name] for name in options.keys() & ENGINE_OPTIONS}
     blueprint = Blueprint(mapping, flatten(params), held, kinds, engine)
     scheduler, saved = _schedule(scheduler, groups, blueprint.parts, interval, steps_per_epoch)
+    scheduler = schedules.with_swa_start(scheduler, saved, _largest_step(groups) if count is None else count)
     opt = blueprint.build(kinds, scheduler)
     slices = SliceEntries(resolve(config_of(opt), params))
     slices.check_same_step(mapping)

@@ -7,6 +7,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
+
 from functional_optim import schedulers
 from functional_optim.base.messages import describe, listing
 from functional_optim.engine.schedule import Scheduler
@@ -23,6 +25,7 @@ _MARKS = {
     "_milestones": "SequentialLR",
     "_schedulers": "ChainedScheduler",
     "lr_lambdas": "LambdaLR",
+    "anneal_epochs": "SWALR",
     "min_lrs": "ReduceLROnPlateau",
     "_schedule_phases": "OneCycleLR",
     "step_ratio": "CyclicLR",
@@ -35,6 +38,7 @@ _MARKS = {
     "step_size": "StepLR",
     "gamma": "ExponentialLR",
 }
+_MODULES = ("torch.optim.lr_scheduler", "torch.optim.swa_utils")
 _DERIVED = {"base_lrs", "last_epoch", "verbose", "T_i", "T_cur"}
 _ADVICE = "Pass scheduler= the same schedule from fo.schedulers, or None to keep the current rate."
 _ADVICE_FOR_FUNCTIONS = f"{_ADVICE} from_checkpoint also takes a fresh torch scheduler with that function."
@@ -85,11 +89,41 @@ def is_plateau(scheduler: Any) -> bool:
     return "min_lrs" in fields(scheduler)
 
 
+def is_swalr(scheduler: Any) -> bool:
+    """Whether a scheduler is torch's `SWALR`, or its state dict."""
+    is_torchs = scheduler is not None and not isinstance(scheduler, Scheduler | Resumed)
+    return is_torchs and "anneal_epochs" in fields(scheduler)
+
+
+def first_rate(scheduler: Any, group: Mapping[str, Any], current: float) -> float:
+    """The rate from which a scheduler started. `SWALR` starts from any, and keeps no record of it."""
+    saved = scheduler.saved if isinstance(scheduler, Resumed) else scheduler
+    if not is_swalr(saved):
+        return plain(group.get("initial_lr", current))
+    own = fields(saved)
+    with jax.enable_x64(True):
+        left = float(
+            schedulers.SWALR(0.0, own["anneal_epochs"], own["_anneal_strategy"]).remaining(position(own))
+        )
+    return max((current - plain(group["swa_lr"]) * (1 - left)) / left, 0.0) if left else current
+
+
+def with_swa_start(ours: Any, saved: Any, count: int) -> Any:
+    """Delays an `SWALR` that counts epochs of a known length, by the epochs that passed before it began."""
+    if not (is_swalr(saved) and isinstance(getattr(ours, "scheduler", None), schedulers.SWALR)):
+        return ours
+    if ours.steps_per_epoch is None or not (earlier := count // ours.steps_per_epoch - position(saved)) > 0:
+        return ours
+    return dataclasses.replace(ours, scheduler=dataclasses.replace(ours.scheduler, last_epoch=-1 - earlier))
+
+
 def position(scheduler: Any) -> int:
     """How often a torch scheduler has been stepped."""
     own = fields(scheduler)
     if "last_epoch" not in own and own.get("_schedulers"):
         return position(own["_schedulers"][0])
+    if is_swalr(own):  # it goes by this count, and Lightning starts its last_epoch anywhere
+        return own["_step_count"] - 1
     if not isinstance(own.get("last_epoch"), int) or own["last_epoch"] < 0:
         raise ValueError(f"The scheduler's last_epoch is {own.get('last_epoch')!r}; expected a count.")
     return own["last_epoch"]
@@ -102,7 +136,7 @@ def _class_name(scheduler: Any) -> str:
             return name
         raise ValueError(f"The scheduler's state holds {listing(own)}, which fits none of torch's. {_ADVICE}")
     for kind in type(_inner_scheduler(scheduler)).__mro__:
-        if kind.__module__ == "torch.optim.lr_scheduler" and hasattr(schedulers, kind.__name__):
+        if kind.__module__ in _MODULES and hasattr(schedulers, kind.__name__):
             return kind.__name__
         if vars(kind).keys() & {"get_lr", "step"}:
             break
@@ -145,6 +179,9 @@ def convert(
         arguments["lr_lambda"] = each([traceable(function) for function in own["lr_lambdas"]])
     elif name == "ReduceLROnPlateau":
         arguments["min_lr"] = each(own["min_lrs"])
+    elif name == "SWALR":
+        rates = each([group["swa_lr"] for group in groups])
+        arguments |= {"swa_lr": rates, "anneal_strategy": own["_anneal_strategy"]}
     elif name == "CyclicLR":
         arguments |= _of_cycles(own, each)
     elif name == "OneCycleLR":

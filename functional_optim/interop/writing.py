@@ -19,19 +19,21 @@ from functional_optim.engine.state import State
 from functional_optim.engine.storage import Storage
 from functional_optim.interop import schedules
 from functional_optim.interop.layout import Layout, layout_or_flat, leaves_of, mapping_of, weight_writes
+from functional_optim.interop.lbfgs_history import write_lbfgs
 from functional_optim.interop.optimizer_options import plain, torch_options
 from functional_optim.interop.optimizer_state import entry_writes, like
 from functional_optim.interop.param_groups import TorchGroup, groups_of, identify, names_in
 from functional_optim.interop.slice_entries import SliceEntries, current_options
 from functional_optim.interop.tensor_mapping import Link, Write
 from functional_optim.interop.ties import Tied, doubt_about_ties, tied_weights
+from functional_optim.quasi_newton.optimizer import LBFGS
 from functional_optim.schedulers import CyclicLR, OneCycleLR, PerEpoch, ReduceLROnPlateau
 
 
 def to_torch(
     params: PyTree,
-    opt: Optimizer,
-    state: State,
+    opt: Optimizer | LBFGS,
+    state: Any,
     model: Any,
     optimizer: Any,
     scheduler: Any = None,
@@ -55,6 +57,9 @@ def to_torch(
         param_names: As for `from_torch`.
         tied: As for `from_torch`.
     """
+    if isinstance(opt, LBFGS):
+        found = tied_weights(model, tied), groups_of(optimizer)
+        return write_lbfgs((params, opt, state), model, *found, scheduler, layout, param_names)
     resolved = resolve(config_of(opt), jax.tree.map(jnp.asarray, params))
     values, slots = _unpacked(resolved, state)
     slices, options = SliceEntries(resolved), current_options(resolved, state)

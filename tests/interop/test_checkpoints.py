@@ -254,8 +254,12 @@ def test_other_optimizers_are_not_taken_for_ours():
     class Renamed(torch.optim.Adam):
         pass
 
+    class Damped(torch.optim.LBFGS):
+        def step(self, closure):
+            return super().step(closure)
+
     assert interop.from_torch(*trained(kind=Renamed))[1] == fo.adam()
-    for kind in (Cautious, torch.optim.LBFGS):
+    for kind in (Cautious, Damped):
         with pytest.raises(ValueError, match=f"is a {kind.__name__}; expected one that functional_optim has"):
             interop.from_torch(*trained(lambda model: model.parameters(), kind, steps=0))
     assert interop.from_torch(*trained(kind=Cautious), constructor=fo.adam)[1] == fo.adam()

@@ -1,0 +1,150 @@
+"""Moving averaged weights to and from `AveragedModel`, and Lightning's two averaging callbacks."""
+
+import copy
+import warnings
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+
+from functional_optim.averaging import Average, Averager
+from functional_optim.base.messages import describe, listing
+from functional_optim.base.paths import flatten
+from functional_optim.interop.checkpoint_parts import nodes_in, open_checkpoint
+from functional_optim.interop.layout import Layout, layout_or_flat
+from functional_optim.interop.tensors import in_place_of, is_tensor
+from functional_optim.interop.weights import class_names, read_weights
+
+_PREFIX = "module."  # of the weights in the state dict of an AveragedModel
+
+
+def _holders(content: Mapping[str, Any]) -> dict[str, Any]:
+    """The dicts that count a saved average's updates, under their dotted keys."""
+    found = {}
+    for key, node in nodes_in(content):
+        if isinstance(node, Mapping) and "n_averaged" in node:
+            found[key] = node
+    return found
+
+
+def _holder(content: Mapping[str, Any], key: str | None) -> tuple[Any, Any]:
+    """The dict that holds `n_averaged`, and the averaged weights under the model's own names."""
+    holders = _holders(content)
+    if key not in holders and (key is not None or len(holders) != 1):
+        problem = "no average" if key is None else f"no average under {key!r}"
+        raise ValueError(
+            f"The checkpoint has an average under each of {listing(holders)}. Choose with key=."
+            if key is None and holders
+            else f"The checkpoint has {problem}; expected the state of an AveragedModel, or of Lightning's "
+            f"WeightAveraging or StochasticWeightAveraging. Its keys are {listing(content)}."
+        )
+    holder = holders[next(iter(holders)) if key is None else key]
+    if "average_model_state" in holder:
+        return holder, holder["average_model_state"]
+    if holder is content.get("averaging_state"):
+        return holder, content["state_dict"]
+    return holder, {name.removeprefix(_PREFIX): x for name, x in holder.items() if name.startswith(_PREFIX)}
+
+
+def _is_live(source: Any) -> bool:
+    if "Module" in class_names(source) and not hasattr(source, "n_averaged"):
+        raise TypeError(f"The averaged model is {describe(source)}; expected an AveragedModel.")
+    return "Module" in class_names(source)
+
+
+def average_from_torch(
+    averager: Averager,
+    source: Any,
+    *,
+    layout: Layout | None = None,
+    key: str | None = None,
+    count: int | None = None,
+) -> Average:
+    """Returns the average with which `averager` continues torch's.
+
+    Args:
+        averager: The same way of averaging, from `fo.ema` or `fo.swa`. torch does not save it.
+        source: An `AveragedModel`, its `state_dict()`, or a checkpoint that holds one, as a dict or a path.
+            Lightning's `WeightAveraging` and `StochasticWeightAveraging` are found too.
+        layout: The JAX tree, as for `from_torch`.
+        key: The dotted key of the average, in a checkpoint that has several.
+        count: The calls of `update` so far, which `start_step` and `interval` go by. `WeightAveraging` saves
+            it. Otherwise it is needed only if the averager has one of those two.
+    """
+    if not isinstance(averager, Averager):
+        raise TypeError(f"averager is {describe(averager)}; expected the result of fo.ema or fo.swa.")
+    if count is not None and not (isinstance(count, int) and 0 <= count < 2**31):
+        raise ValueError(f"count is {count!r}; expected a number of calls.")
+    if _is_live(source):
+        n_averaged, weights = int(source.n_averaged), source.module
+    else:
+        content = open_checkpoint(source, mapped=True).content
+        holder, weights = _holder(content, key)
+        n_averaged = int(holder["n_averaged"])
+        if count is None and holder is content.get("averaging_state"):
+            count = content["global_step"]
+    if count is None and (averager.start_step or averager.interval > 1):
+        raise ValueError(
+            "The averager has a start_step or an interval, and torch has counted only the updates that it "
+            "made. Pass count=, the number of calls of update that the run would have made so far."
+        )
+    average = averager.init(layout_or_flat(layout, read_weights(weights)).read(weights))
+    return average._replace(
+        n_averaged=in_place_of(average.n_averaged, np.asarray(n_averaged)),
+        count=in_place_of(average.count, np.asarray(n_averaged if count is None else count)),
+    )
+
+
+def average_to_torch(
+    average: Average, target: Any, *, layout: Layout | None = None, key: str | None = None
+) -> None:
+    """Writes an average into an `AveragedModel`, its `state_dict()`, or a checkpoint's dict.
+
+    Frozen leaves, and buffers that the average does not hold, stay as they are. After an error, nothing has
+    been written. `layout` and `key` are as for `average_from_torch`.
+    """
+    if not isinstance(average, Average):
+        raise TypeError(f"average is {describe(average)}; expected an fo.Average.")
+    n_averaged = int(average.n_averaged)
+    if _is_live(target):
+        _write_weights(average, target.module, layout)
+        target.n_averaged.fill_(n_averaged)
+        return
+    if not isinstance(target, MutableMapping):
+        raise TypeError(f"The target is {describe(target)}; expected an AveragedModel or a dict.")
+    holder, weights = _holder(target, key)
+    before = holder["n_averaged"]
+    if "latest_update_epoch" in holder and n_averaged and not before:
+        raise ValueError("The checkpoint is from before Lightning's SWA phase; expected one from within it.")
+    _write_weights(average, weights, layout)
+    holder.update({_PREFIX + name: x for name, x in weights.items() if _PREFIX + name in holder})
+    holder["n_averaged"] = before.new_tensor(n_averaged) if is_tensor(before) else n_averaged
+    if "latest_update_epoch" in holder:  # StochasticWeightAveraging updates once in each epoch
+        holder["latest_update_epoch"] += n_averaged - before
+    for callback in target.get("callbacks", {}).values() if "averaging_state" in target else ():
+        if "latest_update_step" in callback:
+            callback["latest_update_step"] = int(average.count)
+
+
+def _write_weights(average: Average, weights: Any, layout: Layout | None) -> None:
+    if layout is None:
+        Layout(average.params).write(average.params, weights)
+        return
+    old, new = flatten(layout.read(weights)), flatten(average.params).by_path()
+    if strays := sorted(new.keys() - set(old.paths)):
+        raise ValueError(f"The average has {listing(strays)}; expected only the layout's leaves.")
+    layout.write(old.rebuild({**old.by_path(), **new}.values()), weights)
+
+
+def record_average(content: dict[str, Any], average: Average | None, layout: Layout | None) -> None:
+    """Brings the averaging in a checkpoint up to the run that was just written into it."""
+    if average is not None:
+        average_to_torch(average, content, layout=layout)
+    elif any(int(holder["n_averaged"]) for holder in _holders(content).values()):
+        warnings.warn(
+            "The averaged weights stay as they are in like, and lack the steps since. Pass average=.",
+            stacklevel=4,
+        )
+    for holder in _holders(content).values():
+        if holder.get("scheduler_state") is not None:  # Lightning resumes SWALR from the callback's copy
+            holder["scheduler_state"] = copy.deepcopy(content["lr_schedulers"][0])

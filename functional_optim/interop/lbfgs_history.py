@@ -1,0 +1,186 @@
+"""Moving a run of LBFGS, whose vectors hold all parameters in torch's order and with torch's axes."""
+
+import dataclasses
+import inspect
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from functional_optim.base.messages import listing
+from functional_optim.base.paths import PyTree
+from functional_optim.engine.options import evaluate
+from functional_optim.interop.layout import (
+    Layout,
+    filled,
+    layout_or_flat,
+    leaves_of,
+    mapping_of,
+    weight_writes,
+)
+from functional_optim.interop.optimizer_building import exactly, is_trained
+from functional_optim.interop.optimizer_options import plain
+from functional_optim.interop.optimizer_state import like
+from functional_optim.interop.param_groups import TorchGroup, identify
+from functional_optim.interop.tensor_mapping import TensorMap
+from functional_optim.interop.tensors import in_place_of, to_tensor, view_of
+from functional_optim.interop.weights import Weight
+from functional_optim.quasi_newton.history import History
+from functional_optim.quasi_newton.iteration import LBFGSState
+from functional_optim.quasi_newton.optimizer import LBFGS, lbfgs
+
+_OPTIONS = [field.name for field in dataclasses.fields(LBFGS) if field.name != "frozen"]
+
+
+def is_lbfgs(groups: Sequence[TorchGroup]) -> bool:
+    """Whether some group is of torch's LBFGS."""
+    return any(group.options.keys() >= set(_OPTIONS) for group in groups)
+
+
+class _Group(TorchGroup):
+    """LBFGS keeps all its state under its first parameter, where the shapes say nothing of that one."""
+
+    def entries(self) -> list[dict[str, Any]]:
+        return [{} for _ in self.options["params"]]
+
+
+def _only_group(groups: Sequence[TorchGroup], scheduler: Any) -> _Group:
+    if len(groups) != 1 or not is_lbfgs(groups):
+        raise ValueError(f"The torch optimizer has {len(groups)} group(s); expected the one of an LBFGS.")
+    source = groups[0].source
+    if groups[0].is_live and not inspect.unwrap(type(source).step).__module__.startswith("torch.optim"):
+        raise ValueError(
+            f"The optimizer is a {type(source).__name__}; expected one that functional_optim has."
+        )
+    if scheduler is not None:
+        raise ValueError(
+            "fo.lbfgs has no scheduler. Pass scheduler=None, and a function of the count as lr=."
+        )
+    return _Group(groups[0].source, groups[0].options)
+
+
+class _Reordering:
+    """For each place in our vectors, the place in torch's. Linking tensors to leaves only moves elements."""
+
+    def __init__(self, mapping: TensorMap, weights: Sequence[Weight], paths: Sequence[str]) -> None:
+        sizes = [weight.tensor.numel() * (1 + weight.tensor.is_complex()) for weight in weights]
+        spans = dict(zip(weights, itertools.pairwise([0, *itertools.accumulate(sizes)]), strict=True))
+
+        def numbered(weight: Weight) -> np.ndarray:
+            numbers = np.arange(*spans[weight], dtype=np.float64)
+            return (numbers.view(complex) if weight.tensor.is_complex() else numbers).reshape(weight.shape)
+
+        leaves = [mapping.leaf(path, numbered).reshape(-1).view(np.float64) for path in paths]
+        self.order = np.concatenate(leaves).astype(np.int64)
+        self.size = sum(sizes)
+
+    def ours(self, tensor: Any) -> np.ndarray:
+        if tuple(tensor.shape) != (self.size,):
+            raise ValueError(
+                f"LBFGS has a vector of shape {tuple(tensor.shape)}; expected {(self.size,)}, the size of "
+                "its parameters. Its state is another model's."
+            )
+        return view_of(tensor)[self.order]
+
+    def theirs(self, vector: Any) -> Any:
+        result = np.empty_like(vector)
+        result[self.order] = vector
+        return to_tensor(result)
+
+
+def read_lbfgs(
+    weights: Sequence[Weight],
+    groups: Sequence[TorchGroup],
+    scheduler: Any,
+    layout: Layout | None,
+    param_names: Sequence[str] | None,
+    count: int | None,
+    options: Mapping[str, Any],
+) -> tuple[PyTree, LBFGS, LBFGSState]:
+    """`from_torch` for LBFGS."""
+    group = _only_group(groups, scheduler)
+    held = identify([group], weights, param_names)
+    layout = layout_or_flat(layout, weights)
+    mapping = mapping_of(layout, weights)
+    mapping.check_covers(held)
+    params = filled(layout, mapping)
+    trained = [path for path, links in mapping.links.items() if is_trained(links, held)]
+    if "frozen" in options:
+        raise TypeError("from_torch takes no frozen= for LBFGS, whose history covers all that torch trains.")
+    frozen = exactly(sorted(mapping.links.keys() - set(trained))) or None
+    opt = lbfgs(**{name: plain(group.options[name]) for name in _OPTIONS} | {**options, "frozen": frozen})
+
+    state, saved = opt.init(params), group.state.get(group.options["params"][0]) or {}
+    new: dict[str, Any] = {
+        "count": count or 0,
+        **{name: saved.get(name, 0) for name in ("n_iter", "func_evals")},
+    }
+    history = state.history
+    if saved.get("d") is not None:
+        vectors = _Reordering(mapping, group.weights, trained)
+        new |= {name: vectors.ours(saved[name]) for name in ("d", "prev_flat_grad")}
+        new |= {name: float(saved[name]) for name in ("t", "prev_loss")}
+        history = _read_history(history, saved, vectors)
+    placed = {name: in_place_of(getattr(state, name), np.array(value)) for name, value in new.items()}
+    return params, opt, state._replace(history=history, **placed)
+
+
+def _read_history(empty: History, saved: Mapping[str, Any], vectors: _Reordering) -> History:
+    rows = len(empty.ro)
+    new: dict[str, Any] = {"H_diag": float(saved["H_diag"]), "pairs": min(len(saved["ro"]), rows)}
+    for name, read in (("old_dirs", vectors.ours), ("old_stps", vectors.ours), ("ro", float)):
+        new[name] = np.zeros(getattr(empty, name).shape, empty.ro.dtype)
+        for row, value in enumerate(saved[name][-rows:]):
+            new[name][row] = read(value)
+    return History(**{name: in_place_of(getattr(empty, name), value) for name, value in new.items()})
+
+
+def write_lbfgs(
+    run: tuple[PyTree, Any, Any],
+    model: Any,
+    weights: Sequence[Weight],
+    groups: Sequence[TorchGroup],
+    scheduler: Any,
+    layout: Layout | None,
+    param_names: Sequence[str] | None,
+) -> None:
+    """`to_torch` for LBFGS. `run` is the parameters, the optimizer and its state."""
+    params, opt, state = run
+    group = _only_group(groups, scheduler)
+    trained = list(opt.packing(params, state).trained)
+    held = identify([group], weights, param_names)
+    mapping = mapping_of(Layout(params) if layout is None else layout_or_flat(layout, weights), weights)
+    mapping.check_covers(held)
+    leaves = leaves_of(mapping, params)
+    if odd := {path for path, links in mapping.links.items() if is_trained(links, held)} ^ set(trained):
+        raise ValueError(
+            f"Only one side trains {listing(sorted(odd))}; expected the same parameters in both."
+        )
+
+    state, first = jax.device_get(state), group.weights[0].tensor
+    entry: dict[str, Any] = {"func_evals": int(state.func_evals), "n_iter": int(state.n_iter)}
+    if state.n_iter:
+        vectors, history = _Reordering(mapping, group.weights, trained), state.history
+        dtype = max((weight.tensor.real.dtype for weight in group.weights), key=lambda each: each.itemsize)
+
+        def moved(tensor: Any) -> Any:
+            return tensor.to(first.device, dtype)
+
+        rows = np.arange(history.pairs)[-opt.history_size :] % opt.history_size
+        entry |= {name: moved(vectors.theirs(getattr(state, name))) for name in ("d", "prev_flat_grad")}
+        entry |= {
+            "old_dirs": [moved(vectors.theirs(history.old_dirs[row])) for row in rows],
+            "old_stps": [moved(vectors.theirs(history.old_stps[row])) for row in rows],
+            "ro": [moved(to_tensor(history.ro[row])) for row in rows],
+            "H_diag": moved(to_tensor(history.H_diag)),
+            "t": float(state.t),
+            "prev_loss": float(state.prev_loss),
+        }
+    options = {name: plain(evaluate(name, getattr(opt, name), state.count)) for name in _OPTIONS}
+    options["lr"] = like(group.options["lr"], options["lr"])
+    for write in weight_writes(mapping, leaves, model):
+        write()
+    group.options.update(options)
+    group.state[group.options["params"][0]] = entry

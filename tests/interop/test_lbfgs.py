@@ -1,0 +1,88 @@
+"""The history of LBFGS crosses to and from the live torch, whose unbroken run is the oracle."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import functional_optim as fo
+from functional_optim import interop
+from tests.support import require
+
+torch = require("torch")
+X = np.random.default_rng(0).normal(size=(8, 3))
+LAYERS = {"second": (3, 4), "first": (4, 4), "fixed": (4, 2)}
+LAYOUT = interop.Layout({k: {"kernel": np.zeros(s), "bias": np.zeros(s[1])} for k, s in LAYERS.items()})
+
+
+def start(history_size=4):
+    torch.manual_seed(0)
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(*size) for name, size in LAYERS.items()}).double()
+    model.fixed.requires_grad_(False)
+    trained = [pair for pair in model.named_parameters() if pair[1].requires_grad]
+    options = {"max_iter": 3, "max_eval": 9, "line_search_fn": "strong_wolfe"}
+    return model, torch.optim.LBFGS(trained, history_size=history_size, **options)
+
+
+def train(model, optimizer, steps):
+    def closure():
+        optimizer.zero_grad()
+        x = torch.tensor(X)
+        for layer in model.values():
+            x = layer(x).tanh()
+        (loss := (x - torch.tensor(X[:, :2])).square().mean()).backward()
+        return loss.detach()
+
+    for _ in range(steps):
+        optimizer.step(closure)
+    return model, optimizer
+
+
+@fo.value_and_grad
+def closure(params):
+    x = X
+    for name in LAYERS:
+        x = jnp.tanh(x @ params[name]["kernel"] + params[name]["bias"])
+    return jnp.mean((x - X[:, :2]) ** 2)
+
+
+@pytest.mark.parametrize(("before", "through_file"), [(0, False), (1, False), (2, True)])
+def test_a_run_goes_on_in_jax_and_comes_back(before, through_file, tmp_path):
+    model, optimizer = train(*start(), before)
+    path = tmp_path / "run.pt"
+    if through_file:
+        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, path)
+        params, opt, state = interop.from_checkpoint(path, layout=LAYOUT)
+    else:
+        params, opt, state = interop.from_torch(model, optimizer, layout=LAYOUT)
+    params, state, _ = opt.step(params, closure, state)
+    model, optimizer = start(history_size=99)
+    if through_file:
+        interop.save_checkpoint(path, params, opt, state, like=path, layout=LAYOUT)
+        model.load_state_dict(torch.load(path)["model"])
+        optimizer.load_state_dict(torch.load(path)["optimizer"])
+    else:
+        interop.to_torch(params, opt, state, model, optimizer, layout=LAYOUT)
+    runs = train(model, optimizer, 1), train(*start(), before + 2)
+    torch.testing.assert_close(*(model.state_dict() for model, _ in runs), rtol=0, atol=1e-11)
+    found, expected = (optimizer.state_dict()["state"][0] for _, optimizer in runs)
+    for name in ("func_evals", "n_iter", "old_dirs", "old_stps"):
+        torch.testing.assert_close(found[name], expected[name], rtol=0, atol=1e-11)
+
+
+def test_complex_parameters_keep_their_places():
+    model = torch.nn.ParameterDict({"z": torch.tensor([1 + 2j, 3j]), "a": torch.tensor([2.0])})
+    optimizer = torch.optim.LBFGS([model["z"], model["a"]], max_iter=1)
+    model["z"].grad, model["a"].grad = torch.tensor([1 + 2j, 3 + 4j]), torch.tensor([5.0])
+    optimizer.step(lambda: 0.0)
+    assert interop.from_torch(model, optimizer)[2].prev_flat_grad.tolist() == [5, 1, 2, 3, 4]
+
+
+def test_bad_input():
+    model, optimizer = start()
+    run = interop.from_torch(model, optimizer)
+    with pytest.raises(ValueError, match="expected the one of an LBFGS"):
+        interop.to_torch(*run, model, torch.optim.Adam(model.parameters()))
+    with pytest.raises(ValueError, match="Only one side trains 'fixed.bias'"):
+        interop.to_torch(*run, model, torch.optim.LBFGS(model.parameters()))
+    with pytest.raises(ValueError, match="has no scheduler"):
+        interop.from_torch(model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1))
