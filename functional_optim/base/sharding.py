@@ -19,6 +19,14 @@ def resharded_like(array: jax.Array, model: jax.Array) -> jax.Array:
     return array
 
 
+def gathered(array: jax.Array, axes: int) -> jax.Array:
+    """`array` with its first few axes whole on each device, if explicit mesh axes split them."""
+    sharding = jax.typeof(array).sharding
+    if not any(sharding.spec[:axes]):
+        return array
+    return jax.sharding.reshard(array, sharding.update(spec=jax.P(*[None] * axes, *sharding.spec[axes:])))
+
+
 def partitioned_by_compiler(function: Callable[..., PyTree], args: tuple[Any, ...], like: PyTree) -> PyTree:
     """Calls `function` with any explicit mesh axes made automatic, and shards its result as `like` is.
 

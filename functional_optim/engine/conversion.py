@@ -32,7 +32,9 @@ def convert_state(config: Config, params: PyTree, state: State) -> tuple[PyTree,
             )
         storage = config.storage_of(config.members[owner])
         new, leaves[i] = storage.create(value, param.dtype, slots, resolved.stacks[i])
-        new_params[i] = keep_shardings(new, param)
+        # The state may be sharded more finely than the parameter.
+        is_traced = isinstance(new, jax.core.Tracer)
+        new_params[i] = keep_shardings(new, param) if is_traced else jax.device_put(new, param.sharding)
     layout = replicated_beside(make_layout(flat.paths, resolved.stacks, outline.slots), flat.leaves)
     converted = state._replace(slots=write_slots(outline.slots, flat.paths, leaves), layout=layout)
     read_slots(resolved, converted)

@@ -9,6 +9,7 @@ import numpy as np
 
 from functional_optim.base.dtypes import is_numeric, widened
 from functional_optim.base.messages import NOT_TREE_MAP, check_inexact, describe
+from functional_optim.base.sharding import gathered
 from functional_optim.jax_compat.dropping_scatter import scatter
 
 UNUSED = -1
@@ -104,7 +105,8 @@ def check_rows(rows: Rows, shape: tuple[int, ...] | None, path: str, owner: str)
 
 def flattened(rows: Rows, length: int | None = None) -> Rows:
     """`rows` with one axis of signed indices, and with `length` if that is given."""
-    indices, values = jnp.asarray(rows.indices), jnp.asarray(rows.values)
+    # Entries from all shards of a batch are sorted together.
+    indices, values = (gathered(jnp.asarray(x), np.ndim(rows.indices)) for x in (rows.indices, rows.values))
     if indices.ndim != 1:
         indices, values = indices.ravel(), values.reshape(indices.size, *values.shape[indices.ndim :])
     indices = indices.astype(jnp.int64 if indices.dtype.itemsize == 8 else jnp.int32)

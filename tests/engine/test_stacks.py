@@ -146,3 +146,23 @@ def test_a_step_can_be_differentiated_through_rows():
 
     values = jnp.array([[1.0, 2.0], [jnp.nan, 1.0]])
     chex.assert_trees_all_close(*(jax.grad(moved)(values, sparse) for sparse in (True, False)))
+
+
+@pytest.mark.parametrize("spec", [jax.P(), jax.P("d"), jax.P(None, "d")], ids=str)
+@pytest.mark.parametrize("options", [{}, {"stacked": {"": 0}}], ids=["table", "stack"])
+def test_rows_from_a_batch_that_an_explicit_axis_shards(options, spec):
+    opt = fo.sparse_adam(0.1, max_grad_norm=1.0, **options)
+    table, ids = random_like(np.empty((16, 4)), 0), jnp.array([[1, 2], [1, 5], [9, 1], [15, 0]])
+
+    def step(table, ids, **sharding):
+        grads = fo.grad(lambda t: jnp.sum(t.at[ids].get(**sharding) ** 3), sparse="*")(table)
+        return opt.step(table, grads, opt.init(table))
+
+    expected = jax.jit(step)(table, ids)
+    with jax.set_mesh(
+        jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu"))
+    ):
+        table, ids = jax.device_put(table, spec), jax.device_put(ids, jax.P("d"))
+        found = jax.jit(lambda *args: step(*args, out_sharding=jax.P("d")))(table, ids)
+    assert found[0].sharding.is_equivalent_to(table.sharding, 2)
+    chex.assert_trees_all_close(jax.device_get(found), expected, rtol=1e-13)

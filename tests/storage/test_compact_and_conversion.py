@@ -123,3 +123,12 @@ def test_bad_input():
         fo.adamw(master_weights="compact").step(params, params, FULL.init(params))
     with pytest.raises(ValueError, match="'w' holds .* convert changes how slots are stored"):
         fo.sgd().convert(params, FULL.init(params))
+
+
+def test_conversion_keeps_the_shardings_of_a_split_state():
+    mesh = jax.sharding.Mesh(jax.devices("cpu"), "d")
+    params = jax.device_put(half(128, 64), jax.NamedSharding(mesh, jax.P()))
+    small = fo.adamw(moment_dtype=jnp.int8, master_weights="compact")
+    params, state = small.convert(params, fo.distributed.init_sharded(FULL, params, "d"))
+    assert params.is_fully_replicated
+    assert {slot.sharding.spec for slot in state.slots.values()} == {jax.P("d")}
