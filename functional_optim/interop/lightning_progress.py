@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from functional_optim.engine.schedule import Scheduler
 from functional_optim.interop import schedules
+from functional_optim.schedulers import PerEpoch
 
 _BATCHES = "epoch_loop.batch_progress"
 _SCHEDULER = "epoch_loop.scheduler_progress"
@@ -55,7 +57,7 @@ def settings(checkpoint: Mapping[str, Any], parts: Mapping[str, Any]) -> dict[st
     if len(checkpoint.get("optimizer_states", ())) != 1:  # global_step sums over the optimizers
         return {}
     steps, scheduler = checkpoint["global_step"], parts.get("scheduler")
-    saved = scheduler.saved if isinstance(scheduler, schedules.Resumed) else scheduler
+    given, saved = scheduler if isinstance(scheduler, schedules.Resumed) else (scheduler, scheduler)
     found: dict[str, Any] = {}
     if (
         not isinstance(saved, dict)
@@ -66,8 +68,18 @@ def settings(checkpoint: Mapping[str, Any], parts: Mapping[str, Any]) -> dict[st
         found = {"count": steps}
     elif (position := schedules.position(saved)) == steps:
         found = {"interval": "step"}
-    elif "interval" not in parts and (length := _epoch(checkpoint["loops"]["fit_loop"]).steps):
-        found = {"steps_per_epoch": length, "count": steps} if position == steps // length else {}
+    elif "interval" not in parts:
+        length = _epoch(checkpoint["loops"]["fit_loop"]).steps
+        if length and position == steps // length:
+            found = {"steps_per_epoch": length, "count": steps}
+        elif isinstance(given, PerEpoch):
+            found = {"count": steps}
+        elif not isinstance(given, Scheduler):
+            raise ValueError(
+                f"The scheduler has been stepped {position} times in {steps} steps, and the file shows no "
+                "epoch "
+                'that fits. Say when the scheduler is stepped: steps_per_epoch=, or interval="epoch".'
+            )
     return {name: value for name, value in found.items() if name not in parts}
 
 

@@ -18,7 +18,7 @@ from functional_optim.testing.torch_run import TorchRun
 
 
 class Buffers:
-    """The buffers of one torch run that the port has too.
+    """The buffers of the reference run that the port has too.
 
     Attributes:
         start: The port's tree, with torch's first values.
@@ -28,6 +28,7 @@ class Buffers:
         self.mapping = mapping_of(layout, run.weights)
         self.start = filled(layout, self.mapping)
         self._links = {link.label: link for link in self.mapping.all_links()}
+        self._weights = run.weights
         self._samples: dict[Any, list[int]] = collections.defaultdict(list)
         for weight in self.mapping.holders:
             if weight.is_parameter:
@@ -47,24 +48,26 @@ class Buffers:
         self._samples.clear()
         return self.values()
 
-    def values(self) -> dict[str, np.ndarray]:
-        """torch's buffers, under the links' labels and in the JAX tree's layout."""
-        links = self._links.items()
-        return {label: link.to_jax([to_numpy(w.tensor) for w in link.weights]) for label, link in links}
+    def values(self, twin: TorchRun | None = None) -> dict[str, np.ndarray]:
+        """The buffers of the reference or of a twin, under the links' labels and in the JAX tree's layout."""
+        own = dict(zip(self._weights, self._weights if twin is None else twin.weights, strict=True))
+        return {
+            label: link.to_jax([to_numpy(own[weight].tensor) for weight in link.weights])
+            for label, link in self._links.items()
+        }
 
     def tree(self, values: dict[str, np.ndarray]) -> PyTree:
         """The port's tree, with `values`."""
         return with_values(self.start, self.mapping, values)
 
-    def differences(self, tree: PyTree) -> list[Difference]:
-        """The port's buffers beside torch's."""
+    def sliced(self, tree: PyTree) -> dict[str, np.ndarray]:
+        """Undoes `tree`."""
         leaves = {path: np.asarray(leaf) for path, leaf in flatten(tree).by_path().items()}
-        return [
-            Difference(
-                "buffer", label, "buffer", self._links[label].within(leaves[self._links[label].path]), value
-            )
-            for label, value in self.values().items()
-        ]
+        return {label: link.within(leaves[link.path]) for label, link in self._links.items()}
+
+    def differences(self, found: dict[str, np.ndarray]) -> list[Difference]:
+        """Another run's values beside the reference's."""
+        return [Difference("buffer", label, "buffer", found[label], x) for label, x in self.values().items()]
 
     def _batch_norm(self, label: str) -> tuple[float, list[int]] | None:
         """The momentum of the BatchNorm that has updated this buffer, and the sample size of each call."""

@@ -92,13 +92,12 @@ def compare(
     objects = model, optimizer, scheduler
     reference, twin, free_twin = (TorchRun(objects, layout, dtype) for dtype in (real, other, other))
     half_twin = None if half is None else TorchRun(objects, layout, None)
-    tracked = {}
+    tracked = None
     if buffers is not None:
-        own = buffers if isinstance(buffers, Layout) else Layout(buffers)
-        tracked = {run: Buffers(run, own) for run in (reference, twin, half_twin) if run}
+        tracked = Buffers(reference, buffers if isinstance(buffers, Layout) else Layout(buffers))
     port = JaxPort(jax_loss, bool(tracked), value_and_grad, opt, params, mapping)
     rounding = Rounding(real, rtol, {label: group.record.rtol for label, group in reference.groups().items()})
-    coverage = Coverage(reference, port, set(tracked[reference].mapping.holders) if tracked else set(), half)
+    coverage = Coverage(reference, port, set(tracked.mapping.holders) if tracked else set(), half)
     lockstep = Lockstep(
         *(reference, twin, half_twin, tracked, torch_loss, before_step, port, params),
         state=opt.init(params) if state is None else state,
@@ -116,7 +115,7 @@ def _run(
 ) -> tuple[Finding | None, list[tuple[float, float]]]:
     """Judges each step until one differs. Beside that, the port and a twin run freely, for the curves."""
     reference, port, params, state = lockstep.reference, lockstep.port, lockstep.params, lockstep.state
-    buffers = lockstep.buffers[reference].start if lockstep.buffers else None
+    buffers = lockstep.buffers.start if lockstep.buffers else None
 
     def measure() -> tuple[float, float]:
         expected, ours, own = reference.values(), port.snapshot(params), free_twin.values()

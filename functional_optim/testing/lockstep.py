@@ -45,7 +45,7 @@ class Lockstep:
 
     Attributes:
         half_twin: The run with its half-precision parameters as they were, if it had any.
-        buffers: Those of the reference and of the twin, if the port has buffers.
+        buffers: The buffers that the port has, if any.
         has_state: Whether `state` is the user's.
         harmless: For each leaf, its first difference that has had no effect so far. Zeros in place of `None`
             do nothing to plain SGD, and another library may keep other state for the same updates.
@@ -54,7 +54,7 @@ class Lockstep:
     reference: TorchRun
     twin: TorchRun
     half_twin: TorchRun | None
-    buffers: dict[TorchRun, Buffers]
+    buffers: Buffers | None
     torch_loss: Callable[[Any, Any], Any]
     before_step: Callable[[Any], Any] | None
     port: JaxPort
@@ -77,7 +77,7 @@ class Lockstep:
     def step(self, number: int, batch: PyTree) -> Finding | None:
         """Takes one step in all the runs, and returns the first difference that has an effect."""
         before, groups, state = self.reference.snapshot(), self.reference.groups(), self.state
-        mapping, buffers = self.port.mapping, self.buffers.get(self.reference)
+        mapping, buffers = self.port.mapping, self.buffers
         old_buffers = buffers.begin_step() if buffers else {}
         params = with_values(self.params, mapping, {path: leaf.param for path, leaf in before.items()})
         inputs = (batch, buffers.tree(old_buffers)) if buffers else batch
@@ -106,7 +106,10 @@ class Lockstep:
             quantities = [pair for pair in quantities if pair.kind not in ("loss", "gradient")]
         finding = self._judge(number, quantities, evidence)
         if buffers and (finding is None or (finding.kind != "loss" and finding.step == number)):
-            return self._judge_buffers(number, self.port.next_buffers(params, inputs), old_buffers) or finding
+            return (
+                self._judge_buffers(number, buffers, self.port.next_buffers(params, inputs), old_buffers)
+                or finding
+            )
         return finding
 
     def _step_torch(
@@ -130,10 +133,8 @@ class Lockstep:
             for pair in (Difference("loss", "", "loss", losses[self.half_twin], loss), *forward):
                 self.rounding.observe_pair(pair)
             self.coverage.notes["half"] = f"jax_loss computes in half precision, {_WIDENED}."
-        for run in twins if self.buffers else ():
-            for pair in self.buffers[reference].differences(
-                self.buffers[run].tree(self.buffers[run].values())
-            ):
+        for run in twins:
+            for pair in self.buffers.differences(self.buffers.values(run)) if self.buffers else ():
                 self.rounding.observe_pair(pair)
         self.twin.take_gradients(reference)
         for run in (self.twin, reference):
@@ -152,9 +153,12 @@ class Lockstep:
         if self.reference.real == np.float32:  # autocast leaves float64 alone
             self.coverage.notes["autocast"] = f"torch_loss runs under autocast to {dtype}, {_WIDENED}."
 
-    def _judge_buffers(self, number: int, found: PyTree, before: dict[str, np.ndarray]) -> Finding | None:
-        buffers = self.buffers[self.reference]
-        for pair in (pair for pair in buffers.differences(found) if not self.rounding.excuses(pair)):
+    def _judge_buffers(
+        self, number: int, buffers: Buffers, found: PyTree, before: dict[str, np.ndarray]
+    ) -> Finding | None:
+        for pair in (
+            pair for pair in buffers.differences(buffers.sliced(found)) if not self.rounding.excuses(pair)
+        ):
             allowed = self.rounding.allowed(pair)
             if not buffers.is_biased_variance(pair, before[pair.path], allowed):
                 return self._explained(number, pair, buffers.diagnose(pair, before[pair.path], allowed))

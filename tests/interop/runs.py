@@ -82,7 +82,8 @@ def capture(model, optimizer):
 def assert_same_run(found, expected, atol=1e-12):
     """Compares two pairs of a model and an optimizer, and which parameters have an entry."""
     found, expected = capture(*found), capture(*expected)
-    assert first_difference(found, expected, rtol=0, atol=atol) is None
+    difference = first_difference(found, expected, rtol=0, atol=atol)
+    assert difference is None, str(difference)
     for name, leaf in expected.items():
         assert (found[name].step, found[name].slots.keys()) == (leaf.step, leaf.slots.keys()), name
 

@@ -55,3 +55,17 @@ def test_equal_nans_and_infinities_agree_and_other_trees_are_an_error():
     assert first_difference(jax_snapshot({"p": np.array([np.nan, 1.0])}), snapshot).kind == "update"
     with pytest.raises(ValueError, match="Only found: 'q'"):
         first_difference(jax_snapshot({"q": 1.0}), snapshot)
+
+
+def test_a_stacked_leaf_gives_a_parameter_for_each_slice():
+    tensors = {f"w[{i}]": torch.ones(2, dtype=torch.float64, requires_grad=True) for i in range(3)}
+    optimizer = torch.optim.Adam(tensors.values())
+    tensors["w[1]"].grad = torch.ones(2, dtype=torch.float64)
+    optimizer.step()
+    opt, start = fo.adam(stacked={"w": 0}), {"w": jnp.ones((3, 2))}
+    for grad in (fo.Maybe(jnp.ones((3, 2)), jnp.arange(3) == 1), fo.Rows([1, 1], jnp.full((2, 2), 0.5))):
+        params, state = opt.step(start, {"w": grad}, opt.init(start))
+        assert (
+            first_difference(jax_snapshot(params, {"w": grad}, state), torch_snapshot(tensors, optimizer))
+            is None
+        )

@@ -1,0 +1,359 @@
+"""Every value comes from the right place in the file, or the call is refused with the cause."""
+
+import argparse
+import copy
+import io
+import pickle
+import warnings
+import zipfile
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import functional_optim as fo
+from functional_optim import interop
+from tests.support import assert_same_bits, require
+
+torch = require("torch")
+opacus = require("opacus")
+dcp = require("torch.distributed.checkpoint")
+state_dicts = require("torch.distributed.checkpoint.state_dict")
+
+from tests.interop import runs  # noqa: E402
+
+nn = torch.nn
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+
+
+def trained(steps=8):
+    model = runs.make_model()
+    optimizer = torch.optim.AdamW(model.named_parameters())
+    runs.train_torch(model, optimizer, range(steps))
+    return model, optimizer
+
+
+def saved(model, optimizer):
+    return copy.deepcopy({"model": model.state_dict(), "optimizer": optimizer.state_dict()})
+
+
+def assert_is_run(found, model, optimizer):
+    params, _, state = found
+    assert_same_bits(params, {name: jnp.asarray(p.detach().numpy()) for name, p in model.named_parameters()})
+    runs.assert_moments(state, model, optimizer)
+
+
+def test_what_the_optimizer_does_not_hold_stays_out_of_the_clipping_norm():
+    model = nn.ParameterDict({"base": torch.ones(2), "lora": torch.ones(2)}).double()
+    model["base"].requires_grad_(False)
+    optimizer = torch.optim.SGD([model["lora"]], lr=0.1)
+    params, opt, state = interop.from_torch(model, optimizer, max_grad_norm=1.0)
+    params, _ = opt.step(params, {"base": jnp.full(2, 100.0), "lora": jnp.full(2, 3.0)}, state)
+    model["lora"].grad = torch.full((2,), 3.0, dtype=torch.float64)
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    for name, param in model.items():
+        np.testing.assert_allclose(params[name], param.detach(), rtol=1e-15)
+
+
+def test_a_held_parameter_without_requires_grad_is_mentioned_and_can_be_frozen():
+    model, optimizer = trained()
+    model["trunk"].requires_grad_(False)
+    with pytest.warns(UserWarning, match="'trunk.weight', 'trunk.bias' have requires_grad=False"):
+        interop.from_torch(model, optimizer)
+    with warnings.catch_warnings(action="error"):
+        params, opt, state = interop.from_torch(model, optimizer, frozen="trunk.*")
+    assert state.slots["exp_avg"]["trunk.weight"] is None
+    with runs.unchanged(model, optimizer):
+        interop.to_torch(params, opt, state, model, optimizer)
+
+
+def test_requires_grad_tells_which_parameters_a_file_without_names_trains():
+    model = runs.make_model()
+    model["second"].requires_grad_(False)
+    optimizer = torch.optim.AdamW(param for param in model.parameters() if param.requires_grad)
+    runs.train_torch(model, optimizer, range(8))
+    with pytest.raises(ValueError, match="more than one assignment"):
+        interop.from_checkpoint(saved(model, optimizer))
+    with pytest.warns(UserWarning, match="read in the model's order"):
+        assert_is_run(interop.from_checkpoint(saved(model, optimizer), model=model), model, optimizer)
+
+
+def test_a_module_does_not_stand_in_for_weights_that_the_file_lacks():
+    optimizer = trained()[1]
+    with pytest.raises(ValueError, match="no model's state_dict"):
+        interop.from_checkpoint({"optimizer": optimizer.state_dict()}, model=runs.make_model(seed=1))
+
+
+def test_names_with_glob_characters_select_only_themselves():
+    def make():
+        model = nn.ParameterDict({name: torch.ones(2).double() for name in ("w[0]", "w0", "w*", "w?", "w1")})
+        rates = {"w[0]": 0.1, "w*": 0.2, "w0": 0.3, "w1": 0.4}
+        return model, torch.optim.Adam([{"params": [model[name]], "lr": lr} for name, lr in rates.items()])
+
+    run, unbroken = make(), make()
+    params, opt, state = interop.from_torch(*run)
+    params, state = runs.train_jax(params, opt, state, range(2))
+    interop.to_torch(params, opt, state, *run)
+    runs.train_torch(*unbroken, range(2))
+    runs.assert_same_run(run, unbroken)
+
+
+def sorted_groups():
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(12))).double()
+    named = sorted(model.named_parameters())  # "10" comes before "2"
+    groups = [
+        {"params": [param for _, param in part], "lr": lr}
+        for part, lr in ((named[:5], 0.1), (named[5:], 0.2))
+    ]
+    optimizer = torch.optim.AdamW(groups)
+    runs.train_torch(model, optimizer, range(2))
+    return model, optimizer
+
+
+def by_name(run):
+    return dict(zip(("model", "optim"), state_dicts.get_state_dict(*run), strict=True))
+
+
+@pytest.mark.filterwarnings("error:.*param_names")
+def test_state_that_is_keyed_by_name_and_a_distributed_checkpoints_folder(tmp_path):
+    run = sorted_groups()
+    assert_is_run(interop.from_checkpoint(by_name(run)), *run)
+    dcp.save({"app": by_name(run), "epoch": 3}, checkpoint_id=tmp_path / "old")
+    assert_is_run(found := interop.from_checkpoint(tmp_path / "old"), *run)
+
+    params, state = runs.train_jax(*found, range(2, 4))
+    interop.save_checkpoint(tmp_path / "new", params, found[1], state, like=tmp_path / "old")
+    resumed = sorted_groups()
+    dcp.load(loaded := {"app": by_name(resumed), "epoch": 0}, checkpoint_id=tmp_path / "new")
+    state_dicts.set_state_dict(
+        *resumed, model_state_dict=loaded["app"]["model"], optim_state_dict=loaded["app"]["optim"]
+    )
+    runs.train_torch(*run, range(2, 4))
+    runs.assert_same_run(resumed, run)
+    assert loaded["epoch"] == 3
+
+
+def test_a_distributed_checkpoint_with_plain_ids_and_ones_that_are_refused(tmp_path):
+    run = trained()
+    dcp.save(saved(*run), checkpoint_id=tmp_path / "ids")
+    assert_is_run(interop.from_checkpoint(tmp_path / "ids"), *run)
+    (shard,) = (tmp_path / "ids").glob("*.distcp")
+    shard.write_bytes(shard.read_bytes()[:-10])
+    with pytest.raises(ValueError, match="distcp is cut short"):
+        interop.from_checkpoint(tmp_path / "ids")
+    (tmp_path / "ids" / ".metadata").write_bytes(pickle.dumps(argparse.Namespace()))
+    dcp.save({**saved(*run), "args": argparse.Namespace()}, checkpoint_id=tmp_path / "object")
+    for folder in ("ids", "object"):
+        with pytest.raises(ValueError, match=f"{folder}.* holds more than .*: argparse.Namespace"):
+            interop.from_checkpoint(tmp_path / folder)
+
+
+def test_wrappers_inside_a_model_are_seen_through():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    model = runs.make_model()
+    model["first"], model["second"] = checkpoint_wrapper(model["first"]), torch.compile(model["second"])
+    model["trunk"] = nn.DataParallel(model["trunk"]).cpu()
+    optimizer = torch.optim.AdamW(model.named_parameters())
+    runs.train_torch(model, optimizer, range(8))
+    assert_is_run(interop.from_torch(model, optimizer), *trained())
+    for guide in (model, runs.make_model(seed=1)):
+        assert_is_run(interop.from_checkpoint(saved(model, optimizer), model=guide), *trained())
+    layout = interop.Layout(interop.from_torch(*trained())[0])
+    assert_is_run(found := interop.from_checkpoint(saved(model, optimizer), layout=layout), *trained())
+    written = interop.to_checkpoint(*found, saved(model, optimizer))
+    runs.assert_equal_trees(written, saved(model, optimizer))
+
+
+def test_two_sets_of_weights():
+    model, optimizer = trained()
+    average = torch.optim.swa_utils.AveragedModel(runs.make_model(seed=1))
+    own, other, rest = model.state_dict(), average.module.state_dict(), {"optimizer": optimizer.state_dict()}
+    for weights in ({"model": own, "model_ema": other}, {"net": own, "model": average.state_dict()}):
+        assert_is_run(interop.from_checkpoint(weights | rest), model, optimizer)
+    for weights in (
+        {"model": other, "raw_model": own},
+        {"state_dict": other, "ema_state_dict": own, "message_hub": {}},
+    ):
+        with pytest.raises(ValueError, match="a model under each of .* Choose with weights="):
+            interop.from_checkpoint(weights | rest)
+        found = interop.from_checkpoint(
+            weights | rest, weights=list(weights)[1], model=runs.make_model(seed=2)
+        )
+        assert_is_run(found, model, optimizer)
+    for weights in ({"ema": other}, {"model": average.state_dict()}):
+        with pytest.raises(ValueError, match="look like an average"):
+            interop.from_checkpoint(weights | rest)
+
+
+def test_a_tied_weight_that_was_saved_as_two_copies():
+    def build():
+        model = nn.ModuleDict({"emb": nn.Embedding(5, 3), "head": nn.Linear(3, 5, bias=False)}).double()
+        model.head.weight = model.emb.weight
+        return model
+
+    model = build()
+    optimizer = torch.optim.AdamW(model.named_parameters(), lr=0.1)
+    runs.train_torch(model, optimizer, range(1))
+    file = {
+        "model": {key: x.clone() for key, x in model.state_dict().items()},
+        "optimizer": optimizer.state_dict(),
+    }
+    with pytest.warns(UserWarning, match="'head.weight' equals the trained 'emb.weight'"):
+        interop.from_checkpoint(file)
+    tied = {"head.weight": "emb.weight"}
+    params, opt, state = interop.from_checkpoint(file, tied=tied)
+    params, state = runs.train_jax(params, opt, state, range(1, 3))
+    with pytest.raises(ValueError, match=r"or tied=\{'head.weight': 'emb.weight'\} if they are"):
+        interop.to_checkpoint(params, opt, state, file)
+    for arguments in ({"tied": tied}, {"model": build()}):
+        (back := build()).load_state_dict(
+            interop.to_checkpoint(params, opt, state, file, **arguments)["model"]
+        )
+        np.testing.assert_array_equal(back.emb.weight.detach(), params["emb.weight"])
+    separate = interop.to_checkpoint(params, opt, state, file, tied={})
+    assert separate["model"]["head.weight"].equal(file["model"]["head.weight"])
+    with pytest.raises(ValueError, match="are tied, but have different values"):
+        interop.from_checkpoint(separate, model=build())
+
+
+@pytest.mark.filterwarnings("ignore:Secure RNG", "ignore:Full backward hook", "ignore:Optimal order")
+def test_an_opacus_checkpoint_keeps_its_budget_in_both_directions(tmp_path):
+    require("dp_accounting")
+
+    def private_run():
+        model, engine = nn.Linear(3, 1), opacus.PrivacyEngine(accountant="rdp")
+        loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.randn(40, 3)), batch_size=8)
+        settings = {"data_loader": loader, "noise_multiplier": 1.1, "max_grad_norm": 1.0}
+        return engine, *engine.make_private(
+            module=model, optimizer=torch.optim.Adam(model.parameters()), **settings
+        )
+
+    def train(model, optimizer, loader):
+        for (x,) in loader:
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+
+    engine, model, optimizer, loader = private_run()
+    train(model, optimizer, loader)
+    optimizer.noise_multiplier = 0.9
+    train(model, optimizer, loader)
+    engine.save_checkpoint(path=tmp_path / "old.pt", module=model, optimizer=optimizer)
+    with pytest.warns(UserWarning, match="privacy budget, spent in 10 steps"):
+        interop.from_checkpoint(tmp_path / "old.pt")
+    with pytest.warns(UserWarning, match="not private"):
+        live = interop.from_torch(model, optimizer)
+    with pytest.raises(ValueError, match="lacks 'max_grad_norm', 'expected_batch_size'"):
+        interop.from_checkpoint(tmp_path / "old.pt", private={"key": jax.random.key(0)})
+
+    private = {"key": jax.random.key(0), "max_grad_norm": 1.0, "expected_batch_size": 8}
+    params, dp, state = interop.from_checkpoint(tmp_path / "old.pt", private=private)
+    assert set(params) == {"weight", "bias"}
+    assert_same_bits((params, state.inner), live[::2])
+    assert dp.epsilon(state, 1e-5) == pytest.approx(engine.get_epsilon(1e-5), rel=1e-5)
+
+    @jax.jit
+    def step(params, state):
+        backward = dp.forward(
+            lambda p, x: (p["weight"] @ x + p["bias"]).sum(), params, np.ones((8, 3), "f"), state
+        )[1]
+        return dp.step(params, backward(None), state)
+
+    for _ in range(5):
+        params, state = step(params, state)
+    interop.save_checkpoint(tmp_path / "new.pt", params, dp, state, like=tmp_path / "old.pt")
+    resumed, *objects, _ = private_run()
+    resumed.load_checkpoint(path=tmp_path / "new.pt", module=objects[0], optimizer=objects[1])
+    train(model, optimizer, loader)
+    assert resumed.accountant.history == engine.accountant.history
+    np.testing.assert_array_equal(objects[0]._module.bias.detach(), params["bias"])
+
+
+def file_of(extra=None, **options):
+    torch.save(saved(*trained(1)) | (extra or {}), content := io.BytesIO(), **options)
+    return content.getvalue()
+
+
+def with_a_flipped_bit():
+    content = bytearray(file_of())
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        content[content.index(archive.read("archive/data/0"))] ^= 1
+    return content
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (lambda: b"", "is empty"),
+        (lambda: b"hello world\n", "is no file of torch.save: it starts with b'hello"),
+        (lambda: b"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
+        (lambda: file_of()[:-10], "is cut short"),
+        (lambda: file_of(_use_new_zipfile_serialization=False)[:300], "is damaged or cut short"),
+        (with_a_flipped_bit, "is damaged.*Bad CRC"),
+        (lambda: file_of({"args": argparse.Namespace()}), "holds more than .*: argparse.Namespace"),
+        (lambda: file_of({"best": np.float64(1)}), "holds more than .*: numpy._core.multiarray.scalar"),
+        (lambda: file_of({"model": nn.Linear(1, 1)}), "holds more than .*: torch.nn.modules.linear.Linear"),
+    ],
+)
+def test_a_damaged_or_refused_file_is_named_with_the_cause(content, message, tmp_path):
+    (tmp_path / "run.pt").write_bytes(content())
+    with pytest.raises(ValueError, match=f"run.pt {message}"):
+        interop.from_checkpoint(tmp_path / "run.pt")
+
+
+def test_sound_files_in_every_form_give_one_result(tmp_path, monkeypatch):
+    expected = interop.from_torch(*trained(1))[::2]
+    contents = [file_of(_use_new_zipfile_serialization=False), file_of({"args": argparse.Namespace()})]
+    monkeypatch.setattr(torch.utils.serialization.config.save, "compute_crc32", False)
+    for index, content in enumerate([*contents, file_of()]):
+        (path := tmp_path / f"run {index}.pt").write_bytes(content)
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            found = interop.from_checkpoint(str(path))
+            torch.save(interop.to_checkpoint(*found, path), path)  # no tensor may still be a view of it
+            interop.save_checkpoint(path, *found, like=path)
+            assert_same_bits(interop.from_checkpoint(path)[::2], expected)
+        assert_same_bits(found[::2], expected)
+
+
+def test_sparse_adam_crosses_through_objects_and_state_dicts():
+    def make():
+        torch.manual_seed(0)
+        model = nn.ModuleDict({"table": nn.Embedding(6, 2, sparse=True), "head": nn.Linear(2, 1)}).double()
+        table, head = (layer.named_parameters(prefix=name) for name, layer in model.items())
+        return model, [torch.optim.SparseAdam(list(table), lr=0.1), torch.optim.AdamW(head)]
+
+    def train(run, steps):
+        for step in steps:
+            run[0].zero_grad()
+            run[0]["head"](run[0]["table"](torch.tensor([step % 6, 1, 1]))).sum().backward()
+            for optimizer in run[1]:
+                optimizer.step()
+        return run
+
+    model, optimizers = train(make(), range(2))
+    params, opt, state = interop.from_torch(model, optimizers)
+    dicts = [copy.deepcopy(optimizer.state_dict()) for optimizer in optimizers]
+    assert interop.from_torch(model.state_dict(), dicts)[1] == opt
+    for step in range(2, 4):
+        ids = jnp.array([step, 1, 1])
+        grads = {
+            "table.weight": fo.Rows(ids, jnp.tile(params["head.weight"], (3, 1))),
+            "head.weight": params["table.weight"][ids].sum(0, keepdims=True),
+            "head.bias": jnp.full(1, 3.0),
+        }
+        params, state = opt.step(params, grads, state)
+    written, loaded, unbroken = make(), make(), train(make(), range(6))
+    interop.to_torch(params, opt, state, *written)
+    interop.to_torch(params, opt, state, loaded[0], dicts)
+    for optimizer, own in zip(loaded[1], dicts, strict=True):
+        optimizer.load_state_dict(own)
+    for run in (written, loaded):
+        runs.assert_same_run(train(run, range(4, 6)), unbroken)
+    with pytest.raises(ValueError, match="trained by SparseAdam, and in torch by Adam"):
+        interop.to_torch(
+            params, opt, state, model, [torch.optim.Adam(model["table"].parameters()), optimizers[1]]
+        )
