@@ -20,8 +20,10 @@ from functional_optim.interop.slice_entries import SliceEntries
 from functional_optim.interop.tensor_mapping import Link, TensorMap, Write
 from functional_optim.interop.tensors import (
     aligned_empty,
+    discard,
     in_place_of,
     is_tensor,
+    overwritten,
     release,
     to_tensor,
     view_of,
@@ -149,12 +151,13 @@ def _filled_slot(
     slot = aligned_empty(fresh.shape, fresh.dtype)
     if len(stepped) < len(links):
         slot[...] = fresh
+    discard(fresh)
     for link in stepped:
         tensors = [entries[weight].items[link.torch_name(name)] for weight in link.weights]
         link.within(slot)[...] = link.slot_to_jax(name, [view_of(x) if is_tensor(x) else x for x in tensors])
         for tensor in tensors:
             release(tensor)
-    return in_place_of(fresh, slot)
+    return overwritten(fresh, slot)
 
 
 def entry_writes(

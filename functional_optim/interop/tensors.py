@@ -1,6 +1,7 @@
 """Moving values between torch's tensors, NumPy's arrays and JAX's."""
 
 import ctypes
+import functools
 import math
 import mmap
 import sys
@@ -11,6 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 _ALIGNMENT = 64  # JAX on a CPU adopts such a buffer without a copy
+# The C allocator keeps what XLA's threads free below 32 MB, so a new buffer for each slot would double the
+# memory. The smallest buffers are not worth compiling for.
+_REUSED_BYTES = range(1 << 16, 1 << 25)
 _MADV_PAGEOUT = 21  # Linux takes the pages out of memory, and reads them again if they are used
 _IS_MAPPED = "_functional_optim_mapped"
 
@@ -69,6 +73,23 @@ def placed(array: np.ndarray, like: Any, what: str) -> jax.Array:
 def in_place_of(old: jax.Array, new: Any) -> jax.Array:
     """`new`, which nothing else may hold, with the dtype and the sharding of `old`."""
     return placed(np.asarray(new).astype(old.dtype, copy=False), old, "The state")
+
+
+def discard(old: jax.Array) -> None:
+    """Frees an array that is about to be `overwritten`, unless its buffer is better reused."""
+    if old.nbytes not in _REUSED_BYTES or [device.platform for device in old.devices()] != ["cpu"]:
+        old.delete()
+
+
+def overwritten(old: jax.Array, new: np.ndarray) -> jax.Array:
+    """`in_place_of`, in the buffer of `old` if `discard` has left that."""
+    result = in_place_of(old, new)
+    return result if old.is_deleted() else _copy_into(old, result).block_until_ready()
+
+
+@functools.partial(jax.jit, donate_argnums=0, keep_unused=True)
+def _copy_into(old: jax.Array, new: jax.Array) -> jax.Array:
+    return jnp.copy(new)
 
 
 def mark_mapped(tensor: Any) -> None:

@@ -134,7 +134,8 @@ class TrainerFolder:
         if lacks_function and arguments:
             groups = len(parts["scheduler"]["lr_lambdas"])
             fresh = fresh_scheduler(arguments, self.progress["max_steps"], groups)
-            found["scheduler"] = schedules.Resumed(fresh, scheduler)
+            if fresh.state_dict().get("lr_lambdas") == scheduler["lr_lambdas"]:  # else Trainer was given one
+                found["scheduler"] = schedules.Resumed(fresh, scheduler)
         return found
 
     def check_can_write(self) -> None:

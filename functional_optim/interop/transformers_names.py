@@ -64,6 +64,8 @@ def restore_names(module: Any, saved: dict[str, Any], is_pretrained_format: bool
     if not is_pretrained_format and own.keys() <= saved.keys():
         return False
     names, theirs = {id(tensor): name for name, tensor in own.items()}, as_saved(module, own)
+    if len(theirs.keys() & saved.keys()) < len(own.keys() & saved.keys()):  # it has the module's names
+        return False
     renamed = {key: names[id(tensor)] for key, tensor in theirs.items() if id(tensor) in names}
     converted = {key: tensor for key, tensor in theirs.items() if key not in renamed}
     restored: dict[str, Any] = {}

@@ -47,6 +47,10 @@ class Weight:
         """The tensor's shape."""
         return tuple(self.tensor.shape)
 
+    def current(self) -> Any:
+        """The tensor that its module holds now, which for a buffer may be another one."""
+        return getattr(self.layers[self.name], self.name.rpartition(".")[2])
+
 
 class Loaded(NamedTuple):
     """A state dict, and a module that tells what it does not: order, ties, buffers and kinds of layer.

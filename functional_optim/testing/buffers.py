@@ -52,7 +52,7 @@ class Buffers:
         """The buffers of the reference or of a twin, under the links' labels and in the JAX tree's layout."""
         own = dict(zip(self._weights, self._weights if twin is None else twin.weights, strict=True))
         return {
-            label: link.to_jax([to_numpy(own[weight].tensor) for weight in link.weights])
+            label: link.to_jax([to_numpy(own[weight].current()) for weight in link.weights])
             for label, link in self._links.items()
         }
 

@@ -21,9 +21,7 @@ class Coverage:
         self._reference, self._port, self._half = reference, port, half
         self.notes: dict[str, str] = {}
         others = [w for w in reference.weights if not w.is_parameter and w not in compared]
-        self._buffers = {
-            w.name: w.tensor.clone() for w in others if not w.name.endswith("num_batches_tracked")
-        }
+        self._buffers = {w: w.tensor.clone() for w in others if not w.name.endswith("num_batches_tracked")}
         self._has_buffers = bool(compared)
         links = reference.links
         self._idle = {label: None for label in reference.groups() if links[label].weights[0].requires_grad}
@@ -35,8 +33,7 @@ class Coverage:
     def unchecked(self, state: Any, is_complete: bool) -> list[str]:
         """What was not checked. `is_complete` says that every step was judged."""
         reference, found = self._reference, []
-        now = dict(reference.model.named_buffers(remove_duplicate=False))
-        if moved := [name for name, old in self._buffers.items() if name in now and not old.equal(now[name])]:
+        if moved := [weight.name for weight, old in self._buffers.items() if not old.equal(weight.current())]:
             advice = "add them to buffers=" if self._has_buffers else "pass buffers= to compare them"
             found.append(f"the buffers {listing(moved, most=3)}, which torch updates ({advice})")
         if self._idle and is_complete:

@@ -209,6 +209,15 @@ def test_trainers_schedules_need_no_host_callback(name, options, x32):
         scheduler.step()
 
 
+def test_a_schedule_that_trainer_was_given_is_not_taken_for_its_own(finished, tmp_path):
+    folder = shutil.copytree(finished("llama")[1], tmp_path / "copy")
+    optimizer = torch.optim.AdamW([{"params": []}, {"params": []}], lr=1e-2)
+    own = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(step / 2, 1))  # equal so far
+    torch.save(own.state_dict() | {"last_epoch": 2}, folder / "scheduler.pt")
+    with pytest.raises(ValueError, match="defined by a function, which torch does not save"):
+        interop.from_checkpoint(folder, model=llama())
+
+
 def test_folders_that_cannot_be_read_say_why(finished, tmp_path):
     _, folder = finished("lora")
     with pytest.raises(

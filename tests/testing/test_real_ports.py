@@ -65,7 +65,7 @@ def test_a_buffer_that_the_port_does_not_update():
     model.register_buffer("seen", torch.zeros(3))
 
     def torch_loss(model, x):
-        model.seen += x.sum(0)
+        model.seen = model.seen + x.sum(0)
         return model(x).sum()
 
     def compare(update):
