@@ -234,12 +234,16 @@ class Lockstep:
         except ValueError as error:
             return str(error)
         theirs = {name: plain(value) for name, value in groups[path].options.items()}
-        return " ".join(
+        differences = " ".join(
             f"{name} is {_shown(value)}; torch has {_shown(theirs[name])}."
             for name, value in ours.items()
             if name in theirs and _differ(value, theirs[name], 16 * self.rounding.eps)
             if name != "decoupled_weight_decay" or theirs["weight_decay"]
         )
+        config = slices.resolved.config
+        if not differences and (dtype := config.storage_of(config.members[owner]).moment_dtype) is not None:
+            return f"The options agree, but moment_dtype={dtype} rounds the moments. Compare without it."
+        return differences
 
 
 def _differ(ours: Any, theirs: Any, rtol: float) -> bool:

@@ -113,8 +113,8 @@ def test_a_file_from_within_the_first_epoch_needs_the_epochs_length(unbroken, tm
 
 
 def test_a_scheduler_with_a_frequency_is_not_guessed_at(tmp_path):
-    fit(Model("step", frequency=3), tmp_path)
-    with pytest.raises(ValueError, match="stepped 2 times in 6 steps"):
+    fit(Model("step", frequency=2), tmp_path)
+    with pytest.raises(ValueError, match="stepped 4 times in 6 steps"):
         interop.from_checkpoint(tmp_path / "6.ckpt")
 
 

@@ -305,11 +305,12 @@ def test_a_damaged_or_refused_file_is_named_with_the_cause(content, message, tmp
         interop.from_checkpoint(tmp_path / "run.pt")
 
 
-def test_sound_files_in_every_form_give_one_result(tmp_path, monkeypatch):
+def test_sound_files_in_every_form_give_one_result(tmp_path):
     expected = interop.from_torch(*trained(1))[::2]
     contents = [file_of(_use_new_zipfile_serialization=False), file_of({"args": argparse.Namespace()})]
-    monkeypatch.setattr(torch.utils.serialization.config.save, "compute_crc32", False)
-    for index, content in enumerate([*contents, file_of()]):
+    with torch.utils.serialization.config.patch("save.compute_crc32", False):
+        contents.append(file_of())
+    for index, content in enumerate(contents):
         (path := tmp_path / f"run {index}.pt").write_bytes(content)
         with torch.serialization.safe_globals([argparse.Namespace]):
             found = interop.from_checkpoint(str(path))

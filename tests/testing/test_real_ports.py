@@ -200,6 +200,10 @@ def test_a_port_that_computes_in_half_precision_widens_the_tolerance_but_not_for
     assert linear(torch.bfloat16, cast=to_bfloat16, lr=1.01e-3).cause == "hyperparameters"
 
 
+def test_rounded_moments_are_not_taken_for_other_options(x32):
+    assert "moment_dtype=bfloat16 rounds the moments" in linear(moment_dtype=jnp.bfloat16).message
+
+
 def test_autocast_is_said_to_widen_the_tolerance(x32):
     def torch_loss(model, x):
         with torch.autocast("cpu", torch.bfloat16):
