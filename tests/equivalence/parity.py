@@ -10,6 +10,7 @@ import torch
 from functional_optim.testing.snapshot import gaps, pairs
 from tests.equivalence.lockstep import CASES, Lockstep, constructor, iterations
 from tests.equivalence.partial_lockstep import SPARSE_CASES, Tables
+from tests.lbfgs import problems as lbfgs
 from tests.schedulers import cases as schedulers
 
 STEPS = 100
@@ -28,10 +29,11 @@ each operation so far.
 | torch | here | float64 | tolerance | float32 |
 | --- | --- | --- | --- | --- |"""
 NOTES = """\
-| `LBFGS` | not offered: see `optax.lbfgs` | | | |
 
 - Muon orthogonalises in bfloat16, in torch and here, so another order of summation can tip a rounding. Its
   momentum buffer is held to 1e-12.
+- LBFGS amplifies rounding, so its row has only short runs, and its tolerance is
+  [a multiple of torch's distance from itself](lbfgs.md#how-close-it-is-to-torch).
 - torch keeps NAdam's `mu_product` and ASGD's `eta` and `mu` in its default dtype. The float64 figures are
   under `torch.set_default_dtype(torch.float64)`.
 - Apex needs CUDA, so `fo.fused_adam` is checked against torch's Adam and AdamW where they agree, and
@@ -60,7 +62,12 @@ def main():
             single = max(largest_distance(case, np.float32) for case in cases)
         bound = "`lr / 32` a step" if name == "Muon" else "1e-12"
         print(f"| `{name}` | `fo.{constructor(name).__name__}` | {double:.1g} | {bound} | {single:.1g} |")
-    for case in schedulers.CASES:
+    distances = []
+    for name, options, steps in lbfgs.CASES:
+        runs = (run(lbfgs.PROBLEMS[name], options, steps)[0] for run in (lbfgs.our_run, lbfgs.torch_run))
+        distances.append(lbfgs.distance(*runs)[-1])
+    print(f"| `LBFGS` | `fo.lbfgs` | {max(distances):.1g} | 100 times torch's own | |")
+    for case in (*schedulers.CASES, schedulers.SWALR):
         distance = schedulers.largest_difference(case)
         print(f"| `{case.name}` | `fo.schedulers.{case.name}` | {distance:.1g} | 1e-12 | |")
     print(NOTES)

@@ -15,8 +15,8 @@ from torch.testing._internal.common_optimizers import optim_db  # noqa: E402
 from tests.equivalence.lockstep import Case, Lockstep, constructor, iterations  # noqa: E402
 from tests.equivalence.partial_lockstep import Tables  # noqa: E402
 
-NOT_OFFERED = {"LBFGS"}
-INFOS = [info for info in optim_db if info.optim_cls.__name__ not in NOT_OFFERED]
+NEEDS_A_CLOSURE = {"LBFGS"}  # tests/lbfgs runs its configurations
+INFOS = [info for info in optim_db if info.optim_cls.__name__ not in NEEDS_A_CLOSURE]
 
 CONFIGURATIONS = [
     Case(info.optim_cls.__name__, given.kwargs)

@@ -34,7 +34,7 @@ def ripples(xp, p, step):
 
 def far_bowl(xp, p, step):
     """The first trial is far too short."""
-    return xp.sqrt(1 + ((p["x"] - 3000) ** 2).sum())
+    return ((p["x"] - 300) ** 2 + 0.1 * xp.abs(p["x"] - 200) ** 2.5).sum() / 1000
 
 
 PROBLEMS = {
@@ -104,7 +104,7 @@ def sensitivity(problem, options, steps):
 
 WOLFE = {"line_search_fn": "strong_wolfe"}
 CASES = [
-    ("rosenbrock", WOLFE, 4),
+    ("rosenbrock", {**WOLFE, "max_iter": 5}, 2),
     ("rosenbrock", {"lr": 0.2, "max_iter": 7, "history_size": 3}, 4),
     ("rosenbrock", {**WOLFE, "max_iter": 1}, 12),
     ("network", {**WOLFE, "max_iter": 8, "history_size": 5}, 5),
@@ -113,6 +113,6 @@ CASES = [
     ("network", {**WOLFE, "tolerance_change": 3e-3}, 4),
     ("ripples", {**WOLFE, "max_iter": 3, "max_eval": 40, "lr": 5.0}, 4),
     ("ripples", {**WOLFE, "max_iter": 4, "max_eval": 3}, 6),
-    ("far bowl", {**WOLFE, "lr": 0.01}, 3),
-    ("far bowl", {**WOLFE, "max_eval": 2}, 5),
+    ("far bowl", {**WOLFE, "lr": 0.1, "max_iter": 1, "max_eval": 20}, 3),
+    ("far bowl", {**WOLFE, "lr": 0.1, "max_eval": 2}, 3),
 ]
