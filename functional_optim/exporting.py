@@ -23,5 +23,5 @@ for _node, _static in ((Maybe, tuple), (Rows, lambda length: length), (RowBuffer
         _node,
         serialized_name=f"functional_optim.{_node.__name__}",
         serialize_auxdata=lambda static: json.dumps(static).encode(),
-        deserialize_auxdata=lambda data, convert=_static: convert(json.loads(data)),  # type: ignore[misc]
+        deserialize_auxdata=lambda data, convert=_static: convert(json.loads(data)),
     )

@@ -49,12 +49,11 @@ def run_updates(work: Sequence[tuple[Update, Vectors, list[Leaf]]]) -> list[list
     tasks, pretended = [task for task, _, _ in work], pretend.value
 
     def run(target: Target, origins: Callable[[], Any], *inputs: tuple[Vectors, list[Leaf]]) -> Any:
-        return [
-            choose(pretended or target, kernel=task.kernel is not None).update(
-                task, *inputs[i], lambda i=i: origins()[i][1]
-            )
-            for i, task in enumerate(tasks)
-        ]
+        def one(i: int, task: Update) -> list[Updated]:
+            backend = choose(pretended or target, kernel=task.kernel is not None)
+            return backend.update(task, *inputs[i], lambda: origins()[i][1])
+
+        return [one(i, task) for i, task in enumerate(tasks)]
 
     like = [[(leaf.param, leaf.slots) for leaf in leaves] for _, _, leaves in work]
     return dispatch(run, tuple((vectors, leaves) for _, vectors, leaves in work), like=like) if work else []

@@ -35,7 +35,7 @@ def split_arrays(
 
     def named(arrays: Sequence[Any]) -> dict[str, Any]:
         supply = iter(arrays)
-        return treedef.unflatten(next(supply) if value is None else value for value in constants)
+        return jax.tree.unflatten(treedef, [next(supply) if value is None else value for value in constants])
 
     return [value for value in leaves if isinstance(value, jax.Array)], named
 

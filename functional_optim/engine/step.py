@@ -145,7 +145,8 @@ def take_step(
         else state.scheduler,
     )
     metrics = Metrics(norm, ~taken, _rates(resolved, groups, state)) if with_metrics else None
-    return Stepped(*put_back((flat.rebuild(new_params), new_state), given), taken, metrics)
+    params, state = put_back((flat.rebuild(new_params), new_state), given)
+    return Stepped(params, state, taken, metrics)
 
 
 def _read_gradients(

@@ -1,0 +1,69 @@
+"""A saved state with stacks, 8-bit moments, compact masters and a frozen leaf still opens and continues.
+
+`python -m tests.compatibility.test_format_2 FOLDER` wrote the folder `format_2`. Never write it again.
+"""
+
+import pickle
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import functional_optim as fo
+from tests.support import assert_same_bits, require
+
+ocp, serialization = require("orbax.checkpoint"), require("flax.serialization")
+
+FOLDER = Path(__file__).with_name("format_2")
+OPT = fo.nadam(
+    0.1,
+    groups=[fo.Group("experts", lr=[0.1, 0.2], moment_dtype=jnp.int8, master_weights="compact")],
+    stacked={"experts": 0},
+    frozen="base",
+)
+
+pytestmark = pytest.mark.usefixtures("x32")
+
+
+def start():
+    experts = jnp.linspace(1, 2, 4096).reshape(2, 64, 32).astype(jnp.bfloat16)
+    params = {"experts": experts, "bias": jnp.ones(2), "base": jnp.ones(2, jnp.int8)}
+    return {"params": params, "state": OPT.init(params)}
+
+
+@jax.jit
+def step(run):
+    """The second expert sits out the first step."""
+    params, state = run["params"], run["state"]
+    grads = {"experts": fo.Maybe(params["experts"], jnp.arange(2) <= state.count), "bias": params["bias"]}
+    return dict(zip(("params", "state"), OPT.step(params, grads, state), strict=True))
+
+
+def save(folder):
+    run = step(step(start()))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder / "orbax", run)
+    (folder / "run.msgpack").write_bytes(serialization.to_bytes(run))
+    (folder / "run.pickle").write_bytes(pickle.dumps((OPT, jax.device_get(run))))
+
+
+def test_it_opens_from_each_kind_of_file_and_continues():
+    opt, run = pickle.loads((FOLDER / "run.pickle").read_bytes())
+    assert opt == OPT
+    assert_same_bits(serialization.from_bytes(start(), (FOLDER / "run.msgpack").read_bytes()), run)
+    with ocp.StandardCheckpointer() as checkpointer:
+        assert_same_bits(checkpointer.restore(FOLDER / "orbax", start()), run)
+    assert run["state"].steps.tolist() == [0, 2, 2, 1]
+    assert {int(version) for version in run["state"].layout.values()} == {2}
+    # Another machine may round a few codes the other way, so the decoded values are compared.
+    floats = fo.nadam(stacked={"experts": 0}, frozen="base", master_weights=True)
+    found, expected = (floats.convert(**step(each))[1].slots for each in (run, step(step(start()))))
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        assert np.linalg.norm(a - b) < 1e-3 * np.linalg.norm(b)
+
+
+if __name__ == "__main__":
+    save(Path(sys.argv[1]).absolute())
