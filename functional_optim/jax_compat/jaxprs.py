@@ -97,6 +97,11 @@ def without_dead_code(function: Callable[[], Any]) -> Any:
     return traced.treedef.unflatten(jax.core.eval_jaxpr(needed, traced.jaxpr.consts))
 
 
+def needed_inputs(jaxpr: Any, outputs: Sequence[bool]) -> list[bool]:
+    """Which inputs the chosen outputs depend on."""
+    return jax.interpreters.partial_eval.dce_jaxpr(opened(jaxpr), list(outputs))[1]
+
+
 def inner_jaxprs(eqn: Any) -> list[Any]:
     """Every jaxpr among an equation's parameters."""
     params = vars(eqn.params["_prim"]) if "_prim" in eqn.params else eqn.params

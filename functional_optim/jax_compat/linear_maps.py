@@ -6,40 +6,48 @@ part copies every array that the second reads. A `custom_vjp` is not split, but 
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Protocol
 
 import jax
 from jax.extend import core
 
-Forward = Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]
-Transposed = Callable[[Sequence[Any], dict[int, Any]], Sequence[Any]]
+
+class LinearMap(Protocol):
+    """A function of known arrays and of tangents, linear in those. Tangents and results have keys."""
+
+    def forward(self, known: Sequence[Any], tangents: Mapping[int, Any]) -> Mapping[int, Any]:
+        """Returns the results. A tangent that is left out is zero."""
+
+    def transposed(self, known: Sequence[Any], cotangents: Mapping[int, Any]) -> Mapping[int, Any]:
+        """Returns the cotangents that are not zero.
+
+        `cotangents` has the results that something reads, with `None` where JAX knows it to be zero.
+        """
+
+    def needs(self, results: Collection[int]) -> Collection[int]:
+        """The tangents on which some results depend."""
 
 
-def linear_map(
-    forward: Forward, transposed: Transposed, known: Sequence[Any], tangents: Sequence[Any], types: Any
-) -> list[Any]:
-    """Returns `forward(known, tangents)`, which is linear in `tangents` and has results of the given types.
-
-    `transposed(known, cotangents)` returns a cotangent or `None` for each tangent. Its `cotangents` hold, by
-    position, the results that something reads, with `None` where JAX knows the cotangent to be zero.
-    """
-    rules = {"forward": forward, "transposed": transposed, "known": len(known)}
-    return _primitive().bind(*known, *tangents, **rules, types=tuple(types), read=tuple(range(len(types))))
+def apply(
+    rule: LinearMap, known: Sequence[Any], tangents: Mapping[int, Any], types: Mapping[int, Any]
+) -> dict[int, Any]:
+    """Returns `rule.forward(known, tangents)`, whose results have `types`."""
+    params = {"known": len(known), "given": tuple(tangents), "read": tuple(types.items())}
+    return dict(zip(types, _primitive().bind(*known, *tangents.values(), rule=rule, **params), strict=True))
 
 
-def _run(*operands: Any, forward: Forward, known: int, read: Sequence[int], **_: Any) -> list[Any]:
-    results = forward(operands[:known], operands[known:])
-    return [results[i] for i in read]
+def _run(*operands: Any, rule: LinearMap, known: int, given: Any, read: Any) -> list[Any]:
+    results = rule.forward(operands[:known], dict(zip(given, operands[known:], strict=True)))
+    return [results[key] for key, _ in read]
 
 
-def _transpose(
-    cotangents: Sequence[Any], *operands: Any, transposed: Transposed, known: int, read: Any, **_: Any
-) -> list[Any]:
-    given = [None if isinstance(each, jax.interpreters.ad.Zero) else each for each in cotangents]
-    found = transposed(operands[:known], dict(zip(read, given, strict=True)))
-    linear = map(jax.interpreters.ad.is_undefined_primal, operands[known:])
-    return [None] * known + [each if wanted else None for each, wanted in zip(found, linear, strict=True)]
+def _transpose(cotangents: Any, *operands: Any, rule: LinearMap, known: int, given: Any, read: Any) -> Any:
+    ad = jax.interpreters.ad
+    pairs = zip(dict(read), cotangents, strict=True)
+    found = rule.transposed(operands[:known], {key: None if type(x) is ad.Zero else x for key, x in pairs})
+    pairs = zip(given, operands[known:], strict=True)
+    return [None] * known + [found.get(key) if ad.is_undefined_primal(x) else None for key, x in pairs]
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
@@ -52,13 +60,22 @@ def _batch(operands: Sequence[Any], axes: Sequence[Any], **params: Any) -> Any:
     return results, [0] * len(results)
 
 
-def _drop_unread(read: Sequence[bool], *rest: Any) -> Any:
+def _drop_unread(is_read: Sequence[bool], *rest: Any) -> Any:
     eqn = rest[-1]  # JAX 0.12 passes another argument before it
-    if not any(read):
+    if not any(is_read):
         return [False] * len(eqn.invars), None
-    params = {**eqn.params, "read": tuple(itertools.compress(eqn.params["read"], read))}
-    outvars = list(itertools.compress(eqn.outvars, read))
-    return [True] * len(eqn.invars), eqn.replace(outvars=outvars, params=params)
+    read = tuple(itertools.compress(eqn.params["read"], is_read))
+    needed = eqn.params["rule"].needs(dict(read))
+    is_used = [True] * eqn.params["known"] + [key in needed for key in eqn.params["given"]]
+    return is_used, eqn.replace(
+        invars=list(itertools.compress(eqn.invars, is_used)),
+        outvars=list(itertools.compress(eqn.outvars, is_read)),
+        params={
+            **eqn.params,
+            "read": read,
+            "given": tuple(key for key in eqn.params["given"] if key in needed),
+        },
+    )
 
 
 @functools.cache
@@ -68,7 +85,7 @@ def _primitive() -> Any:
     primitive = core.Primitive("functional_optim_linear_map")
     primitive.multiple_results = True
     primitive.def_impl(_run)
-    primitive.def_abstract_eval(lambda *_, types, read, **__: [types[i] for i in read])
+    primitive.def_abstract_eval(lambda *_, read, **__: [aval for _, aval in read])
     mlir.register_lowering(primitive, mlir.lower_fun(_run, multiple_results=True))
     ad.primitive_jvps[primitive] = _jvp
     ad.primitive_transposes[primitive] = _transpose

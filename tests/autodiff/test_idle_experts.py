@@ -154,6 +154,15 @@ def test_a_switch_keeps_what_jax_knows_to_be_zero():
     assert grads["a"].value.tolist() == [16.0, 16.0]
 
 
+def test_what_a_switch_only_reports_or_detaches_is_not_transposed():
+    def loss(p, task):
+        looped = lax.while_loop(lambda h: h[0] < 9, lambda h: h * 2, p["c"])
+        heads = [lambda name=name: (p[name] @ lax.stop_gradient(looped), looped * 2) for name in "ab"]
+        return lax.switch(task, heads)[0]
+
+    assert checked_kinds(loss, letters(), 1) == "a- b+"
+
+
 def test_experts_that_keep_a_random_key_for_their_backward_pass():
     dropped = jax.checkpoint(lambda w, key: (jnp.sin(w) * jax.random.normal(key, w.shape)).sum())
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from functional_optim.gradients.autodiff.reach import Reach
 from functional_optim.gradients.autodiff.tape import Tape
+from functional_optim.jax_compat import linear_maps
 from functional_optim.jax_compat.control_flow import rerun
 from functional_optim.jax_compat.interception import differentiation, has_tangent, intercepted
-from functional_optim.jax_compat.linear_maps import linear_map
 from functional_optim.jax_compat.primitives import name_of
 
 X = np.array([1.0, 2.0])
@@ -66,13 +66,20 @@ def test_a_value_that_was_computed_unseen_may_come_from_any_input():
 def test_a_linear_map_runs_forward_and_is_transposed_by_its_rule():
     seen = []
 
-    def transposed(known, cotangents):
-        seen.append(list(cotangents))
-        return [cotangents[0] * 10]
+    class Rule:
+        def needs(self, results):
+            return results
+
+        def forward(self, known, tangents):
+            return {0: known[0] * tangents[0], 1: tangents.get(1)}
+
+        def transposed(self, known, cotangents):
+            seen.append(list(cotangents))
+            return {0: cotangents[0] * 10}
 
     def f(x):
-        forward = lambda known, tangents: [known[0] * tangents[0], tangents[0]]  # noqa: E731
-        return linear_map(forward, transposed, [X], [x], [jax.typeof(X)] * 2)[0]
+        looped = jax.lax.while_loop(lambda _: False, lambda h: h + h, x)  # JAX could not transpose it
+        return linear_maps.apply(Rule(), [X], {0: x, 1: looped}, dict.fromkeys([0, 1], jax.typeof(X)))[0]
 
     assert f(X).tolist() == jax.jit(f)(X).tolist() == jax.jvp(f, (X,), (X,))[1].tolist() == [1, 4]
     assert jax.vmap(f)(X[None]).tolist() == [[1, 4]]

@@ -14,7 +14,8 @@ import jax
 import jax.numpy as jnp
 
 from functional_optim.gradients.autodiff.plans import Plan, Step
-from functional_optim.gradients.autodiff.switches import Branch, plain_switch, switch
+from functional_optim.gradients.autodiff.switch_derivative import Branch
+from functional_optim.gradients.autodiff.switches import plain_switch, switch
 from functional_optim.jax_compat.control_flow import (
     Control,
     can_be_linearized,

@@ -1,0 +1,229 @@
+"""The derivative of a switch, whose transpose gives operands of different branches the same result."""
+
+import collections
+import functools
+import itertools
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from functional_optim.gradients.autodiff.describing import described
+from functional_optim.jax_compat import jaxprs, linear_maps
+from functional_optim.jax_compat.control_flow import Run
+from functional_optim.jax_compat.interception import differentiation, has_tangent
+from functional_optim.jax_compat.jaxprs import Traced
+from functional_optim.jax_compat.mesh_axes import as_varying, varying_axes
+from functional_optim.jax_compat.primitives import zeros_unless_taken
+from functional_optim.jax_compat.transposes import placed_outputs
+
+
+class Branch(NamedTuple):
+    """A branch, which takes the switch's operands at `reads`."""
+
+    run: Run
+    reads: Sequence[int]
+
+
+class Slots:
+    """The results of a switch, each of which the branches may fill with different things of one type."""
+
+    def __init__(self, branches: int) -> None:
+        self.types: list[Any] = []
+        self.contents: list[dict[int, Any]] = [{} for _ in range(branches)]
+        self.positions: dict[Any, int] = {}
+        self.filled: dict[Any, int] = collections.defaultdict(int)
+
+    def place(self, aval: Any, contents: dict[int, Any], kind: Hashable = None) -> int:
+        """Returns a slot that is free in the branches of `contents`. Only things of one `kind` share."""
+        rank = max(self.filled[aval, kind, branch] for branch in contents)
+        slot = self.positions.setdefault((aval, kind, rank), len(self.types))
+        if slot == len(self.types):
+            self.types.append(aval)
+        for branch, content in contents.items():
+            self.filled[aval, kind, branch] = rank + 1
+            self.contents[branch][slot] = content
+        return slot
+
+    def fill(self, branch: int, value_of: Callable[[Any], Any]) -> list[Any]:
+        """What a branch returns: `value_of` its contents, and zeros in the other slots."""
+        own, zeros = self.contents[branch], functools.cache(jaxprs.zeros_of)
+        return [value_of(own[slot]) if slot in own else zeros(aval) for slot, aval in enumerate(self.types)]
+
+
+class Linearized(Traced):
+    """A branch that returns its results, its notes and its linearization.
+
+    Attributes:
+        active: The switch's operands that it reads and that have tangents.
+        moving: Its results that have tangents.
+        map: The jaxpr from the tangents of the first, and the residuals, to the tangents of the second.
+        residuals: Gives the arrays of the linearization, from the operands and results at `sources`.
+    """
+
+    def __init__(self, branch: Branch, operands: Sequence[Any], tangents: dict[int, Any]) -> None:
+        self.active = [i for i in branch.reads if i in tangents]
+        self.moving: list[int] = []
+        self.map: Any = None
+
+        def linearize(*values: Any) -> Any:
+            given = dict(zip(branch.reads, values, strict=True))
+
+            def run(*active: Any) -> Any:
+                results, notes = branch.run(*(given | dict(zip(self.active, active, strict=True))).values())
+                self.moving = [i for i, x in enumerate(results) if has_tangent(x, differentiation())]
+                return {i: results[i] for i in self.moving}, (results, notes)
+
+            _, linear, outputs = jax.linearize(run, *(given[i] for i in self.active), has_aux=True)
+            types = [jax.typeof(tangents[i]) for i in self.active]
+            self.map = jax.make_jaxpr(lambda moved, linear: linear(*moved))(types, linear)
+            return *outputs, linear
+
+        super().__init__(linearize, [operands[i] for i in branch.reads])
+        first = len(jax.tree.leaves(self.types[:2]))
+        self.residuals, self.sources = jaxprs.split_off_views(self.jaxpr, first)
+
+    def linear(self, saved: Sequence[Any]) -> Callable[..., dict[int, Any]]:
+        """The function from the tangents of `active` to those of `moving`, given the values at `sources`."""
+        return jax.tree.unflatten(jax.tree.structure(self.types[2]), jaxprs.evaluate(self.residuals, saved))
+
+
+def one_of(index: Any, branch: Callable[[int], Any], count: int) -> Any:
+    """Returns `branch(index)`, for an index below `count` that is known at run time."""
+    return jax.lax.switch(index, [functools.partial(branch, position) for position in range(count)])
+
+
+class Derivative:
+    """The linear map of a switch. Its known arrays end with the index, and `saved` has each branch's own."""
+
+    def __init__(
+        self,
+        parts: list[Linearized],
+        saved: list[list[int]],
+        inputs: dict[int, Any],
+        outputs: dict[int, Any],
+    ) -> None:
+        self.parts, self.saved, self.inputs, self.outputs = parts, saved, inputs, outputs
+
+    def needs(self, results: Collection[int]) -> set[int]:
+        needed: set[int] = set()
+        for part in self.parts:
+            is_needed = jaxprs.needed_inputs(part.map, [i in results for i in part.moving])
+            needed.update(itertools.compress(part.active, is_needed))
+        return needed
+
+    def forward(self, known: Sequence[Any], tangents: Mapping[int, Any]) -> dict[int, Any]:
+        def filled(found: Mapping[int, Any], types: dict[int, Any]) -> dict[int, Any]:
+            return {i: found[i] if i in found else jaxprs.zeros_of(aval) for i, aval in types.items()}
+
+        def branch(position: int) -> dict[int, Any]:
+            part = self.parts[position]
+            own = filled(tangents, {i: self.inputs[i] for i in part.active})
+            return filled(part.linear([known[i] for i in self.saved[position]])(*own.values()), self.outputs)
+
+        return one_of(known[-1], branch, len(self.parts))
+
+    def transposed(self, known: Sequence[Any], cotangents: Mapping[int, Any]) -> dict[int, Any]:
+        index = known[-1]
+        inputs = [([known[i] for i in saved], cotangents) for saved in self.saved]
+        pulls = [_Pull(part, self.inputs, own) for part, own in zip(self.parts, inputs, strict=True)]
+        users: dict[int, dict[int, int]] = collections.defaultdict(dict)
+        for position, pull in enumerate(pulls):
+            for operand, value in pull.values.items():
+                users[operand][position] = value
+
+        slots, assigned, homes = Slots(len(pulls)), {}, {}
+        for operand, own in users.items():
+            aval, key = pulls[min(own)].types[0][own[min(own)]], tuple(own.items())
+            # A mask that varies between devices would change the type of a gradient that does not.
+            apart = not varying_axes(jax.typeof(index)) <= varying_axes(aval)
+            if key not in assigned:
+                # A gradient that could become rows must not share with a dense one.
+                is_sparse = all(pulls[position].placed[operand] for position in own)
+                assigned[key] = slots.place(aval, own, (is_sparse, operand if apart else None))
+            homes[operand] = assigned[key]
+        nested = {i: slots.types[homes[i]] for pull in pulls for i in pull.types[1]}
+
+        def branch(position: int) -> Any:
+            values, inner = pulls[position](inputs[position])
+            constant = functools.cache(lambda flag, axes: as_varying(jnp.asarray(flag), axes))
+            flags = {
+                i: as_varying(inner[i], varying_axes(aval))
+                if i in inner
+                else constant(position in users[i], varying_axes(aval))
+                for i, aval in nested.items()
+            }
+            return slots.fill(position, values.__getitem__), flags
+
+        values, flags = one_of(index, branch, len(pulls))
+        occupants = collections.Counter(homes.values())
+        is_taken = functools.cache(lambda position: index == position)
+
+        def cotangent(operand: int) -> Any:
+            value = values[homes[operand]]
+            if operand in flags:
+                return zeros_unless_taken(flags[operand], value)
+            if occupants[homes[operand]] == 1:
+                return value
+            return zeros_unless_taken(functools.reduce(jnp.logical_or, map(is_taken, users[operand])), value)
+
+        return {operand: cotangent(operand) for operand in homes}
+
+
+class _Pull(Traced):
+    """A branch's backward pass. It returns arrays, and a flag for each operand that an inner switch masks.
+
+    Attributes:
+        values: For each operand that gets a cotangent, which of the arrays that is.
+        placed: For each operand, whether the branch only indexes it.
+    """
+
+    def __init__(self, part: Linearized, types: dict[int, Any], inputs: Any) -> None:
+        self.values: dict[int, int] = {}
+        self.placed: dict[int, bool] = {}
+
+        def transposed(saved: Sequence[Any], cotangents: dict[int, Any]) -> Any:
+            given = {i: cotangents[i] for i in part.moving if cotangents.get(i) is not None}
+            nothing = jnp.float32(0)
+
+            def linear(*tangents: Any) -> Any:
+                moved = part.linear(saved)(*tangents)
+                zero = [moved[i] for i in part.moving if i in cotangents and i not in given]
+                sunk = linear_maps.apply(
+                    _Sink(len(zero)), [], dict(enumerate(zero)), {0: jax.typeof(nothing)}
+                )
+                return {i: moved[i] for i in given}, sunk[0]
+
+            return jax.linear_transpose(linear, *(types[i] for i in part.active))((given, nothing))
+
+        def pull(*inputs: Any) -> Any:
+            jaxpr = jax.make_jaxpr(transposed)(*inputs)
+            found = described(jaxpr, jax.tree.leaves(inputs))
+            self.placed = dict(zip(part.active, placed_outputs(jaxpr), strict=True))
+            arrays: dict[int, tuple[int, Any]] = {}
+            flags = {}
+            for operand, gradient in zip(part.active, found, strict=True):
+                if gradient.terms != ():
+                    array = gradient.dense
+                    if gradient.shared:
+                        array, flags[operand] = gradient.shared
+                    self.values[operand] = arrays.setdefault(id(array), (len(arrays), array))[0]
+            return [array for _, array in arrays.values()], flags
+
+        super().__init__(pull, inputs)
+
+
+class _Sink(NamedTuple):
+    """Reads tangents and gives them no cotangent, so that the custom rules before them still run."""
+
+    size: int
+
+    def needs(self, results: Collection[int]) -> range:
+        return range(self.size)
+
+    def forward(self, known: Sequence[Any], tangents: Mapping[int, Any]) -> dict[int, Any]:
+        return {0: jnp.float32(0)}
+
+    def transposed(self, known: Sequence[Any], cotangents: Mapping[int, Any]) -> dict[int, Any]:
+        return {}
