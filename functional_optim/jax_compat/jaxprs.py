@@ -86,7 +86,7 @@ class Traced:
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
         """Runs the function again, on inputs of the same types."""
-        return self.treedef.unflatten(evaluate(self.jaxpr, jax.tree.leaves(inputs)))
+        return jax.tree.unflatten(self.treedef, evaluate(self.jaxpr, jax.tree.leaves(inputs)))
 
 
 def without_dead_code(function: Callable[[], Any]) -> Any:

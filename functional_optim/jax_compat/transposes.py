@@ -75,14 +75,14 @@ def placed_outputs(jaxpr: Any) -> list[bool]:
     return [is_literal(atom) or atom not in dense for atom in opened(jaxpr).outvars]
 
 
-def placement_of(eqn: Any) -> tuple[int, int, Literal["add", "window"]]:
+def placement_of(eqn: Any) -> tuple[int, int, Literal["add", "window", "pad"]]:
     """Which operands of a `"place"` are the background and the update, and how the update is put there.
 
-    A `"window"` overwrites evenly spaced elements, and the update has the axes of the result.
+    A `"window"` overwrites a block that is chosen at run time, and a `"pad"` one that is fixed.
     """
     if eqn.primitive.name == "scatter-add":
         return 0, 2, "add"
-    return (1, 0, "window") if eqn.primitive.name == "pad" else (0, 1, "window")
+    return (1, 0, "pad") if eqn.primitive.name == "pad" else (0, 1, "window")
 
 
 def placed_rows(eqn: Any, operands: Sequence[Any]) -> tuple[jax.Array, jax.Array] | None:

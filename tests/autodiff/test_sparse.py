@@ -66,6 +66,7 @@ LOOKUPS = {
     "constants": (lambda t, i: (t[7], t[-1], t[:4:2]), [0, 2, 7, 36]),
     "window": (jax.vmap(lambda t, i: lax.dynamic_slice_in_dim(t, i[1] + 6, 2), (None, 0)), [8, 9, 35, 36]),
     "part of a row": (lambda t, i: (t[i, 1:], t[i[0], i[0] % 3], t[i[0, 0], 1]), [2, 5, 30]),
+    "parts of one row": (lambda t, i: (t[i[0, 0]][:2], t[i[0, 1]][i[0, 1]]), [2, 5]),
     "of a slice": (lambda t, i: t[3:][i], [5, 8, 33]),
     "negative": (lambda t, i: (t[-i], take(t, -i)), [7, 32, 35]),
     "dropped": (lambda t, i: (take(t, i + 10), t[i + 10], t.at[-i - 30].get(mode="fill")), [2, 5, 12, 15]),
@@ -220,6 +221,7 @@ STACKS = {
     "scan": (layers, STACK, SIZES > 0),
     "scan and remat": (lambda s, n: layers(s, n, jax.checkpoint(routed)), STACK, SIZES > 0),
     "layers on axis 1": (lambda s, n: layers(s.swapaxes(0, 1), n), STACK.swapaxes(0, 1), SIZES.T > 0),
+    "indexed twice": (lambda s, n: s[n[1, 2]][n[0, 2]], STACK, np.arange(8).reshape(2, 4) == 6),
     "unrolled": (lambda s, n: routed(s[1], n[1], routed(s[0], n[0])), STACK, SIZES > 0),
     "indexed in a scan": (
         lambda s, n: layers(s, n, lambda s, n, h: h @ s[n.argmax()]),
@@ -244,6 +246,12 @@ STACKS = {
 def test_a_stack_gets_a_flag_for_each_expert_that_has_tokens(model, stack, expected):
     grad, _ = sparse_gradient(model, stack, SIZES)
     np.testing.assert_array_equal(grad.present, expected, strict=True)
+
+
+def test_the_halves_of_a_fused_matrix_are_no_experts():
+    gated = lambda matrix: matrix[:2] * matrix[2:]  # noqa: E731
+    assert listed(sparse_gradient(lambda s, i: gated(s[i]), STACK, 1)[0]) == [1]
+    assert isinstance(sparse_gradient(lambda s, _: lax.map(gated, s), STACK, 1)[0], jax.Array)
 
 
 def test_a_head_for_each_example():

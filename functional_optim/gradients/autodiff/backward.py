@@ -90,7 +90,7 @@ def _structured(jaxpr: Any, inputs: Sequence[int], sparse: frozenset[int]) -> di
         if i in sparse and gradient.terms == ():  # every use has slope zero
             term = no_rows(jax.typeof(gradient.dense), 1)
         if isinstance(term, Rows):
-            return Described(None, (kept(term),))
+            return Described(None, (kept(Rows(term.indices, term.values, term.length)),))
         return Described(gradient.dense, (term,) if term else gradient.shared and (gradient.shared,))
 
     def gradients() -> dict[int, Described]:

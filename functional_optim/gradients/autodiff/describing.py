@@ -128,8 +128,8 @@ class _Interpreter:
         if found is None:
             return None
         table = eqn.outvars[0].aval
-        rows = Rows(*sharded_as_rows(*found, table), table.shape[0])
-        if how == "window" and update.dense.shape == rows.values.shape and (inner := update.sparse()):
+        rows = (terms.FixedRows if how == "pad" else Rows)(*sharded_as_rows(*found, table), table.shape[0])
+        if how != "add" and update.dense.shape == rows.values.shape and (inner := update.sparse()):
             return (terms.moved(inner, rows),)
         return (*background.terms, rows)
 
@@ -181,7 +181,7 @@ class _Interpreter:
                 own = [term for term in result.terms or () if not isinstance(term, Carried)]
                 carried = [term.position for term in result.terms or () if isinstance(term, Carried)]
                 term = Described(result.dense, tuple(own)).sparse()
-                if i >= control.carry and term and not carried:
+                if i >= control.carry and term and not carried and terms.chooses_slices(term):
                     added[i] = Slices(terms.flags_of(term))
                 elif carried == [i] and initial[i] is not None and (term or not own):
                     added[i] = term  # type: ignore[assignment]
@@ -241,7 +241,9 @@ def _common(term: Sparse | None, types: Sequence[Any], dense: Any) -> Sparse:
     missing = count - term.indices.shape[0] if isinstance(term, Rows) else count
     padding = terms.no_rows(jax.typeof(dense), missing)
     rows = Described(dense, (term, padding)).sparse() if term else padding
-    return jax.tree.map(_typed_for_all, rows, *types)
+    indices, values = map(_typed_for_all, *map(jax.tree.leaves, (rows, *types)))
+    kind = terms.FixedRows if all(isinstance(each, terms.FixedRows) for each in types) else Rows
+    return kind(indices, values, padding.length)
 
 
 def _typed_for_all(value: Any, *types: Any) -> Any:

@@ -18,6 +18,11 @@ class Shared(NamedTuple):
     taken: Any
 
 
+@jax.tree_util.register_pytree_with_keys_class
+class FixedRows(Rows):
+    """Rows that a constant slice takes, such as one half of a fused matrix."""
+
+
 class Slices(NamedTuple):
     """Something that is zero outside `flags`, which have the gradient's rank and broadcast to its shape."""
 
@@ -55,7 +60,10 @@ class Described(NamedTuple):
         if len(terms) == 1:
             return terms[0]
         if all(isinstance(term, Rows) for term in terms):
-            return jax.tree.map(lambda *parts: jnp.concatenate(parts), *terms)
+            kind = FixedRows if all(isinstance(term, FixedRows) for term in terms) else Rows
+            parts = zip(*((term.indices, term.values) for term in terms), strict=True)
+            indices, values = map(jnp.concatenate, parts)
+            return kind(indices, values, terms[0].length)
         return Slices(functools.reduce(jnp.logical_or, map(flags_of, terms)))
 
 
@@ -64,6 +72,11 @@ def flags_of(term: Sparse) -> jax.Array:
     if isinstance(term, Slices):
         return term.flags
     return listed(term).reshape(-1, *[1] * (term.values.ndim - 1))
+
+
+def chooses_slices(term: Sparse) -> bool:
+    """Whether a term of one layer is a choice among its experts, and not just a part of the layer."""
+    return isinstance(term, Slices) or (not isinstance(term, FixedRows) and term.values.ndim > 1)
 
 
 def only_if(taken: Any, term: Sparse) -> Sparse:
@@ -85,8 +98,8 @@ def viewed(term: Sparse, shape: Sequence[int], order: Sequence[int], after: Any)
     if isinstance(term, Rows):
         if order[0] == 0 and after.shape[:1] == (shape[0],):
             values = term.values.transpose(order).reshape(term.values.shape[0], *after.shape[1:])
-            return Rows(*sharded_as_rows(term.indices, values.astype(after.dtype), after), term.length)
-        if after.shape != (1, *shape):
+            return type(term)(*sharded_as_rows(term.indices, values.astype(after.dtype), after), term.length)
+        if after.shape != (1, *shape) or not chooses_slices(term):
             return None
     flags = flags_of(term).transpose(order)
     if after.shape == (1, *shape):
@@ -108,7 +121,7 @@ def moved(term: Sparse, places: Rows) -> Sparse:
         indices = places.indices.at[term.indices].get(
             mode="fill", fill_value=UNUSED, wrap_negative_indices=False
         )
-        return Rows(indices, term.values, places.length)
+        return (type(places) if isinstance(term, FixedRows) else Rows)(indices, term.values, places.length)
     flags = jnp.broadcast_to(term.flags, (places.indices.shape[0], *term.flags.shape[1:]))
     return Slices(jnp.zeros((places.length, *flags.shape[1:]), bool).at[places.indices].set(flags))
 
