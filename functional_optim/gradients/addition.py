@@ -96,8 +96,8 @@ def _check_pair(old: Any, new: Any, path: str) -> None:
 def _outline(old: Any, new: Any) -> jax.ShapeDtypeStruct:
     """The leaf that the sparse `old` is the gradient of. `new` gives its length if `old` does not know it."""
     rows, other = value_of(old), value_of(new)
-    length = rows.length or (other.length or 0 if is_sparse(new) else (*np.shape(other), 0)[0])
-    shape = (length, *np.shape(rows.values)[np.ndim(rows.indices) :])
+    other_length = other.length if is_sparse(new) else next(iter(np.shape(other)), None)
+    shape = (rows.length or other_length or 0, *np.shape(rows.values)[np.ndim(rows.indices) :])
     return jax.ShapeDtypeStruct(shape, jnp.result_type(rows.values))
 
 

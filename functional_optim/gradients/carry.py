@@ -8,21 +8,10 @@ import numpy as np
 
 from functional_optim.base.dtypes import working_dtype
 from functional_optim.base.paths import Flat, PyTree, flatten_model
-from functional_optim.base.patterns import (
-    Pattern,
-    check_pattern,
-    first_matches,
-)
-from functional_optim.gradients.leaves import (
-    Maybe,
-)
+from functional_optim.base.patterns import Pattern, check_pattern, first_matches
+from functional_optim.gradients.leaves import Maybe
 from functional_optim.gradients.rows import UNUSED, RowBuffer
-from functional_optim.gradients.slices import (
-    Stacked,
-    check_stacked,
-    flag_shape,
-    stack_axes,
-)
+from functional_optim.gradients.slices import Stacked, check_stacked, flag_shape, stack_axes
 
 
 def absent_like(
@@ -62,10 +51,8 @@ def absent_like(
                 jnp.zeros_like(leaf, dtype), jnp.zeros_like(leaf, bool, flag_shape(shape, axes[index]))
             )
         size = min(capacities[index], max(shape[0], 1))
-        indices, values = (
-            jnp.full_like(leaf, UNUSED, jnp.int32, (size,)),
-            jnp.zeros_like(leaf, dtype, (size, *shape[1:])),
-        )
+        indices = jnp.full_like(leaf, UNUSED, jnp.int32, (size,))
+        values = jnp.zeros_like(leaf, dtype, (size, *shape[1:]))
         return Maybe(RowBuffer(indices, values, shape[0]), jnp.zeros_like(leaf, bool, ()))
 
     return flat.rebuild(

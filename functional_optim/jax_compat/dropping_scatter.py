@@ -10,13 +10,13 @@ from typing import Any, Literal
 import jax
 
 
-def scatter(
-    array: jax.Array, indices: jax.Array, values: Any, how: Literal["set", "add", "min"]
-) -> jax.Array:
-    """`array.at[indices].set(values)`, or `add` or `min`, less the negative and too large indices."""
+def scatter(array: jax.Array, indices: jax.Array, values: Any, how: Literal["set", "add"]) -> jax.Array:
+    """`array.at[indices].set(values)`, or `add`, less the negative and too large indices."""
 
     def plain(array: jax.Array, indices: jax.Array, values: Any) -> jax.Array:
-        return getattr(array.at[indices], how)(values, mode="drop", wrap_negative_indices=False)
+        sharding = jax.typeof(array).sharding  # over explicit mesh axes, JAX must be told that it stays
+        keep = {"out_sharding": sharding} if any(sharding.spec) else {}
+        return getattr(array.at[indices], how)(values, mode="drop", wrap_negative_indices=False, **keep)
 
     hidden = jax.custom_batching.custom_vmap(plain)
 

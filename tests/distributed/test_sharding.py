@@ -248,3 +248,23 @@ def test_a_stack_sharded_over_experts_adds_no_collective(kind, rule, axis, rows)
     for leaf in jax.tree.leaves((found[0], found[1].slots)):
         assert leaf.sharding.shard_shape(leaf.shape)[axis] == 2
     assert_close(found, run(*[jax.devices("cpu")[0]] * 2)[0])
+
+
+@both_kinds
+def test_rows_accumulate_for_a_table_and_a_stack_that_are_sharded_by_row(kind):
+    opt = fo.adamw(stacked={"stack": 0}, groups=[fo.Group("table", fo.sparse_adam())])
+    start, mesh = {"table": np.ones((16, 3)), "stack": np.ones((4, 3))}, mesh_of(kind, (4, 1))
+
+    @jax.jit
+    def step(params, state):
+        def add(grads, ids):
+            return fo.accumulate(grads, dict.fromkeys(start, fo.Rows(ids, jnp.ones((2, 3))))), None
+
+        carry = fo.absent_like(params, stacked={"stack": 0}, rows={"table": 4})
+        grads = jax.lax.scan(add, carry, jnp.array([[1, 2], [2, 7]]))[0]
+        return opt.step(params, fo.clip_grad_norm(grads, 1.0)[0], state), fo.densify(grads, params)
+
+    with jax.set_mesh(mesh):
+        params = jax.device_put(start, NamedSharding(mesh, P("data")))
+        found = step(params, opt.init(params))
+    assert_close(found, step(start, opt.init(start)))
