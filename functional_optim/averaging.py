@@ -27,6 +27,11 @@ class Average(NamedTuple):
             frozen leaf. Until the first update that counts, it holds the parameters that `init` got.
         n_averaged: The updates that have gone into them.
         count: The calls of `update` so far.
+
+    Examples:
+        >>> average = fo.ema().init({"w": jnp.ones(2)})
+        >>> average.params["w"].tolist(), int(average.n_averaged)
+        ([1.0, 1.0], 0)
     """
 
     params: PyTree
@@ -36,7 +41,13 @@ class Average(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Averager(ByValue):
-    """A way to average parameters: immutable, and equal and hashable by value. See `ema` and `swa`."""
+    """A way to average parameters: immutable, and equal and hashable by value. See `ema` and `swa`.
+
+    Examples:
+        >>> averager, params = fo.ema(decay=0.99), {"w": jnp.ones(2)}
+        >>> average = averager.update(averager.init(params), params)  # after each step
+        >>> for_evaluation = averager.averaged_params(average, params)
+    """
 
     decay: Hyperparameter | None
     start_step: int
@@ -139,12 +150,12 @@ def ema(
 
     Args:
         decay: The share that the old average keeps. A function gets `n_averaged`, from 1 on.
-        start_step: How many calls of `update` to pass over first.
-        interval: Only the calls whose number, from 0, is a multiple of this count.
+        start_step: How many calls of `update` to ignore before averaging starts.
+        interval: Averages only in the calls whose number, counted from 0, is a multiple of this.
         frozen: A pattern for the leaves that are neither copied nor averaged. They may have any dtype.
 
-    Example:
-        >>> averager = ema(decay=0.75)
+    Examples:
+        >>> averager = fo.ema(decay=0.75)
         >>> average = averager.init(jnp.zeros(()))
         >>> for params in (4.0, 8.0):
         ...     average = averager.update(average, params)
@@ -159,5 +170,14 @@ def ema(
 
 
 def swa(*, start_step: int = 0, interval: int = 1, frozen: Pattern | None = None) -> Averager:
-    """The mean of all updates, which is `AveragedModel`'s default. The arguments are those of `ema`."""
+    """The mean of all updates, which is `AveragedModel`'s default.
+
+    Args:
+        start_step: How many calls of `update` to ignore before averaging starts.
+        interval: Averages only in the calls whose number, counted from 0, is a multiple of this.
+        frozen: A pattern for the leaves that are neither copied nor averaged. They may have any dtype.
+
+    Examples:
+        >>> averager = fo.swa(start_step=1000, interval=100)
+    """
     return _averager(None, start_step, interval, frozen)

@@ -48,6 +48,11 @@ def init_sharded(
             too, with their shardings.
         axis_name: The mesh axis, or several.
         mesh: By default, the mesh of the parameters, or else that of `jax.set_mesh`.
+
+    Examples:
+        >>> mesh = jax.make_mesh((jax.device_count(),), ("data",))
+        >>> params = jax.device_put(jnp.ones(8), jax.NamedSharding(mesh, jax.P()))
+        >>> state = fo.distributed.init_sharded(fo.adamw(), params, "data")
     """
     config_of(opt)
     flat, axes = flatten(params), _names(axis_name)
@@ -150,6 +155,13 @@ def all_reduce(grads: PyTree, axis_name: Hashable | Sequence[Hashable], *, mean:
         grads: This replica's gradients.
         axis_name: The mapped axis, or several.
         mean: Divides by the number of all replicas, whether they used the leaf or not. If false, sums.
+
+    Examples:
+        >>> def replica(used):
+        ...     return fo.distributed.all_reduce(fo.Maybe(jnp.float32(4), used), "data")
+        >>> grads = jax.vmap(replica, axis_name="data")(jnp.array([True, False]))  # two replicas
+        >>> grads.value.tolist(), grads.present.tolist()
+        ([2.0, 2.0], [True, True])
     """
     axes, flat = _names(axis_name), flatten(grads, is_gradient)
     found = checked_leaves(grads)

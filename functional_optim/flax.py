@@ -23,7 +23,19 @@ __all__ = ["Optimizer", "ScaledState", "TrainState"]
 
 
 class ScaledState(NamedTuple):
-    """What `opt_state` holds where there is a scaler. Without one, it is the optimizer's state alone."""
+    """What `opt_state` holds where there is a scaler. Without one, it is the optimizer's state alone.
+
+    Attributes:
+        optimizer: The optimizer's state.
+        scaler: The scaler's state.
+
+    Examples:
+        >>> from functional_optim.flax import TrainState
+        >>> params, scaler = {"w": jnp.ones(2)}, fo.GradScaler()
+        >>> state = TrainState.create(apply_fn=jnp.dot, params=params, tx=fo.sgd(), scaler=scaler)
+        >>> float(state.opt_state.scaler.scale), int(state.opt_state.optimizer.count)
+        (65536.0, 0)
+    """
 
     optimizer: State
     scaler: ScalerState
@@ -102,6 +114,13 @@ class Optimizer(_Methods, nnx.Optimizer):
         wrt: The filter for the variables to train, such as `nnx.Param`.
         scaler: A `GradScaler`. The loss must then go through `scale`.
         **options: Further arguments of `nnx.Optimizer`.
+
+    Examples:
+        >>> from flax import nnx
+        >>> from functional_optim.flax import Optimizer
+        >>> model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
+        >>> optimizer = Optimizer(model, fo.sgd(lr=0.1), wrt=nnx.Param)
+        >>> changes = optimizer.update(model, fo.grad(lambda model: model(jnp.ones(2)).sum())(model))
     """
 
     def __init__(
@@ -179,6 +198,12 @@ class TrainState(_Methods, train_state.TrainState):
     """Flax's `TrainState`, with the fused step and every kind of gradient. Subclass it in the same way.
 
     Without a scaler it holds the same arrays as Flax's class, so each restores the other's checkpoints.
+
+    Examples:
+        >>> from functional_optim.flax import TrainState
+        >>> state = TrainState.create(apply_fn=jnp.dot, params={"w": jnp.ones(2)}, tx=fo.sgd(lr=0.5))
+        >>> state.apply_gradients(grads={"w": jnp.ones(2)}).params["w"].tolist()
+        [0.5, 0.5]
     """
 
     scaler: GradScaler | None = struct.field(pytree_node=False, default=None, kw_only=True)

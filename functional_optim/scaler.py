@@ -39,6 +39,10 @@ class ScalerState(NamedTuple):
     Attributes:
         scale: The float32 factor of the next loss.
         growth_tracker: The steps without an overflow since the scale last changed.
+
+    Examples:
+        >>> float(fo.GradScaler(init_scale=1024).init().scale)
+        1024.0
     """
 
     scale: jax.Array
@@ -73,9 +77,8 @@ class GradScaler:
         growth_interval: See `growth_factor`.
         enabled: If false, the scale is 1, and `step` is the optimizer's own.
 
-    Example:
-        >>> import functional_optim as fo
-        >>> params, opt, scaler = jnp.ones(2), fo.adamw(max_grad_norm=1.0), GradScaler()
+    Examples:
+        >>> params, opt, scaler = jnp.ones(2), fo.adamw(max_grad_norm=1.0), fo.GradScaler()
         >>> state, scaler_state = opt.init(params), scaler.init()
         >>> grads = fo.grad(lambda p: scaler.scale(jnp.sum(p**2), scaler_state))(params)
         >>> params, state, scaler_state = scaler.step(opt, params, grads, state, scaler_state)

@@ -4,11 +4,15 @@ import doctest
 import importlib
 import re
 
+import jax
+import jax.numpy as jnp
 import pytest
 
+import functional_optim as fo
 from tests.support import ROOT, require, run_python
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+NEEDS = {"interop": "torch", "testing": "torch", "flax": "flax", "privacy.accounting": "dp_accounting"}
 
 
 def snippets(page):
@@ -40,7 +44,12 @@ def test_links_lead_somewhere(page):
         if ">>> " in path.read_text()
     ],
 )
-def test_docstring_examples_hold(module, x32):
-    result = doctest.testmod(importlib.import_module(module))
+def test_docstring_examples_hold(module, x32, tmp_path, monkeypatch):
+    for name, needed in NEEDS.items():
+        if module.startswith(f"functional_optim.{name}"):
+            require(needed)
+    monkeypatch.chdir(tmp_path)
+    # An example sees only the three names that the reference tells its reader to import.
+    result = doctest.testmod(importlib.import_module(module), globs={"fo": fo, "jax": jax, "jnp": jnp})
     assert result.attempted > 0
     assert result.failed == 0

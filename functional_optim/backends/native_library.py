@@ -25,7 +25,14 @@ class KernelStatus(NamedTuple):
 
 @functools.cache
 def kernel_status() -> KernelStatus:
-    """Says whether the C++ kernel was built and loads. Without it, steps on the CPU use XLA."""
+    """Says whether the C++ kernel was built and loads. Without it, steps on the CPU use XLA.
+
+    Returns:
+        A named tuple of `available`, and `detail`: the instruction set in use, or else the reason.
+
+    Examples:
+        >>> available, detail = fo.kernel_status()
+    """
     spec = importlib.util.find_spec("functional_optim.backends._native")
     if spec is None or spec.origin is None:
         return KernelStatus(

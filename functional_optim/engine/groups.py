@@ -27,8 +27,8 @@ class Group(ByValue):
         optimizer: Another optimizer, whose rule and options these parameters get.
         **options: The options that differ from the optimizer's, and `moment_dtype` or `master_weights`.
 
-    Example:
-        >>> no_decay = Group("*.bias", weight_decay=0.0)
+    Examples:
+        >>> no_decay = fo.Group("*.bias", weight_decay=0.0)
     """
 
     pattern: Pattern

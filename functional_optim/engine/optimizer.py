@@ -58,6 +58,12 @@ class Optimizer(optax.GradientTransformationExtraArgs):
             only the 16 bits of it that a bfloat16 parameter lacks.
         moment_dtype: `jnp.bfloat16` stores float32 slots in half the bytes, and `jnp.int8` in about a
             quarter. Both round at random, and so leave PyTorch's exact trajectory.
+
+    Examples:
+        >>> opt, params = fo.sgd(lr=0.5), {"w": jnp.ones(2)}
+        >>> params, state = opt.step(params, {"w": jnp.ones(2)}, opt.init(params))
+        >>> params["w"].tolist()
+        [0.5, 0.5]
     """
 
     _config: Config

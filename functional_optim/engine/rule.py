@@ -22,8 +22,7 @@ class Rule(ByValue):
             parameter, whose real and imaginary parts it gets in turn.
         takes_dense: Whether a gradient may be an array, rather than only `Rows`.
 
-    Example:
-        >>> import functional_optim as fo, jax.numpy as jnp
+    Examples:
         >>> class SignSGD(fo.Rule):
         ...     def update(self, param, grad, slots, c):
         ...         return param - c.lr * jnp.sign(grad), slots

@@ -10,11 +10,17 @@ from functional_optim.engine.options import ByValue, Options
 
 
 class Scheduler(ByValue):
-    """Changes each group's options as training goes on. The methods are for the engine.
+    """The base class of all schedulers, which change each group's options as training goes on.
 
-    `groups` holds the options of each `Group` in order, and last the optimizer's own, which govern the
-    remaining leaves. `count` is the number of steps taken. `state` is `State.scheduler`.
+    Use it in type annotations. Only the engine calls its methods.
+
+    Examples:
+        >>> isinstance(fo.schedulers.StepLR(step_size=30), fo.schedulers.Scheduler)
+        True
     """
+
+    # In the methods, `groups` holds the options of each `Group` in order, and last the optimizer's own, which
+    # govern the remaining leaves. `count` is the number of steps taken. `state` is `State.scheduler`.
 
     @property
     def treats_groups_alike(self) -> bool:

@@ -29,6 +29,11 @@ class State(NamedTuple):
         layout: The format's version, under a key that is a digest of the parameters' paths. The key makes
             restoring into another tree fail, where the packed vectors alone would fit. Each stacked
             leaf adds a key with its axes.
+
+    Examples:
+        >>> state = fo.adamw().init({"w": jnp.ones(2)})
+        >>> int(state.count), sorted(state.slots)
+        (0, ['exp_avg', 'exp_avg_sq'])
     """
 
     count: jax.Array  # type: ignore[assignment]

@@ -37,6 +37,12 @@ class Metrics(NamedTuple):
         skipped: Whether the step was skipped for a non-finite gradient.
         lr: The rates that the step used: one for each of `groups=`, and last one for the remaining leaves,
             if there are any.
+
+    Examples:
+        >>> opt, params = fo.sgd(lr=0.5), jnp.ones(2)
+        >>> _, _, metrics = opt.step_with_metrics(params, jnp.array([3.0, 4.0]), opt.init(params))
+        >>> float(metrics.grad_norm), bool(metrics.skipped), float(metrics.lr[0])
+        (5.0, False, 0.5)
     """
 
     grad_norm: jax.Array

@@ -33,9 +33,9 @@ def absent_like(
         frozen: As for the optimizer. These leaves get `None`, as integer ones do anyway, and so must their
             gradients in a loop.
 
-    Example:
+    Examples:
         >>> params = {"experts": jnp.ones((4, 8)), "table": jnp.ones((1000, 8))}
-        >>> carry = absent_like(params, stacked={"experts": 0}, rows={"table": 64})
+        >>> carry = fo.absent_like(params, stacked={"experts": 0}, rows={"table": 64})
         >>> carry["experts"].present.shape, carry["table"].value.values.shape
         ((4,), (64, 8))
     """

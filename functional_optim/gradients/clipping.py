@@ -116,8 +116,9 @@ def grad_norm(grads: PyTree, norm_type: float | str = 2.0) -> jax.Array:
     Returns:
         A scalar in float32 or wider, which is 0 if no gradient is present.
 
-    Example:
-        >>> float(grad_norm({"a": 3.0, "b": Maybe(4.0, True), "c": Maybe(jnp.nan, False), "d": None}))
+    Examples:
+        >>> grads = {"a": 3.0, "b": fo.Maybe(4.0, True), "c": fo.Maybe(jnp.nan, False), "d": None}
+        >>> float(fo.grad_norm(grads))
         5.0
     """
     return _total_norm(grads, _order(norm_type))
@@ -162,6 +163,11 @@ def clip_grad_norm(
 
     Returns:
         The clipped gradients, and their norm before clipping, in float32 or wider.
+
+    Examples:
+        >>> grads, norm = fo.clip_grad_norm({"a": 3.0, "b": 4.0, "idle": None}, max_norm=1.0)
+        >>> round(float(grads["a"]), 4), float(norm)
+        (0.6, 5.0)
     """
     if jnp.ndim(max_norm) != 0:
         raise ValueError(f"max_norm has shape {jnp.shape(max_norm)}; expected a scalar.")
@@ -172,6 +178,14 @@ def clip_grad_value(grads: PyTree, clip_value: jax.typing.ArrayLike) -> PyTree:
     """Clamps each element to `[-clip_value, clip_value]`, as `clip_grad_value_` does.
 
     The repeated indices of `Rows` are summed first.
+
+    Args:
+        grads: A gradient tree.
+        clip_value: The largest magnitude of an element.
+
+    Examples:
+        >>> fo.clip_grad_value(jnp.array([-3.0, 0.5]), 1.0).tolist()
+        [-1.0, 0.5]
     """
     if jnp.ndim(clip_value) != 0:
         raise ValueError(f"clip_value has shape {jnp.shape(clip_value)}; expected a scalar.")

@@ -33,8 +33,8 @@ def forward(
         has_aux: Whether `f` returns `(loss, aux)`. If so, the result is `(loss, aux), backward`.
         **kwargs: Keyword arguments of `f`.
 
-    Example:
-        >>> loss, backward = forward(lambda p: p["w"] ** 2, {"w": 3.0, "idle": 1.0})
+    Examples:
+        >>> loss, backward = fo.forward(lambda p: p["w"] ** 2, {"w": 3.0, "idle": 1.0})
         >>> grads = backward(backward(None))
         >>> float(grads["w"]), grads["idle"]
         (12.0, None)
@@ -53,6 +53,11 @@ def value_and_grad(
     """`jax.value_and_grad`, with the arguments and the gradients of `grad`.
 
     The function returns `loss, grads`, or `(loss, aux), grads` under `has_aux`.
+
+    Examples:
+        >>> loss, grads = fo.value_and_grad(lambda p: p["w"] ** 2)({"w": 3.0, "idle": 1.0})
+        >>> float(loss), float(grads["w"]), grads["idle"]
+        (9.0, 6.0, None)
     """
     loss = _Loss(f, argnums, has_aux, frozen, sparse)
 
@@ -88,8 +93,8 @@ def grad(
         sparse: A pattern for tables and stacks. Such a leaf gets `Rows` if the loss only indexes its first
             axis, and a flag for each expert if it goes through `lax.ragged_dot`. Otherwise it gets an array.
 
-    Example:
-        >>> grads = grad(lambda p: p["a"] * 0)({"a": 1.0, "b": 1.0})
+    Examples:
+        >>> grads = fo.grad(lambda p: p["a"] * 0)({"a": 1.0, "b": 1.0})
         >>> float(grads["a"]), grads["b"]
         (0.0, None)
     """

@@ -25,6 +25,10 @@ class Maybe:
         value: The gradient, as an array or `Rows`. What is absent affects no result, even if it is NaN.
         present: A scalar boolean, or one for each slice of a stacked array. Its shape is then a prefix of
             the array's, with 1 for an axis along which it does not vary.
+
+    Examples:
+        >>> task = jnp.array(1)
+        >>> grads = {"head_a": fo.Maybe(jnp.ones(3), present=task == 0)}  # a step skips this head
     """
 
     value: Any

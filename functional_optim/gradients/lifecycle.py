@@ -51,8 +51,8 @@ def zero_grad(grads: PyTree, set_to_none: bool = True) -> PyTree:
             become zeros, which the next step treats as a real gradient; an absent leaf stays absent.
             `Rows` then list no row, like a zeroed sparse tensor.
 
-    Example:
-        >>> zero_grad({"w": jnp.ones(2), "b": None})
+    Examples:
+        >>> fo.zero_grad({"w": jnp.ones(2), "b": None})
         {'b': None, 'w': None}
     """
     if set_to_none:
@@ -81,6 +81,11 @@ def accumulate(grads: PyTree, new: PyTree, *, weight: jax.typing.ArrayLike | Non
         grads: The gradients so far, or `None`.
         new: The gradients to add.
         weight: A scalar that multiplies `new`, such as a micro-batch's share of the tokens.
+
+    Examples:
+        >>> grads = fo.accumulate({"a": 1.0, "b": None}, {"a": 4.0, "b": None}, weight=0.5)
+        >>> float(grads["a"]), grads["b"]
+        (3.0, None)
     """
     if weight is not None and jnp.ndim(weight) != 0:
         raise ValueError(f"weight has shape {jnp.shape(weight)}; expected a scalar.")
@@ -169,8 +174,8 @@ def mask(grads: PyTree, present: PyTree) -> PyTree:
         present: A boolean, or a prefix tree of them. Python's `False` gives `None`; an array gives a `Maybe`.
             An array may hold a flag for each slice of a stack, or for each row of the leaf behind `Rows`.
 
-    Example:
-        >>> mask({"a": 1.0, "b": 2.0}, {"a": True, "b": False})
+    Examples:
+        >>> fo.mask({"a": 1.0, "b": 2.0}, {"a": True, "b": False})
         {'a': 1.0, 'b': None}
     """
     flags = flatten(present).by_path()
@@ -197,6 +202,10 @@ def freeze(grads: PyTree, pattern: Pattern, when: Any = True) -> PyTree:
         pattern: A glob on the dotted path, a list of globs, or a function of `(path, leaf)`.
         when: Python's `True` gives `None`. An array, such as `state.count < 100`, gives a `Maybe`, so
             that unfreezing needs no new compilation. It may hold a flag for each slice of a stack.
+
+    Examples:
+        >>> fo.freeze({"head": 1.0, "trunk": {"w": 2.0}}, "trunk.*")
+        {'head': 1.0, 'trunk': {'w': None}}
     """
     pattern = check_pattern(pattern)
     _check_boolean(when, "when")
@@ -228,6 +237,15 @@ def densify(grads: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
 
     Both trees have the structure of `params`, and absent gradients are zeros. `mask(dense, present)`
     gives the same gradients back. `Rows` get a flag for each row, which says whether they list it.
+
+    Args:
+        grads: A gradient tree.
+        params: The parameters, which give the shapes and dtypes of the zeros.
+
+    Examples:
+        >>> dense, present = fo.densify({"w": None}, {"w": jnp.ones(2)})
+        >>> dense["w"].tolist(), bool(present["w"])
+        ([0.0, 0.0], False)
     """
     flat, integers = flatten_model(params)
     aligned = align(grads, flat, parts=True, ignore={flat.paths[index] for index in integers})

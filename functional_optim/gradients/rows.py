@@ -27,8 +27,8 @@ class Rows:
         length: The leaf's number of rows, if it is known. It is static. Calls that do not see the
             parameters, such as `fo.grad_norm`, need it to tell that an index is too large.
 
-    Example:
-        >>> Rows([3, 0, 3], jnp.ones((3, 8))).indices.tolist()
+    Examples:
+        >>> fo.Rows([3, 0, 3], jnp.ones((3, 8))).indices.tolist()
         [3, 0, 3]
     """
 

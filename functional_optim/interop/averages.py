@@ -70,6 +70,12 @@ def average_from_torch(
         key: The dotted key of the average, in a checkpoint that has several.
         count: The calls of `update` so far, which `start_step` and `interval` go by. `WeightAveraging` saves
             it. Otherwise it is needed only if the averager has one of those two.
+
+    Examples:
+        >>> import torch
+        >>> from functional_optim import interop
+        >>> averaged = torch.optim.swa_utils.AveragedModel(torch.nn.Linear(2, 1))
+        >>> average = interop.average_from_torch(fo.swa(), averaged)
     """
     if not isinstance(averager, Averager):
         raise TypeError(f"averager is {describe(averager)}; expected the result of fo.ema or fo.swa.")
@@ -101,7 +107,20 @@ def average_to_torch(
     """Writes an average into an `AveragedModel`, its `state_dict()`, or a checkpoint's dict.
 
     Frozen leaves, and buffers that the average does not hold, stay as they are. After an error, nothing has
-    been written. `layout` and `key` are as for `average_from_torch`.
+    been written.
+
+    Args:
+        average: The state of an `fo.ema` or `fo.swa`.
+        target: What to write into.
+        layout: The JAX tree, as for `from_torch`.
+        key: The dotted key of the average, in a checkpoint that has several.
+
+    Examples:
+        >>> import torch
+        >>> from functional_optim import interop
+        >>> averaged = torch.optim.swa_utils.AveragedModel(torch.nn.Linear(2, 1))
+        >>> average = interop.average_from_torch(fo.swa(), averaged)  # update it in JAX, and then:
+        >>> interop.average_to_torch(average, averaged)
     """
     if not isinstance(average, Average):
         raise TypeError(f"average is {describe(average)}; expected an fo.Average.")

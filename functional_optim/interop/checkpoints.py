@@ -48,6 +48,14 @@ def from_checkpoint(
             ties and their kinds of layer. The values are still the checkpoint's, apart from the base of a
             PEFT adapter. Likewise a scheduler in `scheduler=` defines the schedule, at the checkpoint's
             position.
+
+    Examples:
+        >>> import torch
+        >>> from functional_optim import interop
+        >>> model = torch.nn.Linear(2, 1)
+        >>> optimizer = torch.optim.AdamW(model.named_parameters())
+        >>> torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "run.pt")
+        >>> params, opt, state = interop.from_checkpoint("run.pt")
     """
     saved = open_checkpoint(checkpoint, mapped=True)
     for tensor in tensors_in(saved.content) if saved.path else ():
@@ -84,6 +92,16 @@ def to_checkpoint(
         **arguments: As for `to_torch`. `weights=`, `model=`, `optimizer=` and `scheduler=` take keys, and
             `model=` also a module, as in `from_checkpoint`. `scheduler=None` leaves the saved one where it
             is. `average=` takes an `fo.Average`, for a checkpoint that holds averaged weights.
+
+    Examples:
+        >>> import torch
+        >>> from functional_optim import interop
+        >>> model = torch.nn.Linear(2, 1)
+        >>> optimizer = torch.optim.AdamW(model.named_parameters())
+        >>> saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        >>> params, opt, state = interop.from_checkpoint(saved)  # train in JAX, and then:
+        >>> sorted(interop.to_checkpoint(params, opt, state, like=saved))
+        ['model', 'optimizer']
     """
     saved = open_checkpoint(like, mapped=False)
     with _naming(saved):
@@ -114,6 +132,15 @@ def save_checkpoint(
         like: A checkpoint of the same model and optimizer, at any step.
         steps_per_epoch: For a Lightning file that does not show it, as one from within the first epoch.
         **arguments: As for `to_checkpoint`.
+
+    Examples:
+        >>> import torch
+        >>> from functional_optim import interop
+        >>> model = torch.nn.Linear(2, 1)
+        >>> optimizer = torch.optim.AdamW(model.named_parameters())
+        >>> saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        >>> params, opt, state = interop.from_checkpoint(saved)  # train in JAX, and then:
+        >>> interop.save_checkpoint("next.pt", params, opt, state, like=saved)
     """
     import torch
 

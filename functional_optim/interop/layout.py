@@ -44,7 +44,8 @@ class Layout:
         rearrange: A function that moves a tensor's elements and keeps its shape, under a glob on torch's
             name. It acts before all of the above. Its inverse is derived.
 
-    Example:
+    Examples:
+        >>> from functional_optim.interop import Layout
         >>> like = {"head": {"w": jax.ShapeDtypeStruct((8, 8), "float32")}}
         >>> layout = Layout(like, names={"head.w": "fc.weight"}, axes={"*.w": (1, 0)})
     """

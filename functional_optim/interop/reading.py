@@ -72,6 +72,14 @@ def from_torch(
         tied: For a state dict that holds a tied weight as two copies, the original's name under the copy's.
         **options: Arguments for the constructor, such as `max_grad_norm=1.0`. One that torch has too, such
             as `lr=`, replaces its value in every group.
+
+    Examples:
+        >>> import torch
+        >>> from functional_optim import interop
+        >>> model = torch.nn.Linear(2, 1)
+        >>> params, opt, state = interop.from_torch(model, torch.optim.AdamW(model.parameters()))
+        >>> sorted(params)
+        ['bias', 'weight']
     """
     one_of(None, "step", "epoch")("interval", interval)
     if "groups" in options:

@@ -56,6 +56,14 @@ def to_torch(
         layout: By default, `Layout(params)`.
         param_names: As for `from_torch`.
         tied: As for `from_torch`.
+
+    Examples:
+        >>> import torch
+        >>> from functional_optim import interop
+        >>> model = torch.nn.Linear(2, 1)
+        >>> optimizer = torch.optim.AdamW(model.parameters())
+        >>> params, opt, state = interop.from_torch(model, optimizer)  # train in JAX, and then:
+        >>> interop.to_torch(params, opt, state, model, optimizer)
     """
     if isinstance(opt, LBFGS):
         found = tied_weights(model, tied), groups_of(optimizer)

@@ -25,6 +25,10 @@ class MemoryReport:
         temporaries: The compiler's scratch space, for activations and short-lived gradients.
         devices: The number of devices that the step runs on.
         warnings: Memory that could be saved, and how.
+
+    Examples:
+        >>> def fits(report: fo.MemoryReport, gibibytes: int) -> bool:
+        ...     return report.total <= gibibytes * 2**30
     """
 
     parameters: int
@@ -65,6 +69,16 @@ def memory_report(
             and then nothing is allocated.
         donate_argnums: For a step without `jax.jit`, the arguments to donate.
         **kwargs: Its keyword arguments.
+
+    Examples:
+        >>> opt, params = fo.adamw(), jax.ShapeDtypeStruct((1024, 1024), jnp.float32)
+        >>> def step(params, state):
+        ...     return opt.step(params, fo.grad(jnp.sum)(params), state)
+        >>> state = jax.eval_shape(opt.init, params)
+        >>> report = fo.memory_report(step, params, state, donate_argnums=(0, 1))  # doctest: +ELLIPSIS
+        Memory of one step
+          parameters          4.00 MiB   1.00x
+          ...
     """
     if not callable(step):
         raise TypeError(f"step is {describe(step)}; expected a function.")

@@ -108,6 +108,12 @@ def get_noise_multiplier(
         sample_rate: The probability that an example is in a batch.
         steps: The logical steps of the whole run.
         accountant: `"rdp"`, or the tighter and slower `"pld"`.
+
+    Examples:
+        >>> from functional_optim import privacy
+        >>> noise = privacy.get_noise_multiplier(
+        ...     target_epsilon=3.0, target_delta=1e-5, sample_rate=1.0, steps=10
+        ... )
     """
     target = float(constant(POSITIVE, "target_epsilon", target_epsilon))
     delta = float(constant(_DELTA, "target_delta", target_delta))

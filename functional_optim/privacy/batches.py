@@ -80,6 +80,10 @@ class Batch(NamedTuple):
         position: The step that the sampler drew this for, and its place among that step's physical batches.
             With it, `step` refuses a batch that is repeated, out of order, drawn at another rate, or whose
             `mask` or `last` was changed.
+
+    Examples:
+        >>> from functional_optim import privacy
+        >>> batch = privacy.Batch(jnp.ones((4, 8)), mask=jnp.arange(4) < 3)  # the last row is padding
     """
 
     data: PyTree

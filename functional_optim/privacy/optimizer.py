@@ -33,7 +33,17 @@ _NOISE = Range(lambda x: 0 <= x < math.inf, "a finite number of at least 0")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PrivateOptimizer(ByValue):
-    """An optimizer wrapped in DP-SGD: immutable, and equal and hashable by value. See `make_private`."""
+    """An optimizer wrapped in DP-SGD: immutable, and equal and hashable by value. See `make_private`.
+
+    Examples:
+        >>> from functional_optim import privacy
+        >>> dp = privacy.make_private(
+        ...     fo.sgd(), noise_multiplier=1.0, max_grad_norm=1.0, sample_rate=0.5, expected_batch_size=4
+        ... )
+        >>> state = dp.init({"w": jnp.ones(3)}, jax.random.key(0))
+        >>> next(iter(dp.batches(jnp.ones((8, 3)), state, physical_batch_size=6))).data.shape
+        (6, 3)
+    """
 
     optimizer: Optimizer
     _mechanism: Mechanism
@@ -243,9 +253,9 @@ def make_private(
             gradient nor noise. The optimizer's own `frozen=` does the same, and also allocates no state for
             them. All others are noised in every step, with all their slices and rows.
 
-    Example:
-        >>> import functional_optim as fo
-        >>> dp = make_private(
+    Examples:
+        >>> from functional_optim import privacy
+        >>> dp = privacy.make_private(
         ...     fo.sgd(), noise_multiplier=1.0, max_grad_norm=1.0, sample_rate=0.01, expected_batch_size=4
         ... )
         >>> params = {"w": jnp.ones(3)}

@@ -89,6 +89,15 @@ class PrivateState(NamedTuple):
         pending: The sum of their clipped gradients, with no noise yet. It has `None` for a leaf that
             the optimizer's `frozen=` selects.
         version: The format's version.
+
+    Examples:
+        >>> from functional_optim import privacy
+        >>> dp = privacy.make_private(
+        ...     fo.sgd(), noise_multiplier=1.0, max_grad_norm=1.0, sample_rate=0.5, expected_batch_size=4
+        ... )
+        >>> state = dp.init({"w": jnp.ones(3)}, jax.random.key(0))
+        >>> int(state.steps), int(state.refused)
+        (0, 0)
     """
 
     inner: State

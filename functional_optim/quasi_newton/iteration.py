@@ -25,6 +25,11 @@ class LBFGSState(NamedTuple):
         prev_loss: The loss there.
         history: The latest steps and changes of the gradient.
         layout: The format's version, under a key that is a digest of the trained leaves' paths and shapes.
+
+    Examples:
+        >>> state = fo.lbfgs(history_size=5).init(jnp.zeros(2))
+        >>> int(state.n_iter), int(state.func_evals)
+        (0, 0)
     """
 
     count: jax.Array  # type: ignore[assignment]

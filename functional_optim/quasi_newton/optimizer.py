@@ -26,7 +26,13 @@ _NOT_OFFERED = {
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class LBFGS(ByValue):
-    """The result of `fo.lbfgs`: immutable, and equal and hashable by value."""
+    """The result of `fo.lbfgs`: immutable, and equal and hashable by value.
+
+    Examples:
+        >>> opt = fo.lbfgs(max_iter=5)
+        >>> isinstance(opt, fo.LBFGS), opt.max_iter
+        (True, 5)
+    """
 
     lr: Hyperparameter
     max_iter: int
@@ -121,8 +127,8 @@ def lbfgs(
         frozen: A pattern for the leaves that are not trained. They may have any dtype.
         **others: Refused, with the reason.
 
-    Example:
-        >>> opt = lbfgs(line_search_fn="strong_wolfe")
+    Examples:
+        >>> opt = fo.lbfgs(line_search_fn="strong_wolfe")
         >>> closure = jax.value_and_grad(lambda x: jnp.sum((x - 3) ** 2))
         >>> params, state, loss = opt.step(jnp.zeros(2), closure, opt.init(jnp.zeros(2)))
         >>> params.round(4).tolist(), float(loss)

@@ -89,6 +89,9 @@ def adafactor(
         d: The largest root mean square of the normalised gradient.
         weight_decay: Decoupled decay.
         maximize: Ascends instead of descending.
+
+    Examples:
+        >>> opt = fo.adafactor(lr=1e-2, weight_decay=0.1)
     """
     return build(
         Adafactor(),

@@ -135,6 +135,9 @@ def adagrad(
         initial_accumulator_value: Where the sum of squares starts.
         eps: Added to the root of that sum.
         maximize: Ascends instead of descending.
+
+    Examples:
+        >>> opt = fo.adagrad(lr=0.1, initial_accumulator_value=0.1)
     """
     return build(
         Adagrad(),
@@ -170,6 +173,9 @@ def rmsprop(
         momentum: The share of the buffer of normalised gradients that each step keeps.
         centered: Divides by the standard deviation instead of the root mean square.
         maximize: Ascends instead of descending.
+
+    Examples:
+        >>> opt = fo.rmsprop(lr=1e-3, momentum=0.9, centered=True)
     """
     return build(
         RMSprop(),
@@ -202,5 +208,8 @@ def adadelta(
         eps: Added inside both roots.
         weight_decay: An L2 penalty, added to the gradient.
         maximize: Ascends instead of descending.
+
+    Examples:
+        >>> opt = fo.adadelta(rho=0.95)
     """
     return build(Adadelta(), common, lr=lr, rho=rho, eps=eps, weight_decay=weight_decay, maximize=maximize)

@@ -141,6 +141,9 @@ def adam(
         amsgrad: Divides by the largest second moment so far.
         maximize: Ascends instead of descending.
         decoupled_weight_decay: Shrinks the parameter instead of adding a penalty, as AdamW does.
+
+    Examples:
+        >>> opt = fo.adam(lr=3e-4, betas=(0.9, 0.98), max_grad_norm=1.0)
     """
     return build(
         Adam(),
@@ -168,8 +171,18 @@ def adamw(
 ) -> Optimizer:
     """`torch.optim.AdamW`: `adam`, but each step first multiplies the parameter by `1 - lr * weight_decay`.
 
-    Example:
-        >>> opt = adamw(lr=0.1, weight_decay=0.0)
+    `Optimizer` describes the arguments that all constructors share.
+
+    Args:
+        lr: The learning rate.
+        betas: The decay rates of the first and second moments.
+        eps: Added to the root of the corrected second moment.
+        weight_decay: The decoupled weight decay.
+        amsgrad: Divides by the largest second moment so far.
+        maximize: Ascends instead of descending.
+
+    Examples:
+        >>> opt = fo.adamw(lr=0.1, weight_decay=0.0)
         >>> params = {"used": jnp.ones(()), "idle": jnp.ones(())}
         >>> params, state = opt.step(params, {"used": 1.0, "idle": None}, opt.init(params))
         >>> {name: round(float(value), 4) for name, value in params.items()}
@@ -218,6 +231,9 @@ def fused_adam(  # type: ignore[misc]  # Apex takes two of the common arguments 
         master_weights: Keeps and updates a float32 copy of each half-precision parameter.
         step_count: `"per_parameter"` counts as PyTorch does. `"per_group"` counts as Apex does: also for
             leaves whose gradient is absent.
+
+    Examples:
+        >>> opt = fo.fused_adam(lr=1e-3, weight_decay=0.01, set_grad_none=False)
     """
     if amsgrad:
         raise RuntimeError("amsgrad is True, which FusedAdam does not offer; use fo.adamw(amsgrad=True).")

@@ -139,6 +139,9 @@ def adamax(
         eps: Added to the gradient's magnitude.
         weight_decay: An L2 penalty, added to the gradient.
         maximize: Ascends instead of descending.
+
+    Examples:
+        >>> opt = fo.adamax(lr=2e-3, weight_decay=1e-4)
     """
     return build(Adamax(), common, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, maximize=maximize)
 
@@ -165,6 +168,9 @@ def nadam(
         momentum_decay: How fast the momentum warms up to `betas[0]`.
         decoupled_weight_decay: Shrinks the parameter instead of adding a penalty.
         maximize: Ascends instead of descending.
+
+    Examples:
+        >>> opt = fo.nadam(lr=2e-3, weight_decay=0.01, decoupled_weight_decay=True)
     """
     return build(
         NAdam(),
@@ -199,6 +205,9 @@ def radam(
         weight_decay: An L2 penalty, added to the gradient.
         decoupled_weight_decay: Shrinks the parameter instead of adding a penalty.
         maximize: Ascends instead of descending.
+
+    Examples:
+        >>> opt = fo.radam(lr=1e-3, weight_decay=0.01, decoupled_weight_decay=True)
     """
     return build(
         RAdam(),

@@ -66,6 +66,10 @@ def asgd(
         t0: The step at which averaging starts.
         weight_decay: An L2 penalty, added to the gradient.
         maximize: Ascends instead of descending.
+
+    Examples:
+        >>> opt = fo.asgd(lr=0.01, t0=1000)
+        >>> averaged = opt.init({"w": jnp.ones(2)}).slots["ax"]
     """
     return build(
         ASGD(), common, lr=lr, lambd=lambd, alpha=alpha, t0=t0, weight_decay=weight_decay, maximize=maximize

@@ -122,6 +122,10 @@ def muon(
         ns_steps: The number of Newton-Schulz rounds.
         adjust_lr_fn: How the matrix's shape scales the learning rate; `None` means `"original"`.
         transposed: Set it for kernels stored as `(inputs, outputs)`, as Flax stores them.
+
+    Examples:
+        >>> kernels = fo.Group("*.kernel", fo.muon(lr=0.02, transposed=True))
+        >>> opt = fo.adamw(lr=3e-4, groups=[kernels])
     """
     return build(
         Muon(),

@@ -68,5 +68,8 @@ def rprop(
         etas: The factors on the step size when the sign flips and when it holds.
         step_sizes: The smallest and the largest step size.
         maximize: Ascends instead of descending.
+
+    Examples:
+        >>> opt = fo.rprop(lr=0.01, step_sizes=(1e-6, 1.0))
     """
     return build(Rprop(), common, lr=lr, etas=etas, step_sizes=step_sizes, maximize=maximize)

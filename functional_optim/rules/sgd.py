@@ -86,6 +86,9 @@ def sgd(
         weight_decay: An L2 penalty, added to the gradient.
         nesterov: Steps along the gradient plus `momentum` times the new buffer.
         maximize: Ascends instead of descending.
+
+    Examples:
+        >>> opt = fo.sgd(lr=0.1, momentum=0.9, nesterov=True)
     """
     return build(
         SGD(),

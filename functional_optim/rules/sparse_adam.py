@@ -56,9 +56,8 @@ def sparse_adam(
         eps: Added to the root of the uncorrected second moment.
         maximize: Ascends instead of descending.
 
-    Example:
-        >>> import functional_optim as fo, jax.numpy as jnp
-        >>> opt, table = sparse_adam(lr=0.5), jnp.ones((3, 1))
+    Examples:
+        >>> opt, table = fo.sparse_adam(lr=0.5), jnp.ones((3, 1))
         >>> table, state = opt.step(table, fo.Rows([2], jnp.ones((1, 1))), opt.init(table))
         >>> table.round(4).tolist()
         [[1.0], [1.0], [0.5]]

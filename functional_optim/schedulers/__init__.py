@@ -3,8 +3,7 @@
 Give one to an optimizer's constructor as `scheduler=`. It then advances with each step, unless it is wrapped
 in `PerEpoch`. A list gives one value for each of `groups=`, and then one for the remaining leaves.
 
-Example:
-    >>> import functional_optim as fo
+Examples:
     >>> opt = fo.adamw(lr=1e-3, scheduler=fo.schedulers.CosineAnnealingLR(T_max=1000))
 """
 

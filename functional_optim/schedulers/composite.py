@@ -48,7 +48,17 @@ class _Composite(Curve):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ChainedScheduler(_Composite):
-    """Steps all of `schedulers` at every step, each on the rate that the one before it left."""
+    """Steps all of `schedulers` at every step, each on the rate that the one before it left.
+
+    Args:
+        schedulers: The schedulers, in the order in which they act.
+
+    Examples:
+        >>> warm_up = fo.schedulers.LinearLR(start_factor=0.1, total_iters=10)
+        >>> decay = fo.schedulers.ExponentialLR(gamma=0.99)
+        >>> scheduler = fo.schedulers.ChainedScheduler([warm_up, decay])
+        >>> opt = fo.sgd(lr=0.1, scheduler=scheduler)
+    """
 
     schedulers: Sequence[Curve]
 
@@ -86,7 +96,19 @@ class ChainedScheduler(_Composite):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SequentialLR(_Composite):
-    """Runs `schedulers` one after another. At each of `milestones`, the next one starts from its index 0."""
+    """Runs `schedulers` one after another. At each of `milestones`, the next one starts from its index 0.
+
+    Args:
+        schedulers: The schedulers, in the order in which they run.
+        milestones: The step at which each scheduler but the first takes over.
+        last_epoch: The index before the first step.
+
+    Examples:
+        >>> warm_up = fo.schedulers.LinearLR(start_factor=0.1, total_iters=10)
+        >>> decay = fo.schedulers.ExponentialLR(gamma=0.99)
+        >>> scheduler = fo.schedulers.SequentialLR([warm_up, decay], milestones=[10])
+        >>> opt = fo.sgd(lr=0.1, scheduler=scheduler)
+    """
 
     schedulers: Sequence[Curve]
     milestones: Sequence[int]

@@ -16,7 +16,17 @@ from functional_optim.schedulers.curve import Curve, Values
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CosineAnnealingLR(Curve):
-    """Lowers the rate to `eta_min` along half a cosine of `T_max` steps. As in torch, it then rises again."""
+    """Lowers the rate to `eta_min` along half a cosine of `T_max` steps. As in torch, it then rises again.
+
+    Args:
+        T_max: The steps from the highest rate to the lowest.
+        eta_min: The lowest rate.
+        last_epoch: The index before the first step.
+
+    Examples:
+        >>> scheduler = fo.schedulers.CosineAnnealingLR(T_max=1000, eta_min=1e-4)
+        >>> opt = fo.sgd(lr=0.1, scheduler=scheduler)
+    """
 
     T_max: float
     eta_min: Scalar = 0.0
@@ -50,7 +60,18 @@ class CosineAnnealingLR(Curve):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CosineAnnealingWarmRestarts(Curve):
-    """Lowers the rate towards `eta_min` along half cosines of `T_0` steps, `T_0 * T_mult`, and so on."""
+    """Lowers the rate towards `eta_min` along half cosines of `T_0` steps, `T_0 * T_mult`, and so on.
+
+    Args:
+        T_0: The steps until the first restart.
+        T_mult: The factor by which each period is longer than the one before.
+        eta_min: The rate that each period falls towards.
+        last_epoch: The index before the first step.
+
+    Examples:
+        >>> scheduler = fo.schedulers.CosineAnnealingWarmRestarts(T_0=100, T_mult=2)
+        >>> opt = fo.sgd(lr=0.1, scheduler=scheduler)
+    """
 
     T_0: int
     T_mult: int = 1

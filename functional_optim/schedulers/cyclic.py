@@ -90,6 +90,10 @@ class CyclicLR(_Cycle):
         base_momentum: The momentum at the highest rate.
         max_momentum: The momentum at the lowest rate.
         last_epoch: The index before the first step.
+
+    Examples:
+        >>> scheduler = fo.schedulers.CyclicLR(base_lr=0.01, max_lr=0.1, step_size_up=500)
+        >>> opt = fo.sgd(momentum=0.9, scheduler=scheduler)
     """
 
     base_lr: PerGroup
@@ -168,6 +172,10 @@ class OneCycleLR(_Cycle):
         final_div_factor: The first rate over the last.
         three_phase: Falls back to the first rate as fast as it rose, and only then to the last.
         last_epoch: The index before the first step.
+
+    Examples:
+        >>> scheduler = fo.schedulers.OneCycleLR(max_lr=0.1, total_steps=1000)
+        >>> opt = fo.sgd(momentum=0.9, scheduler=scheduler)
     """
 
     max_lr: PerGroup

@@ -37,8 +37,8 @@ class PerEpoch(Curve):
         steps_per_epoch: The steps in an epoch. If this is left out, an epoch ends with each call of
             `state = opt.step_scheduler(state)`, and `state.scheduler["epoch"]` counts them.
 
-    Example:
-        >>> from functional_optim.schedulers import StepLR
+    Examples:
+        >>> from functional_optim.schedulers import PerEpoch, StepLR
         >>> every_thirty_epochs = PerEpoch(StepLR(step_size=30), steps_per_epoch=391)
     """
 

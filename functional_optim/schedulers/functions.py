@@ -18,6 +18,15 @@ class LambdaLR(Curve):
     """Uses `lr_lambda(index)` times the rate.
 
     A function that JAX cannot trace, such as one with `if` or `math.cos`, is called on the host at each step.
+
+    Args:
+        lr_lambda: Takes the index of a step, from 0, and returns a factor on the initial rate. A list has
+            a function for each group.
+        last_epoch: The index before the first step.
+
+    Examples:
+        >>> scheduler = fo.schedulers.LambdaLR(lambda index: 1 / jnp.sqrt(index + 1))
+        >>> opt = fo.sgd(lr=0.1, scheduler=scheduler)
     """
 
     lr_lambda: Functions
@@ -31,7 +40,17 @@ class LambdaLR(Curve):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class MultiplicativeLR(Curve):
-    """Multiplies the rate by `lr_lambda(index)` at every step. The function is treated as in `LambdaLR`."""
+    """Multiplies the rate by `lr_lambda(index)` at every step. The function is treated as in `LambdaLR`.
+
+    Args:
+        lr_lambda: Takes the index of a step, from 1, and returns a factor on the previous rate. A list has
+            a function for each group.
+        last_epoch: The index before the first step.
+
+    Examples:
+        >>> scheduler = fo.schedulers.MultiplicativeLR(lambda index: 0.99)
+        >>> opt = fo.sgd(lr=0.1, scheduler=scheduler)
+    """
 
     lr_lambda: Functions
     last_epoch: int = -1

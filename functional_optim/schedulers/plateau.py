@@ -35,6 +35,14 @@ class ReduceLROnPlateau(Checked):
         cooldown: The number of metrics after a reduction that do not count as bad.
         min_lr: The lowest rate.
         eps: A reduction by no more than this is not made.
+
+    Examples:
+        >>> opt = fo.sgd(lr=1.0, scheduler=fo.schedulers.ReduceLROnPlateau(factor=0.5, patience=0))
+        >>> state = opt.init(jnp.ones(2))
+        >>> for validation_loss in (0.8, 0.9):
+        ...     state = opt.step_scheduler(state, validation_loss)
+        >>> float(opt.learning_rate(state))
+        0.5
     """
 
     mode: Literal["min", "max"] = "min"

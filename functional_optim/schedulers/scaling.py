@@ -34,7 +34,17 @@ class Scaling(Curve):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class StepLR(Scaling):
-    """Multiplies the rate by `gamma` every `step_size` steps."""
+    """Multiplies the rate by `gamma` every `step_size` steps.
+
+    Args:
+        step_size: The steps between two changes.
+        gamma: The factor of each change.
+        last_epoch: The index before the first step.
+
+    Examples:
+        >>> scheduler = fo.schedulers.StepLR(step_size=30, gamma=0.1)
+        >>> opt = fo.sgd(lr=0.1, scheduler=scheduler)
+    """
 
     step_size: int
     gamma: Scalar = 0.1
@@ -51,7 +61,17 @@ class StepLR(Scaling):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class MultiStepLR(Scaling):
-    """Multiplies the rate by `gamma` at each of `milestones`, and twice at one that is listed twice."""
+    """Multiplies the rate by `gamma` at each of `milestones`, and twice at one that is listed twice.
+
+    Args:
+        milestones: The steps at which the rate changes.
+        gamma: The factor of each change.
+        last_epoch: The index before the first step.
+
+    Examples:
+        >>> scheduler = fo.schedulers.MultiStepLR(milestones=[300, 600], gamma=0.1)
+        >>> opt = fo.sgd(lr=0.1, scheduler=scheduler)
+    """
 
     milestones: Iterable[int]
     gamma: Scalar = 0.1
@@ -68,7 +88,16 @@ class MultiStepLR(Scaling):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ExponentialLR(Scaling):
-    """Multiplies the rate by `gamma` at every step."""
+    """Multiplies the rate by `gamma` at every step.
+
+    Args:
+        gamma: The factor of each step.
+        last_epoch: The index before the first step.
+
+    Examples:
+        >>> scheduler = fo.schedulers.ExponentialLR(gamma=0.999)
+        >>> opt = fo.sgd(lr=0.1, scheduler=scheduler)
+    """
 
     gamma: Scalar
     last_epoch: int = -1
@@ -84,7 +113,17 @@ class ExponentialLR(Scaling):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ConstantLR(Scaling):
-    """Uses `factor` times the rate for the first `total_iters` steps. As in torch, 0 of them means all."""
+    """Uses `factor` times the rate for the first `total_iters` steps.
+
+    Args:
+        factor: The factor on the rate.
+        total_iters: The number of steps for which it applies. As in torch, 0 means that it applies for ever.
+        last_epoch: The index before the first step.
+
+    Examples:
+        >>> scheduler = fo.schedulers.ConstantLR(factor=0.1, total_iters=100)
+        >>> opt = fo.sgd(lr=0.1, scheduler=scheduler)
+    """
 
     factor: Scalar = 1 / 3
     total_iters: int = 5
@@ -111,7 +150,18 @@ class ConstantLR(Scaling):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class LinearLR(Scaling):
-    """Moves from `start_factor` to `end_factor` times the rate in `total_iters` equal steps."""
+    """Moves from `start_factor` to `end_factor` times the rate in `total_iters` equal steps.
+
+    Args:
+        start_factor: The factor on the rate at the first step.
+        end_factor: The factor from step `total_iters` on.
+        total_iters: The steps between the two.
+        last_epoch: The index before the first step.
+
+    Examples:
+        >>> scheduler = fo.schedulers.LinearLR(start_factor=0.01, total_iters=500)
+        >>> opt = fo.sgd(lr=0.1, scheduler=scheduler)
+    """
 
     start_factor: Scalar = 1 / 3
     end_factor: Scalar = 1.0
@@ -136,7 +186,17 @@ class LinearLR(Scaling):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PolynomialLR(Scaling):
-    """Lowers the rate to 0 in `total_iters` steps, as the share of them that is left to the `power`."""
+    """Lowers the rate to 0, by the factor `(1 - index / total_iters) ** power`.
+
+    Args:
+        total_iters: The steps until the rate is 0.
+        power: The exponent. With 1, the rate falls in a straight line.
+        last_epoch: The index before the first step.
+
+    Examples:
+        >>> scheduler = fo.schedulers.PolynomialLR(total_iters=1000, power=2.0)
+        >>> opt = fo.sgd(lr=0.1, scheduler=scheduler)
+    """
 
     total_iters: float = 5
     power: Scalar = 1.0

@@ -21,6 +21,10 @@ class SWALR(Curve):
         anneal_epochs: The steps that it takes to get there.
         anneal_strategy: The shape of the way.
         last_epoch: The index before the first step. `-1 - n` keeps the group's own rate for n steps first.
+
+    Examples:
+        >>> scheduler = fo.schedulers.SWALR(swa_lr=0.05, anneal_epochs=100)
+        >>> opt = fo.sgd(lr=0.1, scheduler=scheduler)
     """
 
     swa_lr: PerGroup

@@ -69,6 +69,20 @@ def compare(
         value_and_grad: What the port applies to `jax_loss` to get the loss and the gradients for `opt`. By
             default, `fo.value_and_grad` for our optimizers and `jax.value_and_grad` for others.
         rtol: A further relative difference to accept in each loss, gradient, moment and update.
+
+    Examples:
+        >>> import torch
+        >>> from functional_optim import testing
+        >>> model = torch.nn.Linear(2, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> def torch_loss(model, x):
+        ...     return model(x).sum()
+        >>> def jax_loss(params, x):
+        ...     return jnp.sum(params["weight"] @ x + params["bias"])
+        >>> batches = [torch.ones(2)]
+        >>> report = testing.compare(model, optimizer, torch_loss, jax_loss, fo.sgd(lr=0.2), batches)
+        >>> report.ok, report.step, report.cause
+        (False, 1, 'hyperparameters')
     """
     NON_NEGATIVE("rtol", rtol)
     if "Module" not in class_names(model) or not all(hasattr(x, "param_groups") for x in as_list(optimizer)):
@@ -141,7 +155,20 @@ def _run(
 
 
 def assert_equivalent(*args: Any, **kwargs: Any) -> Report:
-    """`compare`, for a test: raises AssertionError with the report's text unless the runs agree."""
+    """`compare`, for a test: raises AssertionError with the report's text unless the runs agree.
+
+    Examples:
+        >>> import torch
+        >>> from functional_optim import testing
+        >>> model = torch.nn.Linear(2, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> def torch_loss(model, x):
+        ...     return model(x).sum()
+        >>> def jax_loss(params, x):
+        ...     return jnp.sum(params["weight"] @ x + params["bias"])
+        >>> batches = [torch.ones(2)]
+        >>> report = testing.assert_equivalent(model, optimizer, torch_loss, jax_loss, fo.sgd(0.1), batches)
+    """
     __tracebackhide__ = True
     report = compare(*args, **kwargs)
     if not report.ok:

@@ -27,6 +27,11 @@ class Report:
         message: All of this in words, with `notes` and `unchecked`.
         notes: Known differences that were accepted, and what has widened the tolerance.
         unchecked: What the comparison did not cover.
+
+    Examples:
+        >>> from functional_optim import testing
+        >>> def summary(report: testing.Report) -> str:
+        ...     return "equal" if report.ok else f"{report.kind} at step {report.step}: {report.cause}"
     """
 
     distances: tuple[float, ...]

@@ -80,7 +80,19 @@ class Difference:
 
 
 def torch_snapshot(parameters: Mapping[str, Any], optimizer: Any = None) -> Snapshot:
-    """Captures named torch parameters, their `.grad`, and their state in an optimizer or a list of them."""
+    """Captures named torch parameters, their `.grad`, and their state in an optimizer or a list of them.
+
+    Args:
+        parameters: The tensors, under the paths of the JAX leaves that they are compared with.
+        optimizer: Their optimizer, or a list of optimizers, if the state is to be compared too.
+
+    Examples:
+        >>> import torch
+        >>> from functional_optim import testing
+        >>> model = torch.nn.Linear(2, 1)
+        >>> sorted(testing.torch_snapshot(dict(model.named_parameters())))
+        ['bias', 'weight']
+    """
     groups = [] if optimizer is None else groups_of(optimizer)
     owners = {id(param): group for group in groups for param in group.options["params"]}
     snapshot = {}
@@ -102,6 +114,17 @@ def jax_snapshot(params: PyTree, grads: PyTree = None, state: State | None = Non
 
     A leaf that is stacked in `state` gives a parameter for each slice, under names such as `"experts[2]"`.
     Without a state, a flag for each slice does the same. `Rows` become the dense gradient.
+
+    Args:
+        params: The parameters.
+        grads: Their gradients. By default, all are absent.
+        state: The optimizer's state, if it is to be compared too.
+
+    Examples:
+        >>> from functional_optim import testing
+        >>> params = {"w": jnp.ones(2)}
+        >>> list(testing.jax_snapshot(params, {"w": None}, fo.adamw().init(params)))
+        ['w']
     """
     return sliced_snapshot(params, grads, state, None)
 
@@ -210,7 +233,18 @@ def first_difference(
 ) -> Difference | None:
     """Returns the first difference in presence, gradient, state or parameter, in that order, or `None`.
 
-    `expected` is torch's snapshot. A parameter for which it has no state yet equals one at step 0 whose
-    moments are zeros.
+    A parameter for which torch has no state yet equals one at step 0 whose moments are zeros.
+
+    Args:
+        found: The port's snapshot.
+        expected: torch's snapshot.
+        rtol: The relative tolerance.
+        atol: The absolute tolerance.
+
+    Examples:
+        >>> from functional_optim import testing
+        >>> found, expected = testing.jax_snapshot({"w": 1.5}), testing.jax_snapshot({"w": 1.0})
+        >>> testing.first_difference(found, expected).path
+        'w'
     """
     return next((pair for pair in pairs(found, expected) if not is_close(pair, rtol, atol)), None)
