@@ -1,5 +1,6 @@
 """Every snippet in the README and the docs runs, and every link leads somewhere."""
 
+import ast
 import doctest
 import importlib
 import re
@@ -53,3 +54,19 @@ def test_docstring_examples_hold(module, x32, tmp_path, monkeypatch):
     result = doctest.testmod(importlib.import_module(module), globs={"fo": fo, "jax": jax, "jnp": jnp})
     assert result.attempted > 0
     assert result.failed == 0
+
+
+def test_the_faq_quotes_the_source():
+    """One of the package's strings holds each quoted error, with anything in place of the dots."""
+    texts = [
+        "".join(
+            part.value if isinstance(part, ast.Constant) else "?" for part in getattr(node, "values", [node])
+        )
+        for path in (ROOT / "functional_optim").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.JoinedStr) or (isinstance(node, ast.Constant) and isinstance(node.value, str))
+    ]
+    quotes = re.findall(r"(?m)^\| `(.+?)` \|", (ROOT / "docs/faq.md").read_text())
+    patterns = [re.compile(".*".join(map(re.escape, quote.strip(". ").split("...")))) for quote in quotes]
+    assert quotes
+    assert [pattern.pattern for pattern in patterns if not any(map(pattern.search, texts))] == []
