@@ -81,8 +81,8 @@ class Traced:
 
     def __init__(self, function: Callable[..., Any], inputs: Sequence[Any]) -> None:
         self.jaxpr, outline = jax.make_jaxpr(function, return_shape=True)(*inputs)
-        self.treedef: Any = jax.tree.structure(outline)
-        self.types = self.treedef.unflatten(self.jaxpr.out_avals)
+        self.treedef = jax.tree.structure(outline)
+        self.types = jax.tree.unflatten(self.treedef, self.jaxpr.out_avals)
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
         """Runs the function again, on inputs of the same types."""
