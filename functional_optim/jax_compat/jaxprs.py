@@ -94,7 +94,7 @@ def without_dead_code(function: Callable[[], Any]) -> Any:
     traced = Traced(function, ())
     used = [True] * len(traced.jaxpr.out_avals)
     needed, _ = jax.interpreters.partial_eval.dce_jaxpr(opened(traced.jaxpr), used, instantiate=True)
-    return traced.treedef.unflatten(jax.core.eval_jaxpr(needed, traced.jaxpr.consts))
+    return jax.tree.unflatten(traced.treedef, jax.core.eval_jaxpr(needed, traced.jaxpr.consts))
 
 
 def needed_inputs(jaxpr: Any, outputs: Sequence[bool]) -> list[bool]:
