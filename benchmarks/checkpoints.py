@@ -3,6 +3,7 @@
 python -m benchmarks.checkpoints
 """
 
+import ctypes
 import gc
 import re
 import tempfile
@@ -34,6 +35,7 @@ def peak_of_reading(path: Path) -> float:
         return 1024 * int(re.findall(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or reading would reuse what saving has freed, unseen
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = status("VmRSS")
     interop.from_checkpoint(path)

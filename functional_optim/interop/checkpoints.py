@@ -2,11 +2,12 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from functional_optim.base.messages import describe
+from functional_optim.base.messages import describe, listing
 from functional_optim.base.paths import PyTree
 from functional_optim.engine.optimizer import Optimizer, config_of
 from functional_optim.engine.state import State
@@ -23,10 +24,14 @@ from functional_optim.interop.privacy_budget import record_budget, with_budget
 from functional_optim.interop.reading import from_torch
 from functional_optim.interop.tensor_files import replacing
 from functional_optim.interop.tensors import mark_mapped
-from functional_optim.interop.trainer_folders import is_checkpoint
 from functional_optim.interop.weights import Loaded
 from functional_optim.interop.writing import to_torch
 from functional_optim.privacy import PrivateOptimizer, PrivateState
+
+# The files that one checkpoint of a run may have and another lack.
+_SHARDS = re.compile(
+    r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|.*\.distcp|rng_state.*\.pth"
+)
 
 
 def from_checkpoint(
@@ -148,7 +153,7 @@ def save_checkpoint(
         raise ValueError(f"steps_per_epoch is {steps_per_epoch!r}; expected a number of steps.")
     path, saved = Path(path).expanduser(), open_checkpoint(like, mapped=os.name == "posix")
     is_folder = saved.path is not None and saved.path.is_dir()
-    _check_target(path, is_folder)
+    _check_target(path, saved.path if is_folder else None)
     with _naming(saved):
         if saved.folder is not None:
             saved.folder.check_can_write()
@@ -169,14 +174,18 @@ def save_checkpoint(
             torch.save(saved.content, new)
 
 
-def _check_target(path: Path, is_folder: bool) -> None:
-    if path.exists() and path.is_dir() != is_folder:
-        found, expected = ("file", "folder") if is_folder else ("folder", "file")
+def _check_target(path: Path, like_folder: Path | None) -> None:
+    """Raises if replacing `path` would lose anything but an older checkpoint."""
+    if path.exists() and path.is_dir() != (like_folder is not None):
+        found, expected = ("folder", "file") if like_folder is None else ("file", "folder")
         raise FileExistsError(f"{path} is a {found}; expected the path of a {expected}, as like is one.")
-    if path.is_dir() and any(path.iterdir()) and not is_checkpoint(path):
+    if like_folder is None or not path.exists():
+        return
+    others = {each.name for each in path.iterdir()} - {each.name for each in like_folder.iterdir()}
+    if others := {name for name in others if not _SHARDS.fullmatch(name)}:
         raise FileExistsError(
-            f"{path} holds other things than a checkpoint, and would be replaced as a whole. Name a folder "
-            "inside it, such as 'checkpoint-100'."
+            f"{path} holds other things than a checkpoint, which would be lost: {listing(sorted(others))}. "
+            "Name a new folder, such as 'checkpoint-100' inside it."
         )
 
 

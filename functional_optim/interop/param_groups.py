@@ -127,6 +127,11 @@ def identify(
                     f"The optimizer's state for {weight.name!r} has shape {shape_of(entry)}; "
                     f"expected {weight.shape}. It belongs to another parameter."
                 )
+            if not weight.keys:
+                raise ValueError(
+                    f"The optimizer trains {weight.name!r}, but the checkpoint holds only an adapter and "
+                    "lacks its values. PEFT saves such a parameter if it is in modules_to_save."
+                )
             held[weight] = index
             weight.is_parameter = True
     return held

@@ -252,6 +252,17 @@ def test_a_file_that_is_cut_short_is_named(name, finished, tmp_path):
         interop.from_checkpoint(tmp_path / "copy", model=llama())
 
 
+def test_a_trained_parameter_that_peft_did_not_save_is_not_taken_from_the_module(tmp_path):
+    model = make("named adapter")
+    model.base_model.model.model.norm.requires_grad_(True)
+    train(model, tmp_path, max_steps=1)
+    with pytest.raises(ValueError, match="has no '.*norm.weight'"):
+        interop.from_checkpoint(tmp_path / "checkpoint-1", model=model)
+    names = [name for name, param in model.named_parameters() if param.requires_grad]
+    with pytest.raises(ValueError, match="norm.weight', but the checkpoint holds only an adapter"):
+        interop.from_checkpoint(tmp_path / "checkpoint-1", model=make("named adapter"), param_names=names)
+
+
 def test_a_base_that_changed_in_jax_cannot_go_into_an_adapters_folder(finished, tmp_path):
     _, folder = finished("lora")
     params, opt, state = interop.from_checkpoint(folder, model=make("lora"))
