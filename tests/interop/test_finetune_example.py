@@ -6,14 +6,16 @@ import runpy
 from tests.support import ROOT, require
 
 torch = require("torch")
-require("transformers")
+for module in ("accelerate", "flax", "peft", "transformers"):
+    require(module)
 
 
 def test_the_example_ends_where_the_unbroken_run_does(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sys.argv", ["finetune_gpt2.py", "--tiny"])
-    runpy.run_path(str(ROOT / "examples" / "finetune_gpt2.py"), run_name="__main__")
-    output = capsys.readouterr().out
-    assert float(re.search(r"unbroken PyTorch run: (\S+)", output)[1]) < 1e-12
-    assert "8 for the lower layers, 16 for the rest" in output
-    assert (tmp_path / "finetune_gpt2.png").stat().st_size > 0
+    monkeypatch.setattr("sys.argv", ["finetune_smollm.py", "--tiny", "--float64"])
+    runpy.run_path(str(ROOT / "examples" / "finetune_smollm.py"), run_name="__main__")
+    rows = re.findall(r"^(full|LoRA) +(\d) +(JAX|resumed) +(\S+)", capsys.readouterr().out, re.MULTILINE)
+    sides = [(str(step), "JAX" if step <= 4 else "resumed") for step in range(3, 7)]
+    assert [row[:3] for row in rows] == [(name, *side) for name in ("full", "LoRA") for side in sides]
+    assert max(float(row[3]) for row in rows) < 1e-10
+    assert (tmp_path / "finetune_smollm.png").stat().st_size > 0
