@@ -55,7 +55,7 @@ class Averager(ByValue):
     frozen: Pattern | None
 
     def init(self, params: PyTree) -> Average:
-        """Returns an average of no updates, with copies that are sharded like `params`."""
+        """Returns the state before the first update. It holds copies of `params`, sharded like them."""
         flat = flatten(params)
         own = unfrozen(self.frozen, flat)
         copies = {path: jnp.array(x, working_dtype(jnp.result_type(x)), copy=True) for path, x in own.items()}
@@ -63,9 +63,10 @@ class Averager(ByValue):
         return Average(flat.rebuild(map(keep_shardings(copies, own).get, flat.paths)), *counts)
 
     def update(self, average: Average, params: PyTree) -> Average:
-        """Adds `params` to the average, if this call is due. The first that is due replaces the average.
+        """Adds `params` to the average, unless `start_step` or `interval` leaves this call out.
 
-        To update in place, donate `average` to the `jit` around the call.
+        The first call that is not left out replaces the average. To update in place, donate `average` to the
+        `jit` around the call.
         """
         own = self._checked(average, params)
         if isinstance(self.decay, jax.Array):

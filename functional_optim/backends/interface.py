@@ -16,14 +16,15 @@ from functional_optim.base.stacks import Stack
 Slots: TypeAlias = dict[str, jax.Array]
 Updated: TypeAlias = tuple[jax.Array, Slots]
 
-# What is stored beside a rule's own slots: a float32 master, or the part of one that a bfloat16 parameter
-# lacks; and under a slot's name with this ending, the scales of its 8-bit codes.
+# The names of what is stored beside a rule's own slots. MASTER is a float32 copy of the parameter, and
+# REMAINDER the 16 bits of that copy which a bfloat16 parameter lacks. A slot's name with SCALE appended holds
+# the scales of that slot's 8-bit codes.
 MASTER, REMAINDER = MASTERS = ("master", "master_remainder")
 SCALE = "_block_scale"
 
 
 class Vectors(NamedTuple):
-    """The small inputs of an update. Each array is a scalar that all leaves share, or has the entries.
+    """The small inputs of an update. Each is a scalar for all leaves, or has one value for each entry.
 
     Attributes:
         values: The options and coefficients that are arrays. `Update.named` gives them their names.

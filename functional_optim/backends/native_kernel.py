@@ -28,14 +28,15 @@ from functional_optim.jax_compat.lowering import Origin
 
 _DTYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 
-# XLA's compile time grows faster than a call's operands. And a call keeps all its gradients alive at once,
-# so it ends after a few large ones, which can then be freed while the backward pass goes on.
+# XLA's compile time grows faster than the number of a call's operands, so a call takes few leaves. A call
+# also keeps all its gradients alive at once, so it takes few elements too. Its gradients can then be freed
+# while the backward pass goes on.
 _LEAVES_PER_CALL = 32
 _ELEMENTS_PER_CALL = 1 << 20
 
 
 def fits(array: Any, stack: Stack) -> bool:
-    """Whether the kernel can read this leaf: its dtype, and its slices as stretches at even distances."""
+    """Whether the kernel can read this leaf. It must know the dtype, and stacked axes must be adjacent."""
     adjacent = not stack.axes or stack.axes[-1] - stack.axes[0] == len(stack.axes) - 1
     return jnp.result_type(array).name in _DTYPES and adjacent
 
@@ -62,7 +63,8 @@ class NativeKernel(Cpu):
             calls = sorted(_calls(own, leaves, sources), key=lambda call: sources[call[-1]].position)
             for call, following in zip(calls, [*calls[1:], calls[-1]], strict=True):
                 # The backward pass still reads a weight after it has computed that weight's gradient, and XLA
-                # copies the weight unless the call provably comes later. So it also takes a later gradient.
+                # copies the weight unless the call provably comes later. To prove that, the call gets a later
+                # gradient as an operand that it never reads.
                 is_later = sources[following[-1]].position > sources[call[-1]].position
                 unread = [leaves[following[-1]].grad] if is_later else []
                 results.update(zip(call, _call(task, small, call, leaves, unread), strict=True))

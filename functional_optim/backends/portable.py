@@ -67,9 +67,10 @@ class Portable(Backend):
         self, places: Sequence[Place], vectors: Vectors, leaves: Sequence[Leaf], origins: Origins
     ) -> Iterator[tuple[int, Leaf, Vectors, Entry]]:
         """Yields each leaf's position, its arrays, the vectors that it reads, and its entry in those."""
-        # XLA compiles one loop for all leaves of a shape only if no loop has its leaf's entry built in. It
-        # builds in a scalar constant, even behind a barrier if the program is sharded, but not an array. So
-        # the entry is read from an array, at an index of 0 that is known only at run time.
+        # XLA reuses one compiled loop for all leaves of a shape, but only if it has not folded each leaf's
+        # entry into the loop as a constant. It folds a scalar, even behind a barrier if the program is
+        # sharded, but it does not fold an array. So the entry is read from an array, at an index that is
+        # always 0 but that XLA cannot know.
         number = (
             next(vector for vector in jax.tree.leaves(vectors) if vector.ndim).ravel()[:1].astype("float32")
         )

@@ -27,7 +27,8 @@ def update_rows(task: Update, stack: Stack, own: Vectors, leaf: Leaf) -> Updated
     assert indices is not None
 
     def gather(array: jax.Array) -> jax.Array:
-        inside = jnp.clip(indices, 0, length - 1)  # checkify would report what the mode clips
+        # Clip them here, since checkify would report an index out of range even under mode="clip".
+        inside = jnp.clip(indices, 0, length - 1)
         return array.at[inside].get(mode="clip", wrap_negative_indices=False) if array.ndim else array
 
     param, slots = jax.tree.map(gather, (leaf.param, leaf.slots))

@@ -51,8 +51,8 @@ def keep_shardings(arrays: PyTree, models: PyTree) -> PyTree:
             continue
         if model.shape == leaves[i].shape:
             leaves[i] = resharded_like(leaves[i], model)
-        # Even where no sharding is passed on, this keeps jit from dropping a model whose values are not
-        # read, and with it the devices to run on.
+        # Tie the array to its model even if their shapes differ. Otherwise jit would drop a model whose
+        # values are never read, and would no longer know which devices to run on.
         if (mesh := jax.typeof(model).sharding.mesh).empty or not mesh.are_all_axes_manual:
             pairs.append(i)
     if pairs:
@@ -66,7 +66,8 @@ def replicated_beside(tree: PyTree, params: Sequence[Any]) -> PyTree:
     """Replicates small arrays over the devices of the parameters, where a step would leave them."""
     leaves, treedef = jax.tree.flatten(tree)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in (*params, *leaves)):
-        if params and leaves:  # one tie is enough for jit to run on the parameters' devices
+        # Once one array depends on a parameter, jit runs on the parameters' devices.
+        if params and leaves:
             leaves[0] = keep_shardings(leaves[0], params[0])
         return jax.tree.unflatten(treedef, leaves)
     for param in params:

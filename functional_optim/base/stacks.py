@@ -30,7 +30,10 @@ class Stack(NamedTuple):
         return values.reshape([sizes.get(axis, 1) for axis in range(ndim)])
 
     def within(self, ndim: int, leaf_ndim: int) -> "Stack":
-        """The stack in a slot of `ndim` axes. Its axes come first if the slot has not as many as the leaf."""
+        """Where the stack's axes are in a slot of rank `ndim`.
+
+        They are where the leaf has them if the two ranks are equal, and otherwise they come first.
+        """
         return self if ndim == leaf_ndim else Stack(tuple(range(len(self.axes))), self.shape)
 
     def __str__(self) -> str:

@@ -73,11 +73,12 @@ def find_cohorts(
 
 
 def _kind(index: int, member: Member) -> Hashable:
-    if not is_built_in(member.rule):  # its code may count on Python numbers
+    # A user's rule may assume that its options are Python numbers, so its groups are never merged.
+    if not is_built_in(member.rule):
         return index
     options = dict(member.options)
     for name in options.keys() & {"lr", "weight_decay"}:
-        # A plain zero leaves its term out of the program.
+        # A Python zero removes its term from the program, so such a group merges only with others like it.
         options[name] = isinstance(options[name], float) and options[name] == 0
     return fingerprint((member.rule, options, member.storage))
 

@@ -20,7 +20,7 @@ def _rounded(master: jax.Array) -> jax.Array:
 
 
 def _canonical_bits(master: jax.Array) -> jax.Array:
-    """Another NaN could round to infinity or to zero."""
+    """The bits of `master`, with every NaN made the standard one. Others could round to infinity or zero."""
     return jnp.where(master == master, _cast(master, jnp.uint32), np.uint32(0x7FC00000))
 
 

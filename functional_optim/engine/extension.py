@@ -55,14 +55,16 @@ def extend_state(config: Config, state: State, old_params: PyTree, params: PyTre
     if config.scheduler is not None:
         scheduler = config.scheduler.extend(groups, state.count, scheduler)
     cohorts = find_cohorts(resolved, groups, state.count, scheduler)
-    scalars = {  # a newcomer's come from today's options, not those at count 0
+    # A new leaf's scalars start from the current options, and not from those at count 0.
+    scalars = {
         name: carry(state.scalars[name], vector) if name in state.scalars else vector
         for name, vector in first_scalars(resolved, cohorts).items()
     }
     steps = carry(state.steps, fresh.steps)
     owners = np.repeat(np.array(resolved.owners), [stack.size for stack in resolved.stacks])
     for owner, values in resolved.options(state._replace(scheduler=scheduler)).items():
-        if config.members[owner].rule.counts_absent_steps(values):  # a newcomer takes its group's count
+        # Such a rule has one step count for a whole group, so a new leaf starts at its group's count.
+        if config.members[owner].rule.counts_absent_steps(values):
             inside = owners == owner
             steps = jnp.where(inside & (source < 0), jnp.max(steps, where=inside, initial=0), steps)
     small = state._replace(steps=steps, slots={}, scalars=scalars, scheduler=scheduler, layout=fresh.layout)

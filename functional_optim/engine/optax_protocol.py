@@ -36,7 +36,8 @@ def stand_in_params(config: Config, grads: PyTree, state: State) -> PyTree:
     slots = {path: slot for tree in trees for path, slot in flatten(tree).by_path().items()}
 
     def zeros(path: str, grad: Any, otherwise: Any) -> Any:
-        if grad is None:  # only a slot tells its shape, and without slots a scalar will do
+        # An absent leaf's shape is known only from its slots. If it has none, its shape does not matter.
+        if grad is None:
             if path not in slots:
                 return otherwise
             return jnp.zeros_like(slots[path], working_dtype(slots[path].dtype))
@@ -48,7 +49,8 @@ def stand_in_params(config: Config, grads: PyTree, state: State) -> PyTree:
             raise ValueError(missing.format(f"the Rows at {path!r} have no length"))
         return jnp.zeros((length, *rows.values.shape[jnp.ndim(rows.indices) :]), array_of(grad).dtype)
 
-    # A None is an absent gradient, or stands where the parameters have no leaf either.
+    # A None among the gradients may mark a place with no parameter, or an absent gradient. Try both readings,
+    # and keep the one that gives the paths that the state was made for.
     for otherwise in (None, 0.0):
         params = flat.rebuild(zeros(path, grad, otherwise) for path, grad in flat.by_path().items())
         if layout_key(flatten(params).paths) in state.layout:

@@ -94,5 +94,8 @@ class Rule(ByValue):
 
 
 def is_built_in(rule: Rule) -> bool:
-    """Whether this is one of ours, which take a vector wherever they take a number. A subclass is not."""
+    """Whether this is one of the package's rules, which accept a vector wherever they accept a number.
+
+    A user's subclass of one of them does not count.
+    """
     return type(rule).__module__.startswith("functional_optim.rules.")

@@ -51,7 +51,8 @@ def _init_leaf(config: Config, cohort: Cohort, start: int, stack: Stack, path: s
     """What is stored for the leaf whose first entry in the cohort is `start`."""
     rule, storage = cohort.rule, config.storage_of(cohort.member)
     dtype, work = jnp.result_type(param), widened(param)
-    if jnp.iscomplexobj(work) and not (rule.elementwise and rule.takes_dense):  # as torch refuses them
+    # As in torch, a rule that is not elementwise, or takes only sparse gradients, refuses complex leaves.
+    if jnp.iscomplexobj(work) and not (rule.elementwise and rule.takes_dense):
         raise TypeError(
             f"The parameter {path!r} is {describe(work)}; {type(rule).__name__} expects a real one."
         )

@@ -122,10 +122,10 @@ def take_step(
             arrays, cohort.of(present) & taken, scale, seeds if seeds is None else cohort.of(seeds)
         )
         if any(resolved.stacks[leaf].axes for leaf in cohort.leaves):
-            # Or the compiler would shard the vectors like a stack, and with them the state's counts.
+            # Without this, the compiler would shard the vectors like a stack, and the state's counts too.
             vectors = keep_shardings(vectors, jax.tree.map(lambda _: state.steps, vectors))
         places, leaves = _leaves(resolved, cohort, intakes, slots, may_skip=finite is not None)
-        # With updates, XLA fuses the rule into the caller's addition, which a kernel could not.
+        # For `opt.update`, XLA fuses the rule into the caller's `apply_updates`. It could not fuse a kernel.
         kernel = None if as_updates else kernel_for(config, cohort.rule)
         task = Update(functools.partial(apply_rule, cohort.rule, named), named, kernel, places, as_updates)
         work.append((task, vectors, leaves))
@@ -158,7 +158,10 @@ def take_step(
 def _read_gradients(
     resolved: Resolved, intakes: dict[int, Intake], present: jax.Array, unscale: Any, norm: bool, check: bool
 ) -> tuple[jax.Array, jax.Array | None]:
-    """The norm, if `norm` asks for it, and whether all is finite, if `check` does. They take one read."""
+    """Returns the gradients' norm if `norm` is set, and whether they are finite if `check` is set.
+
+    Both come from a single pass over the gradients.
+    """
     if not intakes or not (norm or check):
         return jnp.zeros((), jnp.float32), None
     grads = [intake.value for intake in intakes.values()]

@@ -25,7 +25,11 @@ _SECOND_MOMENTS = ("exp_avg_sq", "max_exp_avg_sq")
 
 
 class Storage(NamedTuple):
-    """The arguments that say how slots are stored. `load` and `store` go by what they find stored."""
+    """The arguments that say how slots are stored.
+
+    `load` and `store` do not read them, but tell the form from the stored slots' names and
+    dtypes.
+    """
 
     moment_dtype: np.dtype | None = None
     master_weights: bool | Literal["compact"] = False
@@ -74,7 +78,10 @@ class Storage(NamedTuple):
     def create(
         self, value: jax.Array, dtype: np.dtype, slots: Slots, stack: Stack
     ) -> tuple[jax.Array, Slots]:
-        """Undoes `load`, for a parameter of `dtype`. It rounds to the nearest. No two slots share memory."""
+        """Returns the stored form of a value and its slots, for a parameter of `dtype`.
+
+        This is the inverse of `load`. It rounds to the nearest value, and no two of the slots share memory.
+        """
         narrow = self.moment_dtype if value.dtype == jnp.float32 else None
         scales = scale_shape(value.shape, stack) if narrow == jnp.int8 and slots else None
         if scales is not None:

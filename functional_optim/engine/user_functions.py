@@ -85,7 +85,10 @@ def _is_traced(value: Any) -> bool:
 
 @contextlib.contextmanager
 def _settings(form: type) -> Iterator[None]:
-    """The count stands for a Python number, which mixes with any dtype."""
+    """The JAX settings for tracing with a count of dtype `form`.
+
+    Promotion is the standard one, since the count stands for a Python number, which mixes with any dtype.
+    """
     wide = np.dtype(form).itemsize == 8 or jax.config.jax_enable_x64
     with jax.enable_x64(wide), jax.numpy_dtype_promotion("standard"):
         yield
@@ -136,7 +139,10 @@ def _once(find: Callable[[Function, Any], bool], function: Function, argument: A
 
 
 def _uses_numpy_array(function: Function, count: Any) -> bool:
-    """Whether the function must keep to the caller's x64 setting. The narrow forms can ask with no harm."""
+    """Whether the function closes over a NumPy array, and so must be traced under the caller's x64 setting.
+
+    The 32-bit forms are tried first, because tracing them leaves no float64 copy of the array in JAX's cache.
+    """
     if holds_numpy_scalar_array(function):
         return True
     for form in reversed(_FORMS):
@@ -157,7 +163,10 @@ def _agrees_with_python(function: Function, form: type) -> bool:
 
 
 def _compare(function: Function, form: type, x64: bool) -> bool:
-    """Looks for a wrapped integer or another meaning of an operator. It does not measure rounding."""
+    """Checks the traced function against Python, for an integer overflow or an operator that differs.
+
+    Differences of the size of rounding are accepted.
+    """
     with (
         jax.enable_x64(x64),
         _settings(form),
@@ -168,7 +177,8 @@ def _compare(function: Function, form: type, x64: bool) -> bool:
     ):
         expected = {}
         for probe, count in enumerate(_PROBES):
-            with contextlib.suppress(*_UNFIT):  # a table may end, and a formula may have a pole
+            # The function may fail at a probe, as by indexing past a table's end or by dividing by zero.
+            with contextlib.suppress(*_UNFIT):
                 value = function(count)
                 if not np.iscomplexobj(value) and np.isfinite(value := _numbers(value)).all():
                     expected[probe] = value

@@ -94,7 +94,10 @@ def _check_pair(old: Any, new: Any, path: str) -> None:
 
 
 def _outline(old: Any, new: Any) -> jax.ShapeDtypeStruct:
-    """The leaf that the sparse `old` is the gradient of. `new` gives its length if `old` does not know it."""
+    """The shape and dtype of the parameter whose gradient is the sparse `old`.
+
+    If `old` does not know the parameter's length, that comes from `new`.
+    """
     rows, other = value_of(old), value_of(new)
     other_length = other.length if is_sparse(new) else next(iter(np.shape(other)), None)
     shape = (rows.length or other_length or 0, *np.shape(rows.values)[np.ndim(rows.indices) :])

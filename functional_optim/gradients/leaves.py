@@ -175,9 +175,10 @@ def unzeroed(grads: PyTree) -> PyTree:
 
 
 def jit_unless_shared(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """`jax.jit` for a function whose first argument is a gradient tree.
+    """`jax.jit` for a function whose first argument is a gradient tree, unless leaves share a buffer.
 
-    A `jit` would hide which leaves share a buffer. Those are being traced already, and need none.
+    A `jit` would hide that they share it. Leaves that share one are already being traced, so the function is
+    then called directly.
     """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -107,7 +107,7 @@ def nodes_in(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _trained_weights(models: Mapping[str, Mapping[str, Any]], content: Mapping[str, Any]) -> list[str]:
-    """The keys of the weights that may be the optimizer's. An average of them is not."""
+    """The keys of the weights that the optimizer may be training, which leaves out averages of them."""
     if "current_model_state" in models:  # Lightning's WeightAveraging has put the average under state_dict
         return ["current_model_state"]
     if "message_hub" in content and "ema_state_dict" in models:  # mmengine's EMAHook swaps the two

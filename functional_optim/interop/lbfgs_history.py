@@ -40,7 +40,7 @@ def is_lbfgs(groups: Sequence[TorchGroup]) -> bool:
 
 
 class _Group(TorchGroup):
-    """LBFGS keeps all its state under its first parameter, where the shapes say nothing of that one."""
+    """LBFGS keeps all its state under its first parameter, so the state's shapes are not that parameter's."""
 
     def entries(self) -> list[dict[str, Any]]:
         return [{} for _ in self.options["params"]]

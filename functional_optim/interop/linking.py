@@ -167,7 +167,10 @@ def _element_order(function: Rearrangement, weight: Weight, glob: str) -> np.nda
 
 
 def _check_squares(leaves: Mapping[str, Leaf], mapping: TensorMap, names: Mapping[str, str]) -> None:
-    """Shapes force the user to correct every oblong matrix of a kind, but not the square ones among them."""
+    """Raises for a square matrix that lacks the unusual `axes=` given to other matrices of its kind.
+
+    A wrong order of axes shows in the shape of any other matrix, but would go unnoticed in a square one.
+    """
     matrices = [own[0] for own in mapping.links.values() if len(own[0].form.source) == 2]
 
     def kind(link: Link) -> tuple[str, type]:

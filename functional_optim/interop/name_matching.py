@@ -38,7 +38,11 @@ def partners(leaves: Mapping[str, Leaf], known: TensorNames, names: Names) -> di
 
 
 def _look_up(name: str, leaf: Leaf, known: TensorNames) -> Found | None:
-    """A namesake. A series counts only if its size is the leaf's, since few numbered layers are a stack."""
+    """Finds the tensor with the leaf's name.
+
+    A numbered series of tensors counts only if it has as many elements as the leaf, since most numbered
+    layers are not a stack.
+    """
     if single := known.find(name, series=False):
         return single
     hit = known.find(name, series=True)

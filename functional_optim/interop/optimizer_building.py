@@ -119,7 +119,10 @@ def is_trained(links: Sequence[Link], held: Mapping[Weight, int]) -> bool:
 
 
 def _check_can_share(links: Sequence[Link], held: Mapping[Weight, int], kinds: Sequence[Translated]) -> None:
-    """Numbers may vary from slice to slice. Within a slice, nothing may."""
+    """Raises unless these options can govern one leaf.
+
+    Numeric options may differ between the slices of a stack. No option may differ within a slice.
+    """
     for link in links:
         pairs = [(links[0].weights[0], link.weights[0], True)]
         for first, other, may_vary in pairs + [(link.weights[0], w, False) for w in link.weights[1:]]:

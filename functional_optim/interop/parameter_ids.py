@@ -89,7 +89,8 @@ def _interleaving(groups: Sequence[Sequence[Shape]], weights: Sequence[Weight]) 
     """The group of each weight, or `len(groups)` for none, if exactly one assignment keeps every order."""
     spare = len(weights) - sum(map(len, groups))
     queues = [*groups, [None] * max(spare, 0)]
-    # Under how far each queue has been used: the number of ways there, and one as a linked list.
+    # Keyed by how many entries of each queue have been used: the number of assignments that get there, and
+    # one of them as a linked list.
     readings: dict[tuple[int, ...], tuple[int, Any]] = {(0,) * len(queues): (1, None)}
     for weight in weights:
         further: dict[tuple[int, ...], tuple[int, Any]] = {}

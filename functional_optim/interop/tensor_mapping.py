@@ -23,7 +23,7 @@ Write: TypeAlias = Callable[[], Any]
 
 
 def _only_splits_or_merges(first: Shape, second: Shape) -> bool:
-    """Whether a reshape from one to the other cannot stand in for a transpose."""
+    """Whether a reshape between the shapes only splits or merges axes, and so cannot hide a transpose."""
     one, other = ({1, *itertools.accumulate(shape, operator.mul)} for shape in (first, second))
     return math.prod(first) == math.prod(second) and (one <= other or other <= one)
 

@@ -81,7 +81,10 @@ def restore_names(module: Any, saved: dict[str, Any], is_pretrained_format: bool
 
 
 def _reassembled(like: Mapping[str, Any], saved: dict[str, Any], as_saved: Any) -> dict[str, Any]:
-    """Takes the parts of the tensors `like` out of `saved`. Their converted positions show which."""
+    """Takes the parts of the tensors `like` out of `saved`.
+
+    To find those parts, it converts arrays of element positions as `save_pretrained` converts the tensors.
+    """
     import torch
 
     sizes = [tensor.numel() for tensor in like.values()]

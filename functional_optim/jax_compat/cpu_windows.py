@@ -16,7 +16,7 @@ import numpy as np
 Options: TypeAlias = dict[str, Any]
 Shape: TypeAlias = tuple[int, ...]
 
-_MOST_POOLED = 9  # the program grows with the window
+_MOST_POOLED = 9  # the largest pooling window that is rewritten, since the program grows with it
 _CHUNK = 32
 _FEW_CHANNELS = 4  # too few to fill a vector register
 

@@ -11,7 +11,7 @@ import jax
 
 
 def scatter(array: jax.Array, indices: jax.Array, values: Any, how: Literal["set", "add"]) -> jax.Array:
-    """`array.at[indices].set(values)`, or `add`, less the negative and too large indices."""
+    """`array.at[indices].set(values)`, or `.add`, which ignores negative and too large indices."""
 
     def plain(array: jax.Array, indices: jax.Array, values: Any) -> jax.Array:
         sharding = jax.typeof(array).sharding  # over explicit mesh axes, JAX must be told that it stays

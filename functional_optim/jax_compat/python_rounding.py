@@ -21,7 +21,8 @@ def _apply(eqn: Any, args: list[Any]) -> Sequence[Any]:
     if name == "cond" and params.get("branches_platforms") is None:
         branches = [functools.partial(replay, branch, branch.consts) for branch in params["branches"]]
         return jax.lax.switch(args[0], branches, *args[1:])
-    # XLA does not see through a selection, and the ones here touch only NaN and the smallest float.
+    # A `jnp.where` keeps XLA from rewriting the arithmetic around it. The two below change no value other
+    # than NaN and the smallest normal float.
     rounded = name in ("mul", "div") and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating)
     if rounded and name == "div":
         args = [args[0], jnp.where(jnp.isnan(args[0]), *args)]

@@ -143,9 +143,10 @@ def _sources(jaxpr: Any, results: Sequence[Buffer]) -> set[int]:
 def roles_of(jaxpr: Any, arguments: Sequence[PyTree], results: PyTree) -> Roles:
     """Sorts the trees of `Buffer`s that a step takes and returns.
 
-    A further tree with the parameters' shapes is a gradient if it holds a `Maybe` or has "grad" in its name.
-    So is one that the step returns, unless it is a copy of the weights: by its name, or because it is read
-    and yet has no effect on the update, like a moving average.
+    Another tree with the parameters' shapes counts as gradients if it holds a `Maybe` or has "grad" in its
+    name. It also counts as gradients if the step returns it, unless it looks like a copy of the weights. It
+    looks like one if its name says so, or if the step reads it without using it for the update, as happens
+    with a moving average.
     """
     states, new_states = _find(arguments, _is_state), _find([results], _is_state)
     parameters = _parameters(arguments, states, results)
@@ -163,7 +164,8 @@ def roles_of(jaxpr: Any, arguments: Sequence[PyTree], results: PyTree) -> Roles:
     effective = _sources(jaxpr, [buffer for part in (*new_states, *updated) for buffer in part.buffers])
     read = _sources(jaxpr, jax.tree.leaves(results))
 
-    # Results have no names. So the spare ones are dealt out to the arguments, the clearest cases first.
+    # A result has no name that would tell gradients from weights. So each `spare` result is taken to be the
+    # new value of one of the `twins` among the arguments, starting with those whose kind is clearest.
     def kind(part: Part) -> _Kind:
         variables = {id(buffer.var) for buffer in part.buffers}
         if _has_flags(part.tree) or _GRADIENT.search(part.name):

@@ -57,7 +57,9 @@ def _fractional_rdp(noise: float, rate: float) -> np.ndarray:
     This integrates their definition by the trapezoid rule, which on this grid is exact to rounding.
     """
     orders = _FRACTIONAL_ORDERS
-    if rate == 1 or noise < 0.05:  # no credit for sampling, where the grid would be huge and epsilon is too
+    # With very little noise the grid would be huge. Epsilon is huge then too, so the bound without sampling
+    # will do.
+    if rate == 1 or noise < 0.05:
         return orders / (2 * noise**2)
     spacing = min(0.25, noise / 3)
     z = np.arange(-15, orders[-1] / noise + 15, spacing)

@@ -135,11 +135,14 @@ def poisson_batches(data: PyTree, rate: float, size: int, seed: list[int], steps
 
     def generate() -> Iterator[Batch]:
         for step in steps:
-            # A binomial size and then a uniform subset is one coin per example, at the cost of the batch.
+            # Drawing a binomial size and then a uniform subset is the same as sampling each example on its
+            # own, but takes time in proportion to the batch rather than the data.
             generator = np.random.default_rng([*seed, step])
             chosen = generator.choice(length, generator.binomial(length, rate), replace=False)
             pieces = max(1, -(-len(chosen) // size))
-            # For the leaves that get no pattern. If the mask is lost, no row should count many times over.
+            # Leaves whose rows are too short for the padding pattern are padded with real rows. These are
+            # distinct as far as possible, so that no example counts many times over if the caller loses the
+            # mask.
             others = generator.choice(length, min(length, pieces * size), replace=False)
             spare = np.concatenate([others[~np.isin(others, chosen)], chosen])
             all_rows = np.concatenate([chosen, np.resize(spare, pieces * size - len(chosen))])

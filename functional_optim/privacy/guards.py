@@ -22,13 +22,14 @@ from functional_optim.privacy.per_example import PerExample
 from functional_optim.privacy.stamps import FAULTS, judge
 from functional_optim.privacy.state import PrivateState
 
-# A traced count has no value, but within one trace it is known which came from which. This maps the id of a
-# living count or stamp to a token for its oldest known ancestor and the calls of `step` since then.
+# A traced count has no value, but within one trace we can record which count each was derived from. This maps
+# the id of a living count or stamp to a token for the oldest count that it is known to derive from, and the
+# number of calls of `step` between the two.
 _descent: dict[int, tuple[object, int]] = {}
 
 
 def record_descent(arrays: Sequence[Any], state: PrivateState, calls: int) -> None:
-    """Notes that the traced ones of `arrays` stand `calls` calls of `step` after `state`."""
+    """Records that the tracers among `arrays` derive from `state` by `calls` calls of `step`."""
 
     def note(array: Any, entry: tuple[object, int]) -> None:
         if id(array) not in _descent:

@@ -131,7 +131,8 @@ def private_step(
     def with_frozen(trained: dict[str, jax.Array]) -> PyTree:
         return flat.rebuild((flat.by_path() | trained).values())
 
-    # A branch, and not absent gradients: schedules and Apex's count must not see physical batches.
+    # An unfinished logical batch skips the optimizer with a branch. Stepping on absent gradients instead
+    # would advance the schedules, and Apex's step count, once for each physical batch.
     moved, inner, ledger = jax.lax.cond(
         complete, update, lambda *old: old, trained_part(params), state.inner, ledger
     )

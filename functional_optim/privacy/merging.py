@@ -14,10 +14,12 @@ def _divergence(noise: jax.Array, rate: jax.Array) -> jax.Array:
 
 
 def _cell_ratio(values: jax.Array) -> jax.Array:
-    """For each pair of floats, about the ratio between the ends of the least binary interval that has both.
+    """How far apart each pair of floats is, for choosing which two rows of the ledger to merge.
 
-    A row keeps only its least private setting. These intervals nest, so they also bound how far the settings
-    that went into it before lie from that one. The plain distance would let one row creep along a schedule.
+    The measure is about the ratio between the ends of the smallest interval, aligned to the floats' bits,
+    that holds both. A merged row remembers only its least private setting. These intervals nest, so they also
+    bound how far the settings that were merged earlier are from that one. With the plain distance, one row
+    could absorb a whole schedule, one neighbour at a time.
     """
     bits = jax.lax.bitcast_convert_type(values, jnp.int32)
     differing = 32 - jax.lax.clz(bits[:, None] ^ bits[None, :])

@@ -131,7 +131,7 @@ class PrivateOptimizer(ByValue):
         return ((loss, aux) if has_aux else loss), backward
 
     def zero_grad(self, grads: PyTree = None, set_to_none: bool = True) -> None:
-        """Returns `None`: no gradients. As in Opacus, per-example ones go whatever `set_to_none` says."""
+        """Returns `None`. As in Opacus, per-example gradients are dropped whatever `set_to_none` says."""
         return None
 
     def step(self, params: PyTree, grads: PyTree, state: PrivateState) -> tuple[PyTree, PrivateState]:

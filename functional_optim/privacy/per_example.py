@@ -77,8 +77,8 @@ def _squares(rows: jax.Array) -> jax.Array:
 class PerExample(Maybe):
     """What `backward` puts in a parameter's place.
 
-    It is a `Maybe` that is always present, so `fo.freeze`, `fo.mask` and `fo.zero_grad` see one leaf. What
-    else rewrites it gives a plain `Maybe`, which a private step refuses.
+    It is a `Maybe` that is always present, so `fo.freeze`, `fo.mask` and `fo.zero_grad` see one leaf. Any
+    other call that changes it returns a plain `Maybe`, which a private step refuses.
     """
 
     parts: tuple[Examples, ...]

@@ -19,8 +19,9 @@ from functional_optim.privacy.per_example import PerExample
 from functional_optim.privacy.state import Pending, PrivateState
 
 _SURPRISE = 41.5  # minus the logarithm of 1e-18
-_SLACK = 1.1  # expected_batch_size may be a round number
-_LEAST_MEAN = 6.0  # a lower one, such as 1, is often just a divisor
+_SLACK = 1.1  # the allowance for an expected_batch_size that was rounded
+# An expected_batch_size below this, such as 1, is often meant only as the divisor of the sum.
+_LEAST_MEAN = 6.0
 
 FAULTS = {
     "reused": (
@@ -117,7 +118,7 @@ def stamps_of(grads: Mapping[str, PerExample]) -> list[list[jax.Array]]:
 
 
 def implausible_size(examples: Any, expected: Any, xp: Any = jnp) -> tuple[Any, Any]:
-    """Whether a Poisson sample of that expected size never has so many examples, and never so few."""
+    """Returns whether `examples` is implausibly many, and implausibly few, for a Poisson sample."""
 
     def is_surprising(mean: Any) -> Any:  # Chernoff's bound, for either tail
         return examples * xp.log(xp.maximum(examples, 1) / mean) - examples + mean > _SURPRISE
@@ -158,7 +159,8 @@ def judge(stamps: Sequence[Sequence[Any]], state: PrivateState, mechanism: Any, 
         "rate": drawn & (newest.rate != rate),
         "altered": jnp.any(every.intact != 1),
         "settings": ~first & recorded & (before.settings != settings),
-        # Our own samples are right at any size. A shuffled epoch may end with a short batch.
+        # The size of a batch from our own sampler is never checked. With shuffled batches, only too many
+        # examples are refused, since an epoch may end with a short batch.
         "size": ~drawn & (many | (few & last & recorded & poisson)),
         "saturated": state.steps == jnp.iinfo(state.steps.dtype).max,
     }

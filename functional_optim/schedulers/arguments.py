@@ -101,7 +101,10 @@ class Checked(Scheduler):
         return {name: vars(self)[name] for name in names if isinstance(vars(self)[name], tuple)}
 
     def for_group(self, index: int) -> Self:
-        """A copy with that group's entry in place of each list. Leaves that do not exist borrow the last."""
+        """A copy with the entry of the group at `index` in place of each list.
+
+        A list may lack the entry for the remaining leaves if there are none. Its last entry then stands in.
+        """
         return self.evolve(**{name: each[min(index, len(each) - 1)] for name, each in self.lists().items()})
 
     def check(self, groups: Sequence[Options]) -> None:

@@ -24,7 +24,7 @@ def matched(epoch: Any, *lengths: float) -> Any:
 
 
 def power(base: Any, exponent: Any) -> jax.Array:
-    """`base ** exponent`. Rounding a base near 1 to float32 would put an error in each factor."""
+    """`base ** exponent`, without first rounding a base near 1 to float32: that error would compound."""
     if isinstance(base, float) and 0.9 < base < 1.1:
         return jnp.exp(real(exponent) * math.log(base))
     return real(base) ** real(exponent)

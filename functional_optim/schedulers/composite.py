@@ -139,7 +139,11 @@ class SequentialLR(_Composite):
         return bisect.bisect_right(self.milestones, self.lead)
 
     def _turns(self) -> list[tuple[Curve, int, int, bool]]:
-        """Each part that gets a turn, with its first index, its length, and whether it is handed over to."""
+        """The parts that run for at least one step.
+
+        Each comes with its first index, its length, and whether it starts at a milestone, where it takes over
+        from the part before it.
+        """
         bounds = [0, *(max(milestone - self.lead, 0) for milestone in self.milestones), LONGEST]
         return [
             (
@@ -162,7 +166,8 @@ class SequentialLR(_Composite):
         return super().bind(index, notes)._with_first_ahead()
 
     def ahead(self) -> Self:
-        # Torch winds back the clocks of the parts but not this one, so the milestones come a step early.
+        # When this is the first part of another `SequentialLR`, torch resets the indices of our parts, but
+        # not our own. So our milestones come one step early.
         return self.evolve(lead=self.lead + 1)._with_first_ahead()
 
     def at(self, epoch: Any) -> Values:

@@ -45,7 +45,8 @@ class CosineAnnealingLR(Curve):
         return {"lr": self.eta_min + (self.base - self.eta_min) * self._height(epoch)}
 
     def follow(self, values: Values, epoch: Any) -> Values:
-        # The change of height comes from an identity, since a ratio this near to 1 drifts in float32.
+        # The ratio of two successive heights is so near to 1 that multiplying by it would drift in float32.
+        # So their difference is computed directly, as a product of sines.
         lr, before = values["lr"], self._past_trough(epoch - 1)
         angle = math.pi / (2 * self.T_max)
         change = math.sin(angle) * jnp.sin((2 * real(before) + 1) * angle)
@@ -82,7 +83,8 @@ class CosineAnnealingWarmRestarts(Curve):
 
     @property
     def start(self) -> int:
-        index = self.last_epoch + 1  # torch resumes no further than in the second period
+        # As in torch, an index past the first period is wrapped into the second one.
+        index = self.last_epoch + 1
         return index if index < self.T_0 else self.T_0 + index % self.T_0
 
     def at(self, epoch: Any) -> Values:

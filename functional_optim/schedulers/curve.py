@@ -46,7 +46,7 @@ class Curve(Checked):
 
     @property
     def separable(self) -> bool:
-        """Whether `at` gives them inside `SequentialLR` too, and leaves the other parts unaffected."""
+        """Whether `at` is also right inside a `SequentialLR`, and no other part depends on this one."""
         return self.closed
 
     @property
@@ -60,7 +60,11 @@ class Curve(Checked):
         return self.last_epoch + 1
 
     def bind(self, index: int, notes: dict[str, Any]) -> Self:
-        """Returns a copy for one group. `notes` is what torch's schedulers leave there for one another."""
+        """Returns a copy for one group.
+
+        `notes` holds the keys that torch's schedulers write into that group and read from it, such as
+        `initial_lr`.
+        """
         return self.for_group(index).evolve(base=notes.setdefault("initial_lr", notes["lr"]))
 
     def multiplier(self, epoch: Any) -> Any:
@@ -119,8 +123,8 @@ class Curve(Checked):
 
     def _recur(self, size: int, count: jax.Array, state: Any) -> dict[str, jax.Array]:
         """Brings the state of `size` groups to `count`: from where it is, or else from the beginning."""
-        # Every recursion is affine in the group's own lr. Following it for these two values leaves lr free
-        # to be traced, scheduled or changed, as it is under a closed form.
+        # Every recursion gives `a + b * lr` for the group's own lr. Running it for an lr of 0 and of 1 finds
+        # a and b. The real lr can then be traced, scheduled or changed, as it can under a closed form.
         probes = real([0.0, 1.0])
         curves = [self.bind(i, {"lr": probes}) for i in range(size)]
         first = _packed(jnp.zeros((), jnp.int32), [curve.construct({"lr": probes}) for curve in curves])

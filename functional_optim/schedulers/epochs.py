@@ -47,7 +47,7 @@ class PerEpoch(Curve):
 
     domains: ClassVar[Mapping[str, Domain]] = {"scheduler": part, "steps_per_epoch": optional(steps(1))}
 
-    # Towards the engine, this is its scheduler on another clock.
+    # The engine's calls go to the wrapped scheduler, with the epoch in place of the count.
 
     def _epoch(self, count: jax.Array, state: Any) -> jax.Array:
         if self.steps_per_epoch is not None:
@@ -85,7 +85,7 @@ class PerEpoch(Curve):
         state = {"epoch": jnp.zeros((), jnp.int32), **state}
         return self._on_clock(self.scheduler.extend, groups, count, state)
 
-    # Inside another scheduler, it is a curve that moves at every n-th index.
+    # As a part of another scheduler, this is a curve whose value changes once in `steps_per_epoch` indices.
 
     @property
     def last_epoch(self) -> int:  # type: ignore[override]

@@ -172,7 +172,11 @@ class Lockstep:
     def _agrees_in_float64(
         self, doubtful: list[Difference], before: Snapshot, inputs: Any, twin_loss: float, twin: Snapshot
     ) -> bool:
-        """A second opinion. Among millions of ReLUs, float32 puts a few on the other side of 0 than torch."""
+        """Repeats a failed float32 check in float64.
+
+        Among millions of ReLUs, rounding in float32 puts a few inputs on the other side of 0 than torch has
+        them.
+        """
         if self.twin.real != np.float64:
             return False
         with jax.enable_x64(True):

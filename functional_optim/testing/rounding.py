@@ -8,9 +8,11 @@ import numpy as np
 
 from functional_optim.testing.snapshot import Difference, Snapshot, gaps, pairs, widened
 
-# JAX rounds as much as torch does but at other points, and one sample of torch's rounding may be a lucky one.
+# A margin over torch's own rounding error. JAX rounds as much as torch does but at other points, and the one
+# error of torch's that we measure may happen to be small.
 _MARGIN = 16
-# In units of the dtype's epsilon. optax's float32 bias correction alone is some hundreds from torch's.
+# In units of the dtype's epsilon. optax's float32 bias correction alone is some hundreds of epsilons from
+# torch's.
 _OPTIMIZER_SLACK = 1024
 
 

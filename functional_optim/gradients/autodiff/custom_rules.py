@@ -12,7 +12,7 @@ from functional_optim.jax_compat.primitives import bound_axes
 
 
 class Rule:
-    """One use of a backward rule. It is watched while JAX runs it, and so is called no more often than that.
+    """One use of a backward rule. We observe JAX's own call of the rule, and so need not call it again.
 
     Attributes:
         watched: The positions of the operands that depend on the parameters.
@@ -52,7 +52,8 @@ class StagedRule(Rule):
         if not self.traced and bound_axes(self.eqn) <= set(manual_axes()):
             try:
                 jax.make_jaxpr(self._both_passes)(*(atom.aval for atom in self.eqn.invars))
-            except NotImplementedError:  # JAX had no need of the rule, as after a rounding
+            # JAX never needed the rule, as when its input has gone through `round`.
+            except NotImplementedError:
                 self._unserved = frozenset()
             self.traced = True
         return self._unserved

@@ -1,8 +1,8 @@
 """Running a jaxpr, and noting on the way which branches it takes.
 
-A jaxpr's decisions are a dict, from the position of each step that decides to that step's own. Those of a
-branch are a boolean vector that marks the one taken, and the decisions of each, all false unless it ran.
-A scan stacks those of its iterations.
+These notes are its *decisions*: a dict from the position of each step that contains a branch to that step's
+decisions. A branch's decisions are a pair: a boolean vector that marks the branch taken, and the decisions
+inside each branch, which are all false unless it ran. A scan stacks the decisions of its iterations.
 """
 
 import functools

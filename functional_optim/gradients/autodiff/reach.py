@@ -43,10 +43,11 @@ class Reach:
 
 
 def _without_rules(plan: Plan, unserved: dict[Rule, frozenset[int]], copies: int) -> Plan:
-    """Writes out what the custom rules do, in a plan that is hashable by value.
+    """Returns a plan with ordinary steps in place of the custom rules, so that it is hashable by value.
 
-    JAX and PyTorch run a backward rule whenever the loss is connected to its results, on zeros if a later
-    rule returned `None`. So with two `copies`, each value is followed by a twin that says it is connected.
+    JAX and PyTorch run a backward rule whenever the loss is connected to its results, and pass it zeros if a
+    later rule returned `None`. So with `copies=2`, each value gets two numbers: the first tracks whether a
+    gradient reaches it, and the second whether it is connected to the loss at all.
     """
 
     def spread(values: Sequence[int]) -> tuple[int, ...]:

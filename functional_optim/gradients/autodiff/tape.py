@@ -37,7 +37,8 @@ def is_taping() -> bool:
 class Tape:
     """The steps of a loss so far. It is made inside `jax.vjp`, from the values that are differentiated.
 
-    Values are known by their identity, since those of slope zero are no tracers.
+    Values are looked up by `id`, because the result of a function of slope zero, such as `round`, may be a
+    plain array rather than a tracer.
 
     Attributes:
         decisions: Those of each step that decides, under its position.
@@ -129,7 +130,10 @@ class Tape:
                 self._number(result)
 
     def _distinct(self, result: Any) -> Any:
-        """`stop_gradient`, for one, returns the very object that it was given if that has no tangent."""
+        """Copies a result that is an already numbered object without a tangent, so that it gets its own `id`.
+
+        `stop_gradient`, for example, returns its argument itself if that has no tangent.
+        """
         is_flat = self._find(result) and not has_tangent(result, self._differentiation)
         return jnp.copy(result) if is_flat else result
 
