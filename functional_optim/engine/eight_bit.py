@@ -97,7 +97,7 @@ def encode_first(
     value = jnp.where(finite, value, 0)
     top = jnp.maximum((_in_blocks(_size(value), scales).max(-1).reshape(scales) >> 16) + 1, _LEAST_SCALE)
     codes = _rounded(value * _per_element(np.float32(127 * 65536) / _float(top << 16), value.shape), noise)
-    return jnp.where(finite, jnp.clip(codes, -127, 127), -128).astype(jnp.int8), top.astype(jnp.uint16)
+    return jnp.where(finite, codes, -128).astype(jnp.int8), top.astype(jnp.uint16)
 
 
 def decode_first(codes: jax.Array, scales: jax.Array, second: jax.Array | None) -> jax.Array:

@@ -32,144 +32,108 @@ FO_INLINE void LargestOfEach(U32* blocks) {
   }
 }
 
-// Up to kChunk elements of each of a leaf's slots. They start with a block.
-class CodeChunk {
- public:
-  FO_INLINE void Load(const Leaf& leaf, const Run& run, int64_t count, float** slots) {
-    for (int k = kMostSlots - 1; k >= 0; --k) {
-      if (!leaf.slots[k].data) continue;
-      const char* codes = padding_.Readable(leaf.slots[k], run.in_leaf, count);
-      const int blocks = Padded(count) / kBlock;
-      if (k > 0) {
-        DecodeSecond(codes, static_cast<uint32_t*>(leaf.scales[k]) + run.block, blocks, wide_[k]);
-      } else {
-        const uint16_t* scales = static_cast<uint16_t*>(leaf.scales[0]) + run.block;
-        leaf.slots[1].data ? DecodeFirst<true>(codes, scales, blocks) : DecodeFirst<false>(codes, scales, blocks);
-      }
-      slots[k] = wide_[k];
-    }
-  }
-
-  FO_INLINE void Store(const Leaf& leaf, const Run& run, int64_t count, uint32_t seed) {
-    const int blocks = Padded(count) / kBlock;
-    for (int k = 0; k < kMostSlots && leaf.slots[k].data; ++k) {
-      std::fill(wide_[k] + count, wide_[k] + Padded(count), 0.0f);
-    }
-    for (int k = 0; k < kMostSlots && leaf.slots[k].data; ++k) {
-      // The rule itself takes a small part of the time, too little to fetch its operands in.
-      const Array& next = k == 0 ? leaf.grad : leaf.master.data ? leaf.master : leaf.param;
-      ahead_ = next.At((k == 0 ? run.in_grad : run.in_leaf) + kChunk), stride_ = kBlock * SizeOf(next.type);
-      if (k % 2 == 0) FillNoise(noise_, seed + run.in_leaf, k, count);
-      char* codes = padding_.Writable(leaf.slots[k], run.in_leaf, count);
-      if (k > 0) {
-        EncodeSecond(wide_[k], k % 2 * 16, blocks, codes, static_cast<uint32_t*>(leaf.scales[k]) + run.block);
-      } else {
-        uint16_t* scales = static_cast<uint16_t*>(leaf.scales[0]) + run.block;
-        leaf.slots[1].data ? EncodeFirst<true>(blocks, codes, scales) : EncodeFirst<false>(blocks, codes, scales);
-      }
-      padding_.Flush(leaf.slots[k], run.in_leaf, count);
-    }
-  }
-
- private:
-  FO_INLINE void PrefetchNext(int block) const {
-    __builtin_prefetch(ahead_ + block * stride_), __builtin_prefetch(ahead_ + block * stride_ + 64);
-  }
-
-  static FO_INLINE void DecodeSecond(const char* codes, const uint32_t* scales, int blocks, float* values) {
-    for (int block = 0; block < blocks; ++block) {
-      PrefetchPast(codes + block * kBlock);
-      const uint32_t step = (scales[block] >> 16) * kLevel, start = (scales[block] << 16) - step;
-      for (int i = block * kBlock; i < (block + 1) * kBlock; i += kWidth) {
-        const U32 code = Widen(Read<U8>(codes + i)), bits = code == 255 ? U32{} + kInfinity : start + code * step;
-        Write(values + i, code == 0 ? U32{} : bits);
-      }
-    }
-  }
-
-  template <bool kRelative>
-  FO_INLINE void DecodeFirst(const char* codes, const uint16_t* scales, int blocks) {
-    for (int block = 0; block < blocks; ++block) {
-      PrefetchPast(codes + block * kBlock);
-      const uint32_t scale = uint32_t{scales[block]} << 16;
-      const float unit = Read<float>(&scale) * static_cast<float>(1.0 / 127);
-      for (int i = block * kBlock; i < (block + 1) * kBlock; i += kWidth) {
-        const I32 code = (I32)(Widen(Read<U8>(codes + i)) << 24) >> 24;
-        F32 value = ToFloat((U32)code) * unit;
-        if (kRelative) value *= RoughRoot(Read<U32>(wide_[1] + i));
-        Write(wide_[0] + i, code == -128 ? U32{} + 0x7FC00000u : (U32)value);
-      }
-    }
-  }
-
-  FO_INLINE void EncodeSecond(const float* values, int shift, int blocks, char* codes, uint32_t* scales) {
-    U32 tops[kBlocks], bottoms[kBlocks];  // the bottoms are negated, which also leaves zeros out
-    for (int block = 0; block < kBlocks; ++block) {
-      U32 top = {}, bottom = {};
-      for (int i = block * kBlock; block < blocks && i < (block + 1) * kBlock; i += kWidth) {
-        const U32 size = Size(Read<F32>(values + i));
-        top = size < kTooLarge ? Larger(top, size) : top, bottom = Larger(bottom, -size);
-      }
-      tops[block] = top, bottoms[block] = bottom;
-    }
-    LargestOfEach(tops), LargestOfEach(bottoms);
-    alignas(64) uint32_t packed[kBlocks];
-    alignas(64) float rates[kBlocks];
-    for (int i = 0; i < kBlocks / kWidth; ++i) {
-      const U32 top = tops[i] >> 16, least = -bottoms[i] >> 16, floor = least < top ? least : top;
-      Write(packed + i * kWidth, floor | (top + 1 - floor) << 16);
-      Write(rates + i * kWidth, static_cast<float>(65536.0 / kLevel) / ToFloat(top + 1 - floor));
-    }
-    for (int block = 0; block < blocks; ++block) {
-      PrefetchNext(block);
-      const uint32_t floor = (scales[block] = packed[block]) << 16;
-      const float rate = rates[block];
-      for (int i = block * kBlock; i < (block + 1) * kBlock; i += kWidth) {
-        const U32 size = Size(Read<F32>(values + i)), noise = Read<U32>(noise_ + i) >> shift & 0xFFFFu;
-        const U32 code = size < kTooLarge ? (U32)Rounded(ToFloat(size - floor) * rate, noise) + 1 : U32{} + 255;
-        Write(codes + i, LowBytes(size == 0 ? U32{} : code));
-      }
-    }
-  }
-
-  template <bool kRelative>
-  FO_INLINE void EncodeFirst(int blocks, char* codes, uint16_t* scales) {
-    U32 tops[kBlocks];
-    for (int block = 0; block < kBlocks; ++block) {
-      U32 top = {};
-      for (int i = block * kBlock; block < blocks && i < (block + 1) * kBlock; i += kWidth) {
-        F32 value = Read<F32>(wide_[0] + i);
-        if (kRelative) {
-          const U32 second = Size(Read<F32>(wide_[1] + i));
-          Write(wide_[0] + i, value /= second < kTooLarge ? RoughRoot(second) : (F32)(U32{} + kInfinity));
-        }
-        top = Size(value) < kTooLarge ? Larger(top, Size(value)) : top;
-      }
-      tops[block] = top;
-    }
-    LargestOfEach(tops);
-    alignas(64) uint32_t upper[kBlocks];
-    alignas(64) float rates[kBlocks];
-    for (int i = 0; i < kBlocks / kWidth; ++i) {
-      const U32 top = Larger((tops[i] >> 16) + 1, U32{} + kLeastScale);
-      Write(upper + i * kWidth, top);
-      Write(rates + i * kWidth, 127.0f * 65536 / (F32)(top << 16));
-    }
-    for (int block = 0; block < blocks; ++block) {
-      PrefetchNext(block);
-      scales[block] = upper[block];
-      const float rate = rates[block];
-      for (int i = block * kBlock; i < (block + 1) * kBlock; i += kWidth) {
-        const F32 value = Read<F32>(wide_[0] + i);
-        const I32 code = Rounded(value * rate, Read<U32>(noise_ + i) & 0xFFFFu), most = I32{} + 127;
-        Write(codes + i, LowBytes(Size(value) < kTooLarge ? (U32)(code < most ? code : most) : U32{} + 128));
-      }
-    }
-  }
-
-  alignas(64) float wide_[kMostSlots][kChunk];
-  alignas(64) uint32_t noise_[kChunk];
-  Padding<1> padding_;
-  const char* ahead_;
-  int64_t stride_;
+// A block's scale, unpacked: for a first moment the value of one level, and for a second the bits of its levels.
+struct Grid {
+  float unit;
+  uint32_t start, step;
 };
+
+FO_INLINE Grid GridOf(const void* scales, int slot, int block) {
+  if (slot == 0) {
+    const uint32_t top = uint32_t{static_cast<const uint16_t*>(scales)[block]} << 16;
+    return {Read<float>(&top) * static_cast<float>(1.0 / 127)};
+  }
+  const uint32_t scale = static_cast<const uint32_t*>(scales)[block], step = (scale >> 16) * kLevel;
+  return {0, (scale << 16) - step, step};
+}
+
+FO_INLINE F32 DecodeSecond(U32 code, Grid grid) {
+  const U32 bits = code == 255 ? U32{} + kInfinity : grid.start + code * grid.step;
+  return (F32)(code == 0 ? U32{} : bits);
+}
+
+FO_INLINE F32 DecodeFirst(U32 code, Grid grid) {
+  const F32 value = ToFloat((U32)((I32)(code << 24) >> 24)) * grid.unit;
+  return code == 128 ? (F32)(U32{} + 0x7FC00000u) : value;
+}
+
+// Applies a rule to up to kChunk elements that start with a block. The first pass does all that needs no new
+// scale, so that its integer work runs while the rule waits for its root and its quotient. `ahead` holds the
+// addresses of the next chunk's gradient and parameter, which the second pass fetches.
+template <typename Arithmetic>
+void ApplyInBlocks(const Operands<float> x, const double* c, void* const* scales, const Array* ahead) {
+  constexpr int kSlots = Arithmetic::kSlots;
+  const Arithmetic rule(c);
+  const int blocks = x.count / kBlock;
+  alignas(64) float values[kMostSlots][kChunk];
+  alignas(64) uint32_t noise[kChunk];
+  U32 tops[kMostSlots][kBlocks], bottoms[kMostSlots][kBlocks];  // bottoms are negated, which leaves zeros out
+  U32 index = Indices(x.first_index);
+  for (int block = 0; block < kBlocks; ++block) {
+    U32 top[kMostSlots] = {}, bottom[kMostSlots] = {};
+    Grid grids[kMostSlots];
+    for (int k = 0; k < kSlots && block < blocks; ++k) {
+      grids[k] = GridOf(scales[k], k, block);
+      PrefetchPast(x.slots[k] + block * kBlock);
+    }
+#pragma GCC unroll 2
+    for (int within = 0; within < kBlock && block < blocks; within += kWidth, index += kWidth) {
+      const int at = block * kBlock + within;
+      F32 slots[kMostSlots];
+      for (int k = 1; k < kSlots; ++k) slots[k] = DecodeSecond(Widen(Read<U8>(x.slots[k] + at)), grids[k]);
+      slots[0] = DecodeFirst(Widen(Read<U8>(x.slots[0] + at)), grids[0]);
+      if (kSlots > 1) slots[0] *= RoughRoot((U32)slots[1]);
+      Write(x.param + at, rule.Step(Read<F32>(x.grad + at), Read<F32>(x.param + at), slots));
+      if (kSlots > 1) slots[0] /= Size(slots[1]) < kTooLarge ? RoughRoot(Size(slots[1])) : (F32)(U32{} + kInfinity);
+      for (int k = 0; k < kSlots; ++k) {
+        const U32 size = Size(slots[k]);
+        top[k] = size < kTooLarge ? Larger(top[k], size) : top[k];
+        bottom[k] = Larger(bottom[k], -size);
+        Write(values[k] + at, k ? (F32)size : slots[k]);
+      }
+      Write(noise + at, Noise(index));
+    }
+    for (int k = 0; k < kSlots; ++k) tops[k][block] = top[k];
+    for (int k = 1; k < kSlots; ++k) bottoms[k][block] = bottom[k];
+  }
+
+  alignas(64) uint32_t packed[kMostSlots][kBlocks];
+  alignas(64) float rates[kMostSlots][kBlocks];
+  for (int k = 0; k < kSlots; ++k) {
+    LargestOfEach(tops[k]);
+    if (k > 0) LargestOfEach(bottoms[k]);
+    for (int i = 0; i < kBlocks / kWidth; ++i) {
+      const U32 top = tops[k][i] >> 16;
+      if (k == 0) {
+        const U32 scale = Larger(top + 1, U32{} + kLeastScale);
+        Write(packed[k] + i * kWidth, scale);
+        Write(rates[k] + i * kWidth, 127.0f * 65536 / (F32)(scale << 16));
+      } else {
+        const U32 least = -bottoms[k][i] >> 16, floor = least < top ? least : top, span = top + 1 - floor;
+        Write(packed[k] + i * kWidth, floor | span << 16);
+        Write(rates[k] + i * kWidth, static_cast<float>(65536.0 / kLevel) / ToFloat(span));
+      }
+    }
+  }
+  std::copy_n(packed[0], blocks, static_cast<uint16_t*>(scales[0]));
+  for (int k = 1; k < kSlots; ++k) std::copy_n(packed[k], blocks, static_cast<uint32_t*>(scales[k]));
+
+  const char *next_grad = ahead[0].At(0), *next_param = ahead[1].At(0);
+  const int grad_size = SizeOf(ahead[0].type), param_size = SizeOf(ahead[1].type);
+  for (int block = 0; block < blocks; ++block) {
+#pragma GCC unroll 2
+    for (int within = 0; within < kBlock; within += kWidth) {
+      const int at = block * kBlock + within;
+      __builtin_prefetch(next_grad + at * grad_size), __builtin_prefetch(next_param + at * param_size);
+      const U32 bits = Read<U32>(noise + at);
+      const F32 first = Read<F32>(values[0] + at);
+      const U32 level = (U32)Rounded(first * rates[0][block], bits & 0xFFFFu);
+      Write(x.slots[0] + at, LowBytes(Size(first) < kTooLarge ? level : U32{} + 128));
+      for (int k = 1; k < kSlots; ++k) {
+        const U32 size = Read<U32>(values[k] + at), own = k == 1 ? bits >> 16 : NoiseOfSlot(Indices(x.first_index + at), k);
+        const I32 above = Rounded(ToFloat(size - (packed[k][block] << 16)) * rates[k][block], own);
+        Write(x.slots[k] + at, LowBytes(size == 0 ? size : size < kTooLarge ? (U32)above + 1 : U32{} + 255));
+      }
+    }
+  }
+}

@@ -4,34 +4,60 @@ FO_INLINE void Advance(Run& run, int64_t count) {
   run.in_grad += count, run.in_leaf += count, run.block += count / kBlock, run.count -= count;
 }
 
+template <typename Arithmetic, typename Real>
+FO_INLINE void ApplyToStored(const Leaf& leaf, const Run& run, const Operands<Real>& x, const double* c) {
+  if constexpr (std::is_same_v<Real, float> && Arithmetic::kSlots > 0) {
+    if (leaf.slots[0].type == Type::kBF16) return Apply<Arithmetic, true>(x, c);
+    if (leaf.slots[0].type == Type::kCode) {
+      void* scales[kMostSlots] = {static_cast<uint16_t*>(leaf.scales[0]) + run.block};
+      for (int k = 1; k < Arithmetic::kSlots; ++k) scales[k] = static_cast<uint32_t*>(leaf.scales[k]) + run.block;
+      const Array ahead[] = {{leaf.grad.At(run.in_grad + kChunk), leaf.grad.type},
+                             {leaf.param.At(run.in_leaf + kChunk), leaf.param.type}};
+      return ApplyInBlocks<Arithmetic>(x, c, scales, ahead);
+    }
+  }
+  Apply<Arithmetic, false>(x, c);
+}
+
+template <typename Real>
+FO_INLINE void ApplyRule(const Leaf& leaf, const Run& run, const Operands<Real>& x, const double* c) {
+  switch (leaf.rule) {
+    case Rule::kAdam:
+      return x.slots[2] ? ApplyToStored<Adam<Real, 3>>(leaf, run, x, c) : ApplyToStored<Adam<Real, 2>>(leaf, run, x, c);
+    case Rule::kSGD:
+      return x.slots[0] ? ApplyToStored<SGD<Real, 1>>(leaf, run, x, c) : ApplyToStored<SGD<Real, 0>>(leaf, run, x, c);
+    case Rule::kAdagrad:
+      return ApplyToStored<Adagrad<Real>>(leaf, run, x, c);
+  }
+}
+
 template <typename Real>
 void Update(const Leaf& leaf, Run run, const double* c, uint32_t seed) {
-  const bool compact = leaf.master.type == Type::kRemainder, in_blocks = leaf.scales[0] != nullptr;
+  const bool compact = leaf.master.type == Type::kRemainder, in_blocks = leaf.slots[0].type == Type::kCode;
+  const bool converts = SizeOf(leaf.grad.type) != sizeof(Real) || SizeOf(leaf.param.type) != sizeof(Real);
+  // Short chunks keep the reads of all arrays in flight together.
+  const int64_t longest = in_blocks ? kChunk : converts ? kChunk / 4 : run.count;
   const Array& param = leaf.master.data ? leaf.master : leaf.param;
-  const bool plain = SizeOf(leaf.grad.type) == sizeof(Real) && SizeOf(leaf.param.type) == sizeof(Real) &&
-                     (!leaf.slots[0].data || SizeOf(leaf.slots[0].type) == sizeof(Real));
-  Chunk<Real> grad, value, rounded, slots[kMostSlots];
+  Chunk<Real> grad, value, rounded;
   CompactChunk halves;
-  CodeChunk codes;
-  alignas(64) uint32_t noise[kChunk];
+  Padding<sizeof(Real)> slots[kMostSlots];
   for (int64_t count; run.count > 0; Advance(run, count)) {
-    count = plain && run.count >= kWhole ? run.count / kWhole * kWhole : std::min(run.count, kChunk);
+    count = std::min(run.count, longest);
+    if (count > kChunk) count -= count % kWhole;
     Operands<Real> x = {grad.Load(leaf.grad, run.in_grad, count)};
     x.param = compact ? reinterpret_cast<Real*>(halves.Load(leaf, run.in_leaf, count))
                       : value.Load(param, run.in_leaf, count);
-    if (in_blocks) codes.Load(leaf, run, count, reinterpret_cast<float**>(x.slots));
-    for (int k = 0; k < kMostSlots && !in_blocks; ++k) x.slots[k] = slots[k].Load(leaf.slots[k], run.in_leaf, count);
+    for (int k = 0; k < kMostSlots && leaf.slots[k].data; ++k) {
+      x.slots[k] = slots[k].Readable(leaf.slots[k], run.in_leaf, count);
+    }
+    x.count = Padded(count), x.first_index = seed + run.in_leaf;
 
-    Apply(leaf.rule, x, c, Padded(count));
+    ApplyRule(leaf, run, x, c);
 
     if (compact) halves.Store(leaf, run.in_leaf, count);
     if (!compact) value.Store(x.param, param, run.in_leaf, count);
     if (!compact && leaf.master.data) rounded.Store(x.param, leaf.param, run.in_leaf, count);
-    if (in_blocks) codes.Store(leaf, run, count, seed);
-    for (int k = 0; k < kMostSlots && !in_blocks && x.slots[k]; ++k) {
-      if (k % 2 == 0 && leaf.slots[k].type == Type::kBF16) FillNoise(noise, seed + run.in_leaf, k, count);
-      slots[k].Store(x.slots[k], leaf.slots[k], run.in_leaf, count, noise, k % 2 * 16);
-    }
+    for (int k = 0; k < kMostSlots && x.slots[k]; ++k) slots[k].Flush(leaf.slots[k], run.in_leaf, count);
   }
 }
 

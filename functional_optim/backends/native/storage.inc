@@ -1,5 +1,5 @@
-// Converts between the stored arrays and the reals that a rule works on, as engine/storage.py does. It works on
-// chunks that stay in the first-level cache, so a rule needs no loop for each dtype. Included once for each
+// Converts gradients, parameters and masters to the reals that a rule works on, as engine/storage.py does. It works
+// on chunks that stay in the first-level cache, so a rule needs no loop for each dtype. Included once for each
 // instruction set.
 
 constexpr int64_t kChunk = 512;
@@ -36,21 +36,17 @@ class Chunk {
  public:
   // Returns the elements. Those that need neither converting nor padding stay where they are.
   FO_INLINE Real* Load(const Array& array, int64_t at, int64_t count) {
-    if (!array.data) return nullptr;
     char* stored = padding_.Readable(array, at, count);
     if (SizeOf(array.type) == sizeof(Real)) return reinterpret_cast<Real*>(stored);
     array.type == Type::kBF16 ? WidenAll<Type::kBF16>(stored, count) : WidenAll<Type::kF16>(stored, count);
     return wide_;
   }
 
-  // Rounds to the nearest, and ties to even. With `noise`, rounds bfloat16 stochastically by 16 of its bits.
-  FO_INLINE void Store(const Real* values, const Array& array, int64_t at, int64_t count,
-                       const uint32_t* noise = nullptr, int shift = 0) {
-    if (!array.data) return;
+  // Rounds to the nearest, and ties to even.
+  FO_INLINE void Store(const Real* values, const Array& array, int64_t at, int64_t count) {
     char* const stored = padding_.Writable(array, at, count);
-    if (array.type == Type::kF16) NarrowAll<Type::kF16, false>(values, stored, count, noise, shift);
-    if (array.type == Type::kBF16 && noise) NarrowAll<Type::kBF16, true>(values, stored, count, noise, shift);
-    if (array.type == Type::kBF16 && !noise) NarrowAll<Type::kBF16, false>(values, stored, count, noise, shift);
+    if (array.type == Type::kF16) NarrowAll<Type::kF16>(values, stored, count);
+    if (array.type == Type::kBF16) NarrowAll<Type::kBF16>(values, stored, count);
     padding_.Flush(array, at, count);
   }
 
@@ -65,13 +61,13 @@ class Chunk {
     }
   }
 
-  template <Type kType, bool kStochastic>
-  static FO_INLINE void NarrowAll(const Real* values, char* stored, int64_t count, const uint32_t* noise, int shift) {
+  template <Type kType>
+  static FO_INLINE void NarrowAll(const Real* values, char* stored, int64_t count) {
 #pragma GCC unroll 2
     for (int64_t i = 0; i < Padded(count); i += kLanes<float>) {
       PrefetchPast(stored + 2 * i);
       const F32 value = Read<F32>(reinterpret_cast<const float*>(values) + i);
-      const U32 carry = kStochastic ? Read<U32>(noise + i) >> shift & 0xFFFFu : 0x7FFFu + ((U32)value >> 16 & 1u);
+      const U32 carry = 0x7FFFu + ((U32)value >> 16 & 1u);
       Write(stored + 2 * i, Narrow(kType == Type::kBF16 ? ToBrain(value, carry) : ToHalf(value)));
     }
   }
@@ -79,12 +75,6 @@ class Chunk {
   alignas(64) Real wide_[kChunk];
   Padding<sizeof(Real)> padding_;
 };
-
-// Two slots share one hash, and each takes half of its bits.
-FO_INLINE void FillNoise(uint32_t* noise, uint32_t first, int slot, int64_t count) {
-  U32 index = Indices(first + slot / 2 * 0x9E3779B9u);
-  for (int64_t i = 0; i < Padded(count); i += kLanes<float>, index += kLanes<float>) Write(noise + i, Noise(index));
-}
 
 // Up to kChunk elements of a master that is stored as a bfloat16 and a remainder, as in engine/compact_master.py.
 class CompactChunk {
