@@ -62,6 +62,7 @@ nav:
   - Coming from PyTorch:
       - porting.md
       - Moving a run: interop.md
+      - Layouts: layouts.md
       - Testing a port: testing.md
       - parity.md
   - Saving time and memory:
