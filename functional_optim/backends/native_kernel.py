@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,8 @@ from functional_optim.base.blocks import line_axis
 from functional_optim.base.stacks import Stack
 from functional_optim.jax_compat.lowering import Origin
 
+Task = TypeVar("Task", Update, Norm)
+
 _DTYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 
 # XLA's compile time grows faster than the number of a call's operands, so a call takes few leaves. A call
@@ -34,29 +36,39 @@ _DTYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128
 _LEAVES_PER_CALL = 32
 _ELEMENTS_PER_CALL = 1 << 20
 
+# The kernel sets up each stretch of a slice on its own. XLA is faster for many stretches shorter than this.
+_SHORTEST_STRETCH, _FEW_STRETCHES = 16, 1024
+
 
 def fits(array: Any, stack: Stack) -> bool:
-    """Whether the kernel can read this leaf. It must know the dtype, and stacked axes must be adjacent."""
-    adjacent = not stack.axes or stack.axes[-1] - stack.axes[0] == len(stack.axes) - 1
-    return jnp.result_type(array).name in _DTYPES and adjacent
+    """Whether the kernel suits this leaf: its dtype, and its slices as stretches at even distances."""
+    if jnp.result_type(array).name not in _DTYPES:
+        return False
+    if not stack.axes:
+        return True
+    shape, end = np.shape(array), stack.axes[-1] + 1
+    is_long = math.prod(shape[end:]) >= _SHORTEST_STRETCH or math.prod(shape[:end]) <= _FEW_STRETCHES
+    return is_long and end - stack.axes[0] == len(stack.axes)
+
+
+def _split(task: Task, arrays: Sequence[jax.Array]) -> tuple[list[int], list[int], Task]:
+    """The positions of the leaves for the kernel and of those for XLA, and the task for the latter."""
+    suited = [fits(array, place.stack) for array, place in zip(arrays, task.places, strict=True)]
+    own, rest = ([i for i, flag in enumerate(suited) if flag == wanted] for wanted in (True, False))
+    return own, rest, dataclasses.replace(task, places=[task.places[i] for i in rest])
 
 
 class NativeKernel(Cpu):
-    """Hands the leaves that the kernel cannot read to XLA."""
+    """Hands the leaves that do not suit the kernel to XLA."""
 
     def update(
         self, task: Update, vectors: Vectors, leaves: Sequence[Leaf], origins: Origins
     ) -> list[Updated]:
-        own = [i for i, leaf in enumerate(leaves) if fits(leaf.param, task.places[i].stack)]
-        rest = sorted({*range(len(leaves))} - {*own})
-        in_xla = dataclasses.replace(task, places=[task.places[i] for i in rest])
-        results = (
-            {}
-            if not rest
-            else dict(
-                zip(rest, super().update(in_xla, vectors, [leaves[i] for i in rest], origins), strict=True)
-            )
-        )
+        own, rest, in_xla = _split(task, [leaf.param for leaf in leaves])
+        results: dict[int, Updated] = {}
+        if rest:
+            found = super().update(in_xla, vectors, [leaves[i] for i in rest], origins)
+            results.update(zip(rest, found, strict=True))
         if own:
             small = _table(task, vectors), vectors.go, _seeds(vectors)
             sources = [leaf.grad for leaf in origins()]
@@ -73,18 +85,19 @@ class NativeKernel(Cpu):
     def norm(
         self, task: Norm, grads: Sequence[jax.Array], present: jax.Array, factor: jax.Array | None
     ) -> tuple[jax.Array, jax.Array]:
-        if not all(fits(grad, place.stack) for grad, place in zip(grads, task.places, strict=True)):
-            return super().norm(task, grads, present, factor)
-        factor = jnp.asarray(1.0 if factor is None else factor, task.dtype)
-        layouts = np.array(
-            [_layout(Leaf(x, x, {}), at) for x, at in zip(grads, task.places, strict=True)], np.int64
-        )
+        own, rest, in_xla = _split(task, grads)
         results = []
-        for first in range(0, len(grads), _LEAVES_PER_CALL):
-            part = slice(first, first + _LEAVES_PER_CALL)
-            outputs = [jax.ShapeDtypeStruct((len(grads[part]),), kind) for kind in (task.dtype, bool)]
+        if rest:
+            results.append([x[None] for x in super().norm(in_xla, [grads[i] for i in rest], present, factor)])
+        factor = jnp.asarray(1.0 if factor is None else factor, task.dtype)
+        for first in range(0, len(own), _LEAVES_PER_CALL):
+            part = own[first : first + _LEAVES_PER_CALL]
+            layouts = np.array(
+                [_layout(Leaf(grads[i], grads[i], {}), task.places[i]) for i in part], np.int64
+            )
+            outputs = [jax.ShapeDtypeStruct((len(part),), kind) for kind in (task.dtype, bool)]
             call = jax.ffi.ffi_call("functional_optim_norms", outputs)
-            results.append(call(present, factor, *grads[part], layouts=layouts[part].ravel()))
+            results.append(list(call(present, factor, *(grads[i] for i in part), layouts=layouts.ravel())))
         squares, finite = zip(*results, strict=True)
         return jnp.sum(jnp.concatenate(squares)), jnp.all(jnp.concatenate(finite))
 

@@ -237,3 +237,12 @@ def test_the_other_rules_agree_with_xla(opt):
     assert opt().active_path(params) == "cpu-kernel"
     kernel, xla = (train(opt(fused=fused), params, grads) for fused in (True, False))
     chex.assert_trees_all_close(kernel, xla, rtol=1e-14, atol=1e-14)
+
+
+def test_a_stack_of_short_stretches_goes_to_xla_beside_the_others():
+    params = random_like({"short": np.empty((600, 3)), "long": np.empty((2, 3, 20))}, 0)
+    grads = fo.mask(params, jnp.array([[True, False, True]]))
+    assert fo.adamw(stacked={"*": 1}, frozen="long").active_path(params) == "xla"
+    assert fo.adamw(stacked={"*": 1}, frozen="short").active_path(params) == "cpu-kernel"
+    kernel, xla = step_on_both_paths(params, grads, stacked={"*": 1}, max_grad_norm=1.0)
+    chex.assert_trees_all_close(kernel, xla, rtol=1e-13)
