@@ -85,7 +85,9 @@ def usual_orders(leaf: Leaf, name: str, weight: Weight) -> list[Shape]:
         if layer is None or kinds & {"Linear", "_ConvNd", "MultiheadAttention"}:
             return [flax]
         return [same] if "Conv1D" in kinds else [same, flax]  # transformers' Conv1D is (in, out) already
-    return [same] if leaf.key in TORCH_NAMES or leaf.key == name.rpartition(".")[2] else [same, flax]
+    key = name.rpartition(".")[2]
+    is_torchs = leaf.key == key or (leaf.key == "weight" and key.endswith("_proj_weight"))
+    return [same] if is_torchs or leaf.key in TORCH_NAMES else [same, flax]
 
 
 def _split_first(leaf: Leaf, source: Shape, axes: Shape) -> Form:

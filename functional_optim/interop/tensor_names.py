@@ -143,7 +143,8 @@ class TensorNames:
                 forms = {f"in_proj_{key}": True, f"c_attn.{key}": True, f"{layer[0]}_proj_{key}": False}
             for theirs, is_split in forms.items():
                 source = self._namesake(".".join([*outer, theirs]), series)
-                if source and (not theirs.startswith("c_") or self._is_gpt2s(source)):
+                is_flax = layers is ATTENTION_LAYERS[0]  # Equinox's `weight` would not be transposed
+                if source and (not theirs.startswith("c_") or (is_flax and self._is_gpt2s(source))):
                     return Found(source, layers[:-1] if is_split else ())
         return None
 

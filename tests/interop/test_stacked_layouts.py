@@ -313,3 +313,39 @@ def test_a_stack_of_the_wrong_length_or_along_another_axis_is_explained():
         interop.Layout({"layers": {"up": {"kernel": shaped(2, 4, 5)}}}).read(blocks(up=(4, 5)))
     with pytest.raises(ValueError, match=r"along axis 0. Name the axis with Layout\(stacked="):
         interop.Layout({"layers": {"up": {"kernel": shaped(4, 3, 5)}}}).read(blocks(up=(4, 5)))
+
+
+def test_every_other_layer_with_q_k_and_v_along_an_axis_of_their_own():
+    model = blocks(4, q=(6, 8), k=(6, 8), v=(6, 8))
+    names = {"even.w": tuple(f"layers.0::2.{part}.weight" for part in "qkv")}
+    like = {"even": {"w": shaped(2, 3, 2, 6, 4)}}
+    found = interop.Layout(like, names=names, axes={"*.w": (0, 1, 3, 2)}).read(model)
+    np.testing.assert_array_equal(found["even"]["w"][1, 2, 1], value(model["layers"][2]["v"].weight)[4:].T)
+    found = interop.Layout({"keys": {"kernel": shaped(4, 6, 8)}}, names={"keys": "layers.*.k"}).read(model)
+    np.testing.assert_array_equal(found["keys"]["kernel"][3], value(model["layers"][3]["k"].weight).T)
+
+
+def test_equinoxs_attention_needs_no_argument():
+    biases = {f"use_{part}_bias": True for part in ("query", "key", "value", "output")}
+    like = require("equinox").nn.MultiheadAttention(3, 6, **biases, key=jax.random.key(0))
+    like = jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else None, like)
+    model = nn.MultiheadAttention(6, 3).double()
+    nn.init.normal_(model.in_proj_bias)
+    found = interop.Layout(like).read(model)(X[0], X[0], X[0], inference=True)
+    np.testing.assert_allclose(found, value(model(*[torch.tensor(X[0])] * 3)[0]), atol=1e-14)
+
+
+def test_large_stacked_moments_take_the_layouts_sharding():
+    model = blocks(4, up=(64, 64))
+    optimizer = torch.optim.Adam(model.parameters())
+    train_layers(model, optimizer, range(3))
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu")[:2], "x"), jax.P("x"))
+    for place in (sharding, None):
+        like = {"layers": {"up": {"kernel": jax.ShapeDtypeStruct((4, 64, 64), "float32", sharding=place)}}}
+        params, opt, state = interop.from_torch(model, optimizer, layout=interop.Layout(like))
+        assert (
+            state.slots["exp_avg"]["layers"]["up"]["kernel"].sharding
+            == params["layers"]["up"]["kernel"].sharding
+        )
+        with runs.unchanged(model, optimizer):
+            interop.to_torch(params, opt, state, model, optimizer)
