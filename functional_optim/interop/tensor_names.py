@@ -156,7 +156,7 @@ class TensorNames:
         for level, (simplify, _) in enumerate(self._passes):
             simple = simplify(_without_stars(name) if series and level else name)
             for spelling in spellings(simple):
-                if len(sources := self._index(series, level).get(spelling, ())) == 1:
+                if len(sources := self._index(series, level).get(spelling, [])) == 1:
                     return sources[0]
         return None
 

@@ -119,7 +119,7 @@ class TrainerFolder:
         """The arguments of `from_torch` that `parts` leaves open and the folder settles."""
         if not self.progress:
             return {}
-        scheduler = parts.get("scheduler")
+        scheduler: Any = parts.get("scheduler")
         lacks_function = isinstance(scheduler, dict) and "lr_lambdas" in scheduler
         has_arguments = (lacks_function or "max_grad_norm" not in parts) and (self.path / _ARGUMENTS).exists()
         arguments = read_arguments(self.path / _ARGUMENTS) if has_arguments else {}
@@ -132,7 +132,7 @@ class TrainerFolder:
             found["interval"] = "step"
         found = {name: value for name, value in found.items() if name not in parts}
         if lacks_function and arguments:
-            groups = len(parts["scheduler"]["lr_lambdas"])
+            groups = len(scheduler["lr_lambdas"])
             fresh = fresh_scheduler(arguments, self.progress["max_steps"], groups)
             if fresh.state_dict().get("lr_lambdas") == scheduler["lr_lambdas"]:  # else Trainer was given one
                 found["scheduler"] = schedules.Resumed(fresh, scheduler)
