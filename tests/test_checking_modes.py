@@ -45,6 +45,12 @@ def rules(dtype=np.float32, rules=RULES, **options):
     return stepping(opt, [[leaf] * 3] * len(rules), grads)
 
 
+def compact_storage():
+    opt = fo.adam(master_weights="compact", moment_dtype=jnp.int8)
+    leaf = jnp.asarray(np.resize(MATRIX, 5000), jnp.bfloat16)
+    return stepping(opt, [leaf, leaf], [leaf.at[:3000].set(0), fo.Maybe(leaf, np.False_)])
+
+
 def stacks_and_rows():
     groups = [fo.Group("table", fo.sparse_adam()), fo.Group("counts", fo.adagrad())]
     groups += [fo.Group("factored", fo.adafactor())]
@@ -163,6 +169,7 @@ PARTS = {
     "accelerator path": functools.partial(rules, rules=RULES[:4], max_grad_norm=1.0),
     "complex": functools.partial(rules, np.complex64, [RULES[i] for i in (0, 3, 5)]),
     "half precision": functools.partial(rules, **HALF, master_weights=True, moment_dtype=jnp.bfloat16),
+    "compact storage": compact_storage,
     "stacks and rows": stacks_and_rows,
     "life cycle": life_cycle,
     "scaler": scaler,

@@ -42,7 +42,7 @@ class Result(NamedTuple):
     less_one: jax.Array
 
 
-def call(function: Function, count: Any, name: str, *, scalar: bool = True) -> Result:
+def call(function: Any, count: Any, name: str, *, scalar: bool = True) -> Result:
     """Returns `function(count)` for an integer `count`, which may be traced.
 
     `name` is for error messages. Unless `scalar` is false, the result must have one element.
@@ -70,13 +70,8 @@ def call(function: Function, count: Any, name: str, *, scalar: bool = True) -> R
         if failure is not None and str(failure) != str(error):
             error.add_note(f"{name} was called with an int, since tracing it raised {failure!r}")
         raise
-    return Result(
-        *(
-            _on_host(function, count, value.shape)
-            if _is_traced(count)
-            else jnp.asarray(_pair(value, widest_float()))
-        )
-    )
+    pair = _on_host(function, count, value.shape) if _is_traced(count) else _pair(value, widest_float())
+    return Result(*jnp.asarray(pair))
 
 
 def _is_traced(value: Any) -> bool:
@@ -89,7 +84,7 @@ def _settings(form: type) -> Iterator[None]:
 
     Promotion is the standard one, since the count stands for a Python number, which mixes with any dtype.
     """
-    wide = np.dtype(form).itemsize == 8 or jax.config.jax_enable_x64
+    wide = np.dtype(form).itemsize == 8 or jax.enable_x64.value
     with jax.enable_x64(wide), jax.numpy_dtype_promotion("standard"):
         yield
 
@@ -159,7 +154,7 @@ def _uses_numpy_array(function: Function, count: Any) -> bool:
 def _agrees_with_python(function: Function, form: type) -> bool:
     # A new thread is outside the caller's `jit`, `shard_map` and mesh.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        return thread.submit(_compare, function, form, jax.config.jax_enable_x64).result()
+        return thread.submit(_compare, function, form, jax.enable_x64.value).result()
 
 
 def _compare(function: Function, form: type, x64: bool) -> bool:

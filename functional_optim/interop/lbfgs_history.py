@@ -110,7 +110,8 @@ def read_lbfgs(
     if "frozen" in options:
         raise TypeError("from_torch takes no frozen= for LBFGS, whose history covers all that torch trains.")
     frozen = exactly(sorted(mapping.links.keys() - set(trained))) or None
-    opt = lbfgs(**{name: plain(group.options[name]) for name in _OPTIONS} | {**options, "frozen": frozen})
+    arguments: dict[str, Any] = {name: plain(group.options[name]) for name in _OPTIONS}
+    opt = lbfgs(**{**arguments, **options}, frozen=frozen)
 
     state, saved = opt.init(params), group.state.get(group.options["params"][0]) or {}
     new: dict[str, Any] = {
@@ -123,7 +124,9 @@ def read_lbfgs(
         new |= {name: vectors.ours(saved[name]) for name in ("d", "prev_flat_grad")}
         new |= {name: float(saved[name]) for name in ("t", "prev_loss")}
         history = _read_history(history, saved, vectors)
-    placed = {name: in_place_of(getattr(state, name), np.array(value)) for name, value in new.items()}
+    placed: dict[str, Any] = {
+        name: in_place_of(getattr(state, name), np.array(value)) for name, value in new.items()
+    }
     return params, opt, state._replace(history=history, **placed)
 
 

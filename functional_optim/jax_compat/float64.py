@@ -18,7 +18,7 @@ def call_in_float64(function: Callable[..., jax.Array], *args: jax.Array) -> jax
 
     The function has no effects, closes over no tracer, and returns one array of the caller's float dtype.
     """
-    if jax.config.jax_enable_x64:
+    if jax.enable_x64.value:
         return function(*args)
 
     @jax.custom_jvp

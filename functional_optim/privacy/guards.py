@@ -20,7 +20,7 @@ from functional_optim.gradients.rows import Rows
 from functional_optim.privacy.mechanism import Mechanism
 from functional_optim.privacy.per_example import PerExample
 from functional_optim.privacy.stamps import FAULTS, judge
-from functional_optim.privacy.state import PrivateState
+from functional_optim.privacy.state import PrivateState, counters_of
 
 # A traced count has no value, but within one trace we can record which count each was derived from. This maps
 # the id of a living count or stamp to a token for the oldest count that it is known to derive from, and the
@@ -48,7 +48,7 @@ def check_stamps(
     stamps: Sequence[Sequence[Any]], state: PrivateState, mechanism: Mechanism, poisson: bool
 ) -> None:
     """Raises for what the step would refuse, as far as that is known before the program runs."""
-    clock = state._replace(inner=None, pending=None)
+    clock = counters_of(state)
     if any(isinstance(array, jax.core.Tracer) for array in jax.tree.leaves((stamps, clock, mechanism))):
         origin, calls = _descent.get(id(state.steps), (None, 0))
         known = [_descent[id(stamp)] for part in stamps for stamp in part if id(stamp) in _descent]

@@ -18,7 +18,7 @@ from functional_optim.engine.step import saturating_add
 from functional_optim.gradients.clipping import clip_factor
 from functional_optim.privacy.per_example import PerExample
 from functional_optim.privacy.stamps import judge, stamps_of
-from functional_optim.privacy.state import PrivateState, noise_keys
+from functional_optim.privacy.state import PrivateState, counters_of, noise_keys
 
 
 class Mechanism(NamedTuple):
@@ -95,7 +95,7 @@ def private_step(
             raise ValueError(f"The state of {path!r} has shape {shapes.get(path)}; expected {param.shape}.")
     layers = layers_of(mechanism.bounds, grads, flat.paths)
     parts = next(iter(grads.values())).parts
-    verdict = judge(stamps_of(grads), state._replace(inner=None, pending=None), mechanism, poisson)
+    verdict = judge(stamps_of(grads), counters_of(state), mechanism, poisson)
     accepted = ~jnp.any(jnp.stack(list(verdict.faults.values())))
     complete = accepted & verdict.last
     ledger = state.ledger.with_room(accepted)

@@ -4,7 +4,6 @@ The sampler fills the padding of each leaf with a fixed pattern, unless a row of
 example could match the pattern by chance.
 """
 
-import functools
 import math
 from typing import Any
 
@@ -22,6 +21,7 @@ def _pattern(leaf: Any) -> np.ndarray | None:
     """A row of padding: floats near 0.5, or 0s and 1s, which are valid token ids."""
     if not isinstance(leaf, np.ndarray | jax.Array):
         return None
+    values: np.ndarray
     size = math.prod(leaf.shape[1:])
     if jnp.issubdtype(leaf.dtype, jnp.inexact):
         bits, values = size * leaf.dtype.itemsize * 8, 0.25 + _PATTERN / 2
@@ -51,4 +51,4 @@ def is_padding(data: PyTree) -> Any:
     for leaf in map(jnp.asarray, jax.tree.leaves(data)):
         if (pattern := _pattern(leaf)) is not None:
             matches.append(jnp.all(leaf == pattern[None], axis=range(1, leaf.ndim)))
-    return functools.reduce(jnp.logical_or, matches, False)
+    return jnp.any(jnp.stack(matches), axis=0) if matches else False

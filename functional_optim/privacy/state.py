@@ -149,6 +149,12 @@ def check_state(state: Any) -> None:
         raise TypeError(f"The state is {describe(state)}; expected the PrivateState that dp.init returned.")
 
 
+def counters_of(state: PrivateState) -> PrivateState:
+    """`state` without the arrays that are of the parameters' size."""
+    nothing: Any = None
+    return state._replace(inner=nothing, pending=nothing)
+
+
 def noise_keys(state: PrivateState, leaves: int) -> jax.Array:
     """A key for each leaf, which no other step of this run gets."""
     key = jax.random.wrap_key_data(state.noise_key, impl=_GENERATOR)

@@ -127,5 +127,5 @@ def iterate(
     zero = jnp.zeros_like(state.n_iter)
     start = _Progress(x, loss.astype(x.dtype), grad, state, zero, zero + 1, _largest(grad) <= tolerance_grad)
     end = jax.lax.while_loop(lambda now: ~now.stop, one_iteration, start)
-    counts = {"count": saturating_add(state.count, True), "func_evals": state.func_evals + end.evaluations}
-    return end.x, end.state._replace(**counts), loss
+    count, func_evals = saturating_add(state.count, True), state.func_evals + end.evaluations
+    return end.x, end.state._replace(count=count, func_evals=func_evals), loss

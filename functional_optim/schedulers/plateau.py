@@ -67,7 +67,7 @@ class ReduceLROnPlateau(Checked):
 
     def init(self, groups: Sequence[Options]) -> dict[str, Any]:
         # debug_infs would stop at torch's infinity, in every step until the first metric.
-        worst = _HUGE if jax.config.jax_debug_infs else math.inf
+        worst = _HUGE if jax.debug_infs.value else math.inf
         return {
             "best": jnp.full((), worst if self.mode == "min" else -worst, widest_float()),
             "scale": jnp.ones(len(groups), widest_float()),
