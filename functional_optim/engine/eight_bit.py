@@ -92,7 +92,8 @@ def encode_first(
     """Returns int8 codes, and uint16 scales that hold the upper bits of the largest magnitude."""
     value, second = jax.lax.stop_gradient((value, second))
     if second is not None:
-        value /= jnp.where(_size(second) < _TOO_LARGE, _rough_root(second), jnp.inf)
+        usable = _size(second) < _TOO_LARGE  # the others count as infinite, which debug_infs would stop at
+        value = jnp.where(usable, value / _rough_root(second), value * 0)
     finite = _size(value) < _TOO_LARGE
     value = jnp.where(finite, value, 0)
     top = jnp.maximum((_in_blocks(_size(value), scales).max(-1).reshape(scales) >> 16) + 1, _LEAST_SCALE)
