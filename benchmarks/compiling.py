@@ -59,7 +59,7 @@ def _leaves(rounds: int) -> None:
     # A program that only returns its arguments shows what JAX and XLA need for any step.
     floor: Steps = {"returning the arguments": (fo.adamw(), lambda _, params, grads, state: (params, state))}
     _report("1,000 leaves", {**_PEERS, **floor}, 1000, rounds)
-    _report("10,000 leaves", {"fo.adamw": _PEERS["fo.adamw"], **floor}, 10_000, 1)
+    _report("3,000 leaves", {"fo.adamw": _PEERS["fo.adamw"], **floor}, 3000, 1)
 
 
 def _sharded(rounds: int) -> None:

@@ -33,7 +33,7 @@ jobs:
         run: |
           python3 -m pip install --target "$RUNNER_TEMP/cuda" "nvidia-cuda-nvcc==13.*"
           echo "$RUNNER_TEMP/cuda/nvidia/cu13/bin" >> "$GITHUB_PATH"
-      - run: .ci/run
+      - run: .ci/run ${{ github.event_name == 'schedule' && '--everything' || '' }}
 
   install:
     strategy:
