@@ -109,21 +109,21 @@ def dispatch(function: Lowered, args: tuple[Any, ...], *, like: Any) -> Any:
     def flat(target: Target, origins: Callable[[], list[Origin]] | None, *leaves: Any) -> list[Any]:
         @functools.cache
         def as_tree() -> Any:
-            return in_tree.unflatten(
-                origins() if origins else [Origin(-1, -1, i) for i in range(len(leaves))]
+            return jax.tree.unflatten(
+                in_tree, origins() if origins else [Origin(-1, -1, i) for i in range(len(leaves))]
             )
 
         with jax.enable_x64(x64):  # lowering may happen outside the caller's context
-            return jax.tree.leaves(function(target, as_tree, *in_tree.unflatten(leaves)))
+            return jax.tree.leaves(function(target, as_tree, *jax.tree.unflatten(in_tree, leaves)))
 
     meshes = {jax.sharding.get_abstract_mesh(), *(jax.typeof(leaf).sharding.mesh for leaf in leaves)}
     if any(mesh.size > 1 or mesh.explicit_axes or mesh.manual_axes for mesh in meshes):
         # The shardings are part of the types, which must be worked out now.
-        return out_tree.unflatten(flat(Target(sharded=True), None, *leaves))
+        return jax.tree.unflatten(out_tree, flat(Target(sharded=True), None, *leaves))
     choice = _Choice(flat, [jax.typeof(output).update(weak_type=False) for output in outputs])
     primitive = _dispatch_primitive()
-    return out_tree.unflatten(
-        primitive.bind(*leaves, choice=choice) if primitive else choice.portable(*leaves)
+    return jax.tree.unflatten(
+        out_tree, primitive.bind(*leaves, choice=choice) if primitive else choice.portable(*leaves)
     )
 
 
