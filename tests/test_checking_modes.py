@@ -6,6 +6,7 @@ since those are what lead to a division by zero in a value that is then thrown a
 
 import contextlib
 import functools
+import gc
 
 import chex
 import jax
@@ -185,6 +186,14 @@ WHILE_TRACING = [
     jax.debug_key_reuse,
 ]
 WHILE_RUNNING = [jax.debug_nans, jax.debug_infs]
+
+
+@pytest.fixture(autouse=True)
+def earlier_objects_frozen():
+    """The check for leaked tracers collects garbage after every trace. This spares it older objects."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @contextlib.contextmanager

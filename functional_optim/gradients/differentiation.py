@@ -89,7 +89,7 @@ def grad(
             these, the gradients are a tuple, and paths start with the place in that tuple.
         has_aux: Whether `f` returns `(loss, aux)`. If so, the result is `grads, aux`.
         frozen: A pattern for leaves of any type that get `None`, and whose gradients are not computed.
-            Booleans, functions and integers of fewer than 32 bits are frozen without it.
+            Functions, and arrays of booleans or of integers of fewer than 32 bits, are frozen without it.
         sparse: A pattern for tables and stacks. Such a leaf gets `Rows` if the loss only indexes its first
             axis, and a flag for each expert if it goes through `lax.ragged_dot`. Otherwise it gets an array.
 
@@ -188,8 +188,9 @@ def _is_fixed(leaf: Any) -> bool:
     """Equinox keeps activation functions among the leaves, and narrow integers are quantised weights."""
     if not is_numeric(leaf):
         return callable(leaf)
-    dtype = jnp.result_type(leaf)
-    return dtype == jnp.bool_ or (jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize < 4)
+    if not hasattr(leaf, "dtype"):  # a Python bool is a module's setting, and means that it was not filtered
+        return False
+    return leaf.dtype == jnp.bool_ or (jnp.issubdtype(leaf.dtype, jnp.integer) and leaf.dtype.itemsize < 4)
 
 
 def _checked(result: Any, has_aux: bool) -> tuple[Any, Any]:
