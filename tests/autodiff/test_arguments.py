@@ -44,7 +44,7 @@ def test_bad_options(options, error, message):
 
 def quantised():
     codes = {name: jnp.array([1, 3], name) for name in ("int4", "int8", "uint8", "int16", "bool")}
-    return {"base": {**codes, "scale": jnp.array(0.5)}, "lora": jnp.ones(2), "training": True}
+    return {"base": {**codes, "scale": jnp.array(0.5)}, "lora": jnp.ones(2), "training": np.True_}
 
 
 def adapted(p):
