@@ -12,7 +12,7 @@ COUNTS = (2, 4, 8, 16, 32, 64)
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.experts", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=25)
     parser.add_argument("--batch", type=int, default=256)
     parser.add_argument("--plot", default="experts.png")
     args = parser.parse_args()
@@ -22,10 +22,10 @@ def main() -> None:
             routed.experts(count, args.batch, stacked=s, with_optax=not s) for s in (False, True)
         )
         contenders = {
-            "optax, switch": switch["optax"],
-            "PyTorch, fused AdamW": switch["torch fused"],
             "functional_optim, switch": switch["fo.adamw"],
             "functional_optim, stack": stack["fo.adamw"],
+            "PyTorch, fused AdamW": switch["torch fused"],
+            "optax, switch": switch["optax"],
         }
         times.append({name: 1e3 * seconds for name, seconds in race(contenders, args.rounds).items()})
         print(f"{count} experts, ms:", {name: round(ms, 1) for name, ms in times[-1].items()}, flush=True)
