@@ -5,16 +5,14 @@ import collections
 import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from functional_optim.base.dtypes import is_numeric
 from functional_optim.base.messages import check_inexact
-
-PyTree: TypeAlias = Any
-
+from functional_optim.base.types import PyTree
 
 # Flax wraps an array in a box that carries its metadata. A box adds nothing to a path.
 _BOXES = (("flax.nnx", "Variable"), ("flax.core.meta", "AxisMetadata"))

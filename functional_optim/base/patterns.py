@@ -5,7 +5,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,7 @@ import jax.numpy as jnp
 from functional_optim.base.dtypes import is_numeric
 from functional_optim.base.messages import check_inexact, listing
 from functional_optim.base.paths import Flat, flatten
-
-Pattern: TypeAlias = str | Sequence[str] | Callable[[str, Any], bool]
+from functional_optim.base.types import Pattern
 
 _EXPECTED = "expected a glob, a list of globs, or a function of (path, leaf)"
 

@@ -1,13 +1,12 @@
 """The interface between the engine and an optimizer's arithmetic."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal
 
 import jax
 
+from functional_optim.base.types import Slots
 from functional_optim.engine.options import ByValue, Domain, Options
-
-Slots: TypeAlias = dict[str, jax.Array]
 
 
 class Rule(ByValue):

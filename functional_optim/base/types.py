@@ -1,0 +1,48 @@
+"""The types that the package's signatures share."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import numpy as np
+
+PyTree: TypeAlias = Any
+"""Any tree that JAX can flatten. Use `Params` or `Tree` where a result has the type of an argument."""
+
+Params = TypeVar("Params")
+"""A tree of parameters that a function returns with the type that it was given."""
+
+Tree = TypeVar("Tree")
+"""Any other tree that a function returns with the type that it was given."""
+
+Grads: TypeAlias = Any
+"""A tree whose leaves are arrays, `None`, `Maybe` or `Rows`.
+
+It does not have the parameters' type, since `None` may stand for any leaf or subtree.
+"""
+
+Scalar: TypeAlias = float | jax.Array | np.ndarray | np.floating | np.integer
+"""A real number, or an array that holds one. The array may be traced."""
+
+Flag: TypeAlias = bool | jax.Array | np.ndarray | np.bool_
+"""A boolean, or an array of booleans. The array may be traced."""
+
+Schedule: TypeAlias = Callable[[jax.Array], jax.typing.ArrayLike] | Callable[[int], jax.typing.ArrayLike]
+"""A function of the count: one written for arrays, such as an optax schedule, or one for Python's `int`."""
+
+Hyperparameter: TypeAlias = Scalar | Sequence[float] | Schedule
+"""A numeric option. Under `stacked=`, an array or a list may hold a value for each slice."""
+
+Pattern: TypeAlias = str | Sequence[str] | Callable[[str, jax.Array], bool]
+"""A glob on a leaf's dotted path, a list of globs, or a function of `(path, leaf)`."""
+
+Axes: TypeAlias = int | Sequence[int]
+
+# A Mapping's key type must match exactly, so the second form alone would refuse a dict[str, int].
+Stacked: TypeAlias = Mapping[str, Axes] | Mapping[Pattern, Axes]
+"""For each pattern, the axis or axes along which the leaves that it selects are stacked."""
+
+Shape: TypeAlias = tuple[int, ...]
+
+Slots: TypeAlias = dict[str, jax.Array]
+"""One leaf's arrays of state, each under its name, such as `"exp_avg"`."""
