@@ -1,6 +1,6 @@
 """PyTorch's optimizers and gradient life cycle for JAX."""
 
-from functional_optim import distributed, schedulers
+from functional_optim import distributed, rules, schedulers
 from functional_optim import exporting as _exporting  # noqa: F401  # registers our containers
 from functional_optim.averaging import Average, Averager, ema, swa
 from functional_optim.backends.native_library import kernel_status
@@ -74,6 +74,7 @@ __all__ = [
     "radam",
     "rmsprop",
     "rprop",
+    "rules",
     "schedulers",
     "sgd",
     "sparse_adam",

@@ -10,10 +10,11 @@ import numpy as np
 
 from functional_optim.base.dtypes import widest_float, working_dtype
 from functional_optim.base.messages import describe, listing
-from functional_optim.base.paths import PyTree, flatten
-from functional_optim.base.patterns import Pattern, check_pattern, unfrozen
+from functional_optim.base.paths import flatten
+from functional_optim.base.patterns import check_pattern, unfrozen
 from functional_optim.base.sharding import keep_shardings, replicated_beside
-from functional_optim.engine.options import ByValue, Hyperparameter
+from functional_optim.base.types import Hyperparameter, Pattern, PyTree
+from functional_optim.engine.options import ByValue
 from functional_optim.engine.step import saturating_add
 from functional_optim.engine.user_functions import call
 from functional_optim.schedulers.arguments import FRACTION, steps

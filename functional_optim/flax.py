@@ -1,7 +1,7 @@
 """Flax's `nnx.Optimizer` and `TrainState`, on `opt.step` in place of optax's `update`."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,8 @@ from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
 from functional_optim.base.messages import describe
-from functional_optim.base.paths import PyTree, flatten
+from functional_optim.base.paths import flatten
+from functional_optim.base.types import Grads, Pattern, PyTree, Tree
 from functional_optim.engine import optimizer as engine
 from functional_optim.engine.state import State
 from functional_optim.engine.step import Metrics
@@ -41,13 +42,13 @@ class ScaledState(NamedTuple):
     scaler: ScalerState
 
 
-def _ours(tx: Any, purpose: str) -> engine.Optimizer:
+def _ours(tx: object, purpose: str) -> engine.Optimizer:
     if not isinstance(tx, engine.Optimizer):
         raise TypeError(f"tx is {describe(tx)}; {purpose} expects an optimizer such as fo.adamw().")
     return tx
 
 
-def _with_scaler(tx: Any, scaler: GradScaler | None) -> Any:
+def _with_scaler(tx: optax.GradientTransformation, scaler: GradScaler | None) -> optax.GradientTransformation:
     """A transformation whose `init` makes the whole `opt_state`."""
     if scaler is None:
         return tx
@@ -57,36 +58,41 @@ def _with_scaler(tx: Any, scaler: GradScaler | None) -> Any:
     return optax.GradientTransformation(lambda params: ScaledState(opt.init(params), scaler.init()), None)
 
 
-def _inner(opt_state: Any) -> State:
+def _inner(opt_state: State | ScaledState) -> State:
     return opt_state.optimizer if isinstance(opt_state, ScaledState) else opt_state
 
 
 class _Methods:
     """What the two classes have in common."""
 
-    def _arrays(self: Any) -> Any:
+    if TYPE_CHECKING:  # Flax's classes make their fields from annotations, and must not see these
+        tx: optax.GradientTransformation
+        scaler: GradScaler | None
+        opt_state: PyTree
+
+    def _arrays(self) -> PyTree:
         """`opt_state`, without NNX's variables around its arrays."""
         return self.opt_state
 
-    def scale(self: Any, loss: PyTree) -> PyTree:
+    def scale(self, loss: Tree) -> Tree:
         """Multiplies the loss by the scaler's scale. Without a scaler, it returns the loss."""
         return loss if self.scaler is None else self.scaler.scale(loss, self._arrays().scaler)
 
-    def unscale(self: Any, grads: PyTree) -> tuple[PyTree, Any]:
+    def unscale(self, grads: Grads) -> tuple[Grads, ScalerState | None]:
         """`GradScaler.unscale`. Pass the second result on to the step, as `scaler_state=`."""
         return (grads, None) if self.scaler is None else self.scaler.unscale(grads, self._arrays().scaler)
 
-    def learning_rate(self: Any, group: Any = None) -> jax.Array | float:
+    def learning_rate(self, group: Pattern | int | None = None) -> jax.Array | float:
         """The rate of the next step."""
         return _ours(self.tx, "learning_rate").learning_rate(_inner(self._arrays()), group)
 
-    def _scheduled(self: Any, metric: jax.typing.ArrayLike | None) -> Any:
+    def _scheduled(self, metric: jax.typing.ArrayLike | None) -> State | ScaledState:
         old = self._arrays()
         new = _ours(self.tx, "step_scheduler").step_scheduler(_inner(old), metric)
         return new if self.scaler is None else old._replace(optimizer=new)
 
     def _stepped(
-        self: Any, params: PyTree, grads: PyTree, scaler_state: Any, measured: bool
+        self, params: PyTree, grads: Grads, scaler_state: ScalerState | None, measured: bool
     ) -> tuple[PyTree, Any, Any]:
         """The new parameters, the new `opt_state`, and the metrics if they are `measured`."""
         opt, old = _ours(self.tx, "a step with metrics"), self._arrays()
@@ -97,10 +103,10 @@ class _Methods:
                 else (*opt.step(params, grads, old), None)
             )
         args = opt, params, grads, old.optimizer, old.scaler if scaler_state is None else scaler_state
-        params, *states, metrics = (
+        params, state, scaler_state, metrics = (
             self.scaler.step_with_metrics(*args) if measured else (*self.scaler.step(*args), None)
         )
-        return params, ScaledState(*states), metrics
+        return params, ScaledState(state, scaler_state), metrics
 
 
 class Optimizer(_Methods, nnx.Optimizer):
@@ -124,12 +130,26 @@ class Optimizer(_Methods, nnx.Optimizer):
     """
 
     def __init__(
-        self, model: Any, tx: Any, *, wrt: Any, scaler: GradScaler | None = None, **options: Any
+        self,
+        model: nnx.Module,
+        tx: optax.GradientTransformation,
+        *,
+        wrt: nnx.filterlib.Filter,
+        scaler: GradScaler | None = None,
+        **options: Any,
     ) -> None:
         super().__init__(model, _with_scaler(tx, scaler), wrt=wrt, **options)
         self.tx, self.scaler = tx, scaler
 
-    def update(self, model: Any, grads: PyTree, /, *, scaler_state: Any = None, **extra_args: Any) -> PyTree:
+    def update(
+        self,
+        model: nnx.Module,
+        grads: Grads,
+        /,
+        *,
+        scaler_state: ScalerState | None = None,
+        **extra_args: Any,
+    ) -> PyTree:
         """Steps the model's variables. To do that in place, donate the model and this object to the `jit`.
 
         Args:
@@ -146,13 +166,24 @@ class Optimizer(_Methods, nnx.Optimizer):
         return _changes(*self._update(model, grads, scaler_state, extra_args, measured=False)[:2])
 
     def update_with_metrics(
-        self, model: Any, grads: PyTree, /, *, scaler_state: Any = None, **extra_args: Any
+        self,
+        model: nnx.Module,
+        grads: Grads,
+        /,
+        *,
+        scaler_state: ScalerState | None = None,
+        **extra_args: Any,
     ) -> Metrics:
         """`update`, which returns the gradient norm, whether the step was skipped, and each group's rate."""
         return self._update(model, grads, scaler_state, extra_args, measured=True)[2]
 
     def _update(
-        self, model: Any, grads: PyTree, scaler_state: Any, extra_args: dict[str, Any], measured: bool
+        self,
+        model: nnx.Module,
+        grads: Grads,
+        scaler_state: ScalerState | None,
+        extra_args: dict[str, Any],
+        measured: bool,
     ) -> tuple[PyTree, PyTree, Any]:
         if "metric" in extra_args:
             raise TypeError("update got metric=; expected it in a call of optimizer.step_scheduler(metric).")
@@ -169,20 +200,20 @@ class Optimizer(_Methods, nnx.Optimizer):
         """Steps a scheduler that does not follow the count, such as `ReduceLROnPlateau` with its metric."""
         self._store(self._scheduled(metric))
 
-    def step_counts(self, model: Any) -> dict[str, jax.Array]:
+    def step_counts(self, model: nnx.Module) -> dict[str, jax.Array]:
         """The number of steps that each of the model's parameters has taken, under its path."""
         return _ours(self.tx, "step_counts").step_counts(self._params(model), _inner(self._arrays()))
 
-    def _arrays(self) -> Any:
+    def _arrays(self) -> PyTree:
         return nnx.as_pure(self.opt_state)
 
-    def _params(self, model: Any) -> PyTree:
+    def _params(self, model: nnx.Module) -> PyTree:
         return nnx.as_pure(nnx.state(model, self.wrt, graph=self.graph))
 
-    def _store(self, opt_state: Any) -> None:
+    def _store(self, opt_state: State | ScaledState) -> None:
         nnx.update(self.opt_state, nnx.state(opt_state, graph=self.graph))
 
-    def _trained(self, model: Any, grads: PyTree, params: PyTree) -> PyTree:
+    def _trained(self, model: nnx.Module, grads: Grads, params: PyTree) -> PyTree:
         """The gradients under their paths, without those of the model's other variables."""
         others = {*flatten(nnx.state(model, graph=self.graph)).paths} - {*flatten(params).paths}
         found = flatten(grads, is_gradient).by_path()
@@ -214,7 +245,7 @@ class TrainState(_Methods, train_state.TrainState):
         *,
         apply_fn: Callable[..., Any],
         params: PyTree,
-        tx: Any,
+        tx: optax.GradientTransformation,
         scaler: GradScaler | None = None,
         **fields: Any,
     ) -> Self:
@@ -230,7 +261,9 @@ class TrainState(_Methods, train_state.TrainState):
         made = super().create(apply_fn=apply_fn, params=params, tx=_with_scaler(tx, scaler), **fields)
         return made.replace(tx=tx, scaler=scaler)
 
-    def apply_gradients(self, *, grads: PyTree, scaler_state: Any = None, **fields: Any) -> Self:
+    def apply_gradients(
+        self, *, grads: Grads, scaler_state: ScalerState | None = None, **fields: Any
+    ) -> Self:
         """Returns the state after one step. To update in place, donate this one to the `jit`.
 
         Args:
@@ -243,13 +276,13 @@ class TrainState(_Methods, train_state.TrainState):
         return self._apply(grads, scaler_state, fields, measured=False)[0]
 
     def apply_gradients_with_metrics(
-        self, *, grads: PyTree, scaler_state: Any = None, **fields: Any
+        self, *, grads: Grads, scaler_state: ScalerState | None = None, **fields: Any
     ) -> tuple[Self, Metrics]:
         """`apply_gradients`, which also returns the metrics of `opt.step_with_metrics`."""
         return self._apply(grads, scaler_state, fields, measured=True)
 
     def _apply(
-        self, grads: PyTree, scaler_state: Any, fields: dict[str, Any], measured: bool
+        self, grads: Grads, scaler_state: ScalerState | None, fields: dict[str, Any], measured: bool
     ) -> tuple[Self, Any]:
         if not _has_fp8(self.params):
             params, opt_state, metrics = self._stepped(self.params, grads, scaler_state, measured)
@@ -277,7 +310,7 @@ def _has_fp8(params: PyTree) -> bool:
     return isinstance(params, Mapping) and OVERWRITE_WITH_GRADIENT in params
 
 
-def _overwritten(scales: PyTree, grads: PyTree, taken: jax.Array) -> PyTree:
+def _overwritten(scales: PyTree, grads: Grads, taken: jax.Array) -> PyTree:
     """Flax's FP8 layers return their next scales as gradients. An idle layer keeps the ones it has."""
     return jax.tree.map(
         lambda old, new, present: jnp.where(present & taken, new, old), scales, *densify(grads, scales)

@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 
 from functional_optim.base.dtypes import widened, widest_float
 from functional_optim.base.messages import describe
-from functional_optim.base.paths import PyTree
+from functional_optim.base.types import Grads, GradsLike, Params, PyTree, Tree
 from functional_optim.engine.optimizer import Optimizer, config_of
 from functional_optim.engine.options import Range, boolean
 from functional_optim.engine.state import State
@@ -37,7 +37,7 @@ class ScalerState(NamedTuple):
     """A `GradScaler`'s state.
 
     Attributes:
-        scale: The float32 factor of the next loss.
+        scale: The float32 number that multiplies the next loss.
         growth_tracker: The steps without an overflow since the scale last changed.
 
     Examples:
@@ -50,15 +50,22 @@ class ScalerState(NamedTuple):
 
 
 class _Midway(NamedTuple):
-    """The state within an iteration. Its type tells, while tracing, which calls have been made."""
+    """A `ScalerState` between the calls of one iteration. Signatures call it a `ScalerState` too.
+
+    Whether a field is `None` is known while tracing, and records which calls have been made.
+
+    Attributes:
+        clean: Whether the optimizers that have stepped saw only finite gradients. `None` before the first.
+        unscaled: Whether the gradients that `unscale` got were finite. `None` if it was not called.
+    """
 
     scale: jax.Array
     growth_tracker: jax.Array
-    clean: Any  # whether the optimizers that have stepped saw only finite gradients, or None before the first
-    unscaled: Any  # whether the gradients that `unscale` got were finite, or None if it was not called
+    clean: jax.Array | None
+    unscaled: jax.Array | None
 
 
-def _midway(scaler_state: Any) -> _Midway:
+def _midway(scaler_state: object) -> _Midway:
     if isinstance(scaler_state, _Midway):
         return scaler_state
     if not isinstance(scaler_state, ScalerState):
@@ -106,12 +113,12 @@ class GradScaler:
         scale = self.init_scale if self.enabled else 1
         return ScalerState(jnp.full((), scale, jnp.float32), jnp.zeros((), jnp.int32))
 
-    def scale(self, outputs: PyTree, scaler_state: ScalerState) -> PyTree:
+    def scale(self, outputs: Tree, scaler_state: ScalerState) -> Tree:
         """Multiplies a loss, or a tree of them, by the scale. The result is float32 or wider."""
         scale = _midway(scaler_state).scale
         return jax.tree.map(lambda loss: widened(loss) * scale, outputs) if self.enabled else outputs
 
-    def unscale(self, grads: PyTree, scaler_state: ScalerState) -> tuple[PyTree, Any]:
+    def unscale(self, grads: Grads, scaler_state: ScalerState) -> tuple[Grads, ScalerState]:
         """Divides gradients by the scale ahead of `step`, so that you can inspect or change them.
 
         This writes the gradients once more. To clip by norm, the optimizer's `max_grad_norm=` is cheaper.
@@ -126,22 +133,22 @@ class GradScaler:
         if midway.unscaled is not None:
             raise RuntimeError("unscale was already called on this scaler_state; expected step next.")
         grads, finite = _unscale(grads, midway.scale)
-        return grads, midway._replace(unscaled=finite)
+        return grads, cast(ScalerState, midway._replace(unscaled=finite))
 
     def step(
         self,
         opt: Optimizer,
-        params: PyTree,
-        grads: PyTree,
+        params: Params,
+        grads: GradsLike,
         state: State,
         scaler_state: ScalerState,
         *,
         update: bool = True,
-    ) -> tuple[PyTree, State, Any]:
+    ) -> tuple[Params, State, ScalerState]:
         """Torch's `step` and `update`: unscales, clips and steps, and then adjusts the scale.
 
-        After an overflow, parameters, slots and step counts stay, and `state.skipped` advances. So does
-        `state.count`, unless the optimizer has `hold_schedule_on_skip=True`.
+        After an overflow, the parameters, slots and step counts are unchanged, and `state.skipped` goes up.
+        So does `state.count`, unless the optimizer has `hold_schedule_on_skip=True`.
 
         Args:
             opt: The optimizer.
@@ -163,13 +170,13 @@ class GradScaler:
     def step_with_metrics(
         self,
         opt: Optimizer,
-        params: PyTree,
-        grads: PyTree,
+        params: Params,
+        grads: GradsLike,
         state: State,
         scaler_state: ScalerState,
         *,
         update: bool = True,
-    ) -> tuple[PyTree, State, Any, Metrics]:
+    ) -> tuple[Params, State, ScalerState, Metrics]:
         """`step`, which also returns the metrics of `Optimizer.step_with_metrics`. The norm is unscaled."""
         midway = _midway(scaler_state)
         config_of(opt)
@@ -180,7 +187,7 @@ class GradScaler:
 
 
 @jit_unless_shared()
-def _unscale(grads: PyTree, scale: jax.Array) -> tuple[PyTree, jax.Array]:
+def _unscale(grads: Grads, scale: jax.Array) -> tuple[Grads, jax.Array]:
     def divided(value: jax.Array) -> jax.Array:
         wide = widened(value)
         return wide * (1 / scale).astype(wide.dtype)
@@ -196,10 +203,10 @@ def _step(
     with_metrics: bool,
     opt: Optimizer,
     params: PyTree,
-    grads: PyTree,
+    grads: Grads,
     state: State,
     midway: _Midway,
-) -> tuple[PyTree, State, ScalerState | _Midway, Any]:
+) -> tuple[PyTree, State, ScalerState | _Midway, Metrics | None]:
     take = functools.partial(take_step, config_of(opt), params, grads, state, with_metrics=with_metrics)
     if (finite := midway.unscaled) is None:
         params, state, finite, metrics = take(unscale=1 / midway.scale, skip_nonfinite=True)
@@ -210,6 +217,7 @@ def _step(
 
 
 def _updated(scaler: GradScaler, midway: _Midway) -> ScalerState:
+    assert midway.clean is not None
     streak = midway.growth_tracker + 1
     grow = streak >= scaler.growth_interval
     factor = jnp.where(midway.clean, jnp.where(grow, scaler.growth_factor, 1.0), scaler.backoff_factor)

@@ -1,13 +1,12 @@
 """The dtypes that arithmetic is done in."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 
-def working_dtype(dtype: Any) -> np.dtype:
+def working_dtype(dtype: DTypeLike) -> np.dtype:
     """The dtype in which values of `dtype` are summed and updated: float32 or wider."""
     dtype = jnp.dtype(dtype)
     return dtype if dtype.itemsize >= 4 else jnp.dtype(jnp.float32)
@@ -18,14 +17,14 @@ def widest_float() -> np.dtype:
     return jnp.result_type(float)
 
 
-def is_numeric(leaf: Any) -> bool:
-    """Whether `leaf` is an array, the outline of one, or a Python number."""
+def is_numeric(leaf: object) -> bool:
+    """Whether `leaf` is an array, a `jax.ShapeDtypeStruct`, or a Python number."""
     return isinstance(leaf, int | float | complex) or (
         hasattr(leaf, "shape") and isinstance(getattr(leaf, "dtype", None), np.dtype)
     )
 
 
-def widened(value: Any) -> jax.Array:
+def widened(value: ArrayLike) -> jax.Array:
     """`value` in float32 or wider."""
     return jnp.asarray(value, working_dtype(jnp.result_type(value)))
 
@@ -35,6 +34,6 @@ def no_update(param: jax.Array) -> jax.Array:
     return jnp.full_like(param, complex(-0.0, -0.0) if jnp.iscomplexobj(param) else -0.0, param.dtype)
 
 
-def is_inexact(value: Any) -> bool:
+def is_inexact(value: object) -> bool:
     """Whether an array or a number is floating-point or complex."""
     return jnp.issubdtype(value.dtype if hasattr(value, "dtype") else type(value), jnp.inexact)

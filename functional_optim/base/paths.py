@@ -45,11 +45,11 @@ class Flat(_Fields):
         return dict(zip(self.paths, self.leaves, strict=True))
 
     def rebuild(self, leaves: Iterable[Any]) -> PyTree:
-        """The same tree around other leaves."""
+        """A tree of the same structure that holds `leaves`."""
         return self.treedef.unflatten(leaves)
 
 
-def dotted(keys: Sequence[Any]) -> str:
+def dotted(keys: Sequence[object]) -> str:
     """Joins JAX's path keys with dots."""
     return jax.tree_util.keystr(tuple(keys), simple=True, separator=".")
 
@@ -59,7 +59,10 @@ def _box_types() -> tuple[type, ...]:
 
 
 def unbox_reshaped(tree: PyTree, params: PyTree) -> PyTree:
-    """Takes Flax's box off each array whose shape is not its parameter's, as the box's sharding is wrong."""
+    """Removes Flax's box from each array that differs in shape from its parameter.
+
+    Such a box holds the parameter's sharding, which would not fit the array.
+    """
     boxes = _box_types()
 
     def fit(param: Any, node: Any) -> Any:
@@ -94,16 +97,8 @@ def flatten(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> Flat:
     return Flat(paths, [leaf for _, leaf in nodes], treedef)
 
 
-def flatten_params(params: PyTree) -> Flat:
-    """Flattens parameters, all of which must be floating-point or complex arrays."""
-    flat = flatten(params)
-    for path, leaf in zip(flat.paths, flat.leaves, strict=True):
-        check_inexact(leaf, f"The parameter {path!r}", " Put None in its place if it is not trained.")
-    return flat
-
-
 def flatten_model(params: PyTree) -> tuple[Flat, set[int]]:
-    """Flattens parameters that may hold integer arrays, such as a quantised base, and says which do."""
+    """Flattens parameters. Also returns the indices of the integer arrays, such as quantised weights."""
     flat, integers = flatten(params), set()
     for index, (path, leaf) in enumerate(flat.by_path().items()):
         if not (hasattr(leaf, "shape") and is_numeric(leaf)):

@@ -18,7 +18,7 @@ from functional_optim.base.types import Pattern
 _EXPECTED = "expected a glob, a list of globs, or a function of (path, leaf)"
 
 
-def check_pattern(pattern: Any) -> Pattern:
+def check_pattern(pattern: object) -> Pattern:
     """Returns `pattern` in a hashable form, or raises if it is no pattern."""
     if isinstance(pattern, str):
         return pattern
@@ -40,8 +40,8 @@ def check_pattern(pattern: Any) -> Pattern:
     return pattern
 
 
-def _is_mask(tree: Any) -> bool:
-    """Whether `tree` is a container of booleans. A module with such leaves is callable, too."""
+def _is_mask(tree: object) -> bool:
+    """Whether `tree` is a container of booleans. An Equinox module of booleans is also callable."""
     if isinstance(tree, functools.partial) or jax.tree_util.all_leaves([tree]):
         return False
     leaves = jax.tree.leaves(tree)
@@ -72,9 +72,10 @@ def literal_prefix(glob: str) -> str:
 
 
 def select(pattern: Pattern, tree: Flat) -> list[int]:
-    """The rising indices of the leaves that `pattern` matches.
+    """The indices of the leaves that `pattern` matches, in ascending order.
 
-    A glob is tried only on the paths that share its literal parts, so reuse `tree` for many patterns.
+    A glob is tried only on the paths that contain its literal parts. `tree` caches its sorted paths for that
+    search, so pass the same `tree` for all patterns.
     """
     if callable(pattern):
         return [i for i, path in enumerate(tree.paths) if pattern(path, tree.leaves[i])]

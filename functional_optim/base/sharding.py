@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding
 
-from functional_optim.base.paths import PyTree
+from functional_optim.base.types import PyTree, Tree
 from functional_optim.jax_compat.lowering import shard_alike
 
 
@@ -37,7 +37,7 @@ def partitioned_by_compiler(function: Callable[..., PyTree], args: tuple[Any, ..
     return (jax.sharding.auto_axes(function, axes=axes, out_sharding=shardings) if axes else function)(*args)
 
 
-def keep_shardings(arrays: PyTree, models: PyTree) -> PyTree:
+def keep_shardings(arrays: Tree, models: PyTree) -> Tree:
     """Shards each traced array like its counterpart in `models`, if their shapes agree.
 
     Left to itself, the compiler replicates fresh zeros, and spreads a sharded state's layout to
@@ -62,8 +62,8 @@ def keep_shardings(arrays: PyTree, models: PyTree) -> PyTree:
     return jax.tree.unflatten(treedef, leaves)
 
 
-def replicated_beside(tree: PyTree, params: Sequence[Any]) -> PyTree:
-    """Replicates small arrays over the devices of the parameters, where a step would leave them."""
+def replicated_beside(tree: Tree, params: Sequence[object]) -> Tree:
+    """Replicates small arrays over the parameters' devices, which is how a step returns them."""
     leaves, treedef = jax.tree.flatten(tree)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in (*params, *leaves)):
         # Once one array depends on a parameter, jit runs on the parameters' devices.
@@ -83,7 +83,7 @@ def replicated_beside(tree: PyTree, params: Sequence[Any]) -> PyTree:
 def fitted(sharding: NamedSharding, shape: tuple[int, ...]) -> NamedSharding:
     """`sharding` for a smaller array with the same axes: without the mesh axes that do not divide it."""
 
-    def parts(entry: Any) -> int:
+    def parts(entry: str | tuple[str, ...] | None) -> int:
         return math.prod(sharding.mesh.shape[axis] for axis in jax.tree.leaves(entry))
 
     spec = (None if size % parts(entry) else entry for size, entry in zip(shape, sharding.spec, strict=False))

@@ -1,7 +1,7 @@
 """The types that the package's signatures share."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, ClassVar, Protocol, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -21,6 +21,30 @@ Grads: TypeAlias = Any
 It does not have the parameters' type, since `None` may stand for any leaf or subtree.
 """
 
+
+class _Sequence(Protocol):
+    """A list or a tuple. A `State` does not qualify, because its `count` is an array and not a method."""
+
+    def count(self, value: Any, /) -> int: ...
+
+
+class _Dataclass(Protocol):
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+
+class _Node(Protocol):
+    def tree_flatten(self) -> object: ...
+
+
+class _NodeWithKeys(Protocol):
+    def tree_flatten_with_keys(self) -> object: ...
+
+
+GradsLike: TypeAlias = (
+    Mapping[Any, Any] | _Sequence | _Dataclass | _Node | _NodeWithKeys | jax.typing.ArrayLike | None
+)
+"""`Grads` as the argument beside a `State`, so that a type checker notices if the two are swapped."""
+
 Scalar: TypeAlias = float | jax.Array | np.ndarray | np.floating | np.integer
 """A real number, or an array that holds one. The array may be traced."""
 
@@ -38,8 +62,8 @@ Pattern: TypeAlias = str | Sequence[str] | Callable[[str, jax.Array], bool]
 
 Axes: TypeAlias = int | Sequence[int]
 
-# A Mapping's key type must match exactly, so the second form alone would refuse a dict[str, int].
-Stacked: TypeAlias = Mapping[str, Axes] | Mapping[Pattern, Axes]
+# The keys are patterns. A Mapping's key type must match exactly, so `Pattern` would refuse a dict[str, int].
+Stacked: TypeAlias = Mapping[Any, Axes]
 """For each pattern, the axis or axes along which the leaves that it selects are stacked."""
 
 Shape: TypeAlias = tuple[int, ...]

@@ -1,11 +1,12 @@
 """Cohorts: the leaves whose coefficients are computed together.
 
-A cohort is usually a group. Groups that differ only in the size of their rate or their decay form one, whose
-options are vectors with a value for each entry. So a rate for each layer costs about as much as one for all.
+A cohort is usually a group. Groups that differ only in `lr` or `weight_decay` are merged into one cohort, in
+which those options are vectors with a value for each entry. So a learning rate for each layer compiles to
+about the same program as one rate for all layers.
 """
 
 import collections
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from functional_optim.base.dtypes import widest_float
+from functional_optim.base.types import PyTree, Scalar
 from functional_optim.engine.groups import Member
 from functional_optim.engine.options import Options, fingerprint
 from functional_optim.engine.resolution import Resolved
@@ -24,7 +26,7 @@ class Cohort(NamedTuple):
 
     Attributes:
         member: The first of their groups.
-        leaves: Their indices, rising.
+        leaves: Their indices, in ascending order.
         entries: Their entries in the state's vectors.
         options: The options for the next step. One that is a vector has a value for each of `entries`.
     """
@@ -48,7 +50,7 @@ class Cohort(NamedTuple):
 
 
 def find_cohorts(
-    resolved: Resolved, groups: Sequence[Options], count: Any, scheduler_state: Any
+    resolved: Resolved, groups: Sequence[Options], count: jax.Array, scheduler_state: PyTree
 ) -> list[Cohort]:
     """Sorts the leaves that are not frozen into cohorts. `groups` is `Config.unscheduled(count)`."""
     members, scheduler = resolved.config.members, resolved.config.scheduler
@@ -83,7 +85,9 @@ def _kind(index: int, member: Member) -> Hashable:
     return fingerprint((member.rule, options, member.storage))
 
 
-def _merged(resolved: Resolved, owners: dict[int, int], groups: Any) -> Options:
+def _merged(
+    resolved: Resolved, owners: dict[int, int], groups: Sequence[Options] | Mapping[int, Options]
+) -> Options:
     """The options of the leaves in `owners`, which maps each to its group, as one set."""
 
     def merge(name: str, values: dict[int, Any]) -> Any:
@@ -108,7 +112,7 @@ def _merged(resolved: Resolved, owners: dict[int, int], groups: Any) -> Options:
     return {name: merge(name, {owner: groups[owner][name] for owner in used}) for name in groups[used[0]]}
 
 
-def _for_each_slice(resolved: Resolved, leaf: int, name: str, value: Any) -> jax.Array:
+def _for_each_slice(resolved: Resolved, leaf: int, name: str, value: Scalar) -> jax.Array:
     stack, shape = resolved.stacks[leaf], np.shape(value)
     if len(shape) > len(stack.shape) or any(
         n not in (1, size) for n, size in zip(shape, stack.shape, strict=False)

@@ -1,13 +1,13 @@
 """Everything that defines an optimizer, as one immutable value."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
 import numpy as np
 
-from functional_optim.base.patterns import Pattern
+from functional_optim.base.types import Hyperparameter, Pattern, PyTree
 from functional_optim.engine.groups import Member
 from functional_optim.engine.options import ByValue, Options, evaluate
 from functional_optim.engine.schedule import Scheduler
@@ -25,7 +25,7 @@ class Config(ByValue):
 
     members: tuple[Member, ...]
     scheduler: Scheduler | None = None
-    max_grad_norm: Any = None
+    max_grad_norm: Hyperparameter | None = None
     skip_nonfinite: bool = False
     fused: bool | None = None
     master_weights: bool | Literal["compact"] = False
@@ -55,13 +55,13 @@ class Config(ByValue):
         return [{name: at_count(name, value) for name, value in m.options.items()} for m in self.members]
 
     def options_at(
-        self, indices: Sequence[int], count: jax.Array, scheduler_state: Any
+        self, indices: Sequence[int], count: jax.Array, scheduler_state: PyTree
     ) -> dict[int, Options]:
         """The options that the members at `indices` use for the step that follows `count` others."""
         return self.scheduled(self.unscheduled(count), indices, count, scheduler_state)
 
     def scheduled(
-        self, groups: Sequence[Options], indices: Sequence[int], count: jax.Array, scheduler_state: Any
+        self, groups: Sequence[Options], indices: Sequence[int], count: jax.Array, scheduler_state: PyTree
     ) -> dict[int, Options]:
         """`options_at`, for a caller that has `unscheduled(count)` at hand."""
         if self.scheduler is None:
@@ -74,7 +74,7 @@ class Config(ByValue):
         """Takes out the hyperparameters that are arrays, which `jit` can then treat as arguments."""
         arrays: list[jax.Array] = []
 
-        def take(value: Any) -> Any:
+        def take(value: object) -> object:
             if not isinstance(value, jax.Array):
                 return value
             arrays.append(value)
@@ -82,12 +82,12 @@ class Config(ByValue):
 
         return arrays, self._map(take)
 
-    def join(self, arrays: Sequence[Any]) -> "Config":
+    def join(self, arrays: Sequence[jax.Array]) -> "Config":
         """Undoes `split`."""
         supply = iter(arrays)
         return self._map(lambda value: next(supply) if value is _Array else value) if arrays else self
 
-    def _map(self, function: Any) -> "Config":
+    def _map(self, function: Callable[[object], object]) -> "Config":
         options, max_grad_norm = jax.tree.map(
             function, ([m.options for m in self.members], self.max_grad_norm)
         )

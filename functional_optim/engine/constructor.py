@@ -8,12 +8,11 @@ from typing import Any, Literal, ParamSpec, TypedDict
 import jax
 
 from functional_optim.base.messages import listing, suggestion
-from functional_optim.base.patterns import Pattern
+from functional_optim.base.types import Hyperparameter, Pattern, Stacked
 from functional_optim.engine.groups import Group
 from functional_optim.engine.optimizer import Optimizer
-from functional_optim.engine.options import Hyperparameter
+from functional_optim.engine.rule import Rule
 from functional_optim.engine.schedule import Scheduler
-from functional_optim.gradients.slices import Stacked
 
 P = ParamSpec("P")
 
@@ -29,8 +28,8 @@ _OPTAX_NAMES = {
 }
 
 
-class Common(TypedDict, total=False):
-    """The keyword arguments of every constructor. `Optimizer` describes them."""
+class KeywordOnly(TypedDict, total=False):
+    """`Common`, without the two arguments that `fused_adam` also takes by position, as Apex does."""
 
     groups: Sequence[Group]
     frozen: Pattern | None
@@ -40,11 +39,16 @@ class Common(TypedDict, total=False):
     skip_nonfinite: bool
     hold_schedule_on_skip: bool
     fused: bool | None
-    master_weights: bool | Literal["compact"]
     moment_dtype: jax.typing.DTypeLike | None
     foreach: bool | None
-    capturable: bool
     differentiable: bool
+
+
+class Common(KeywordOnly, total=False):
+    """The keyword arguments of every constructor. `Optimizer` describes them."""
+
+    master_weights: bool | Literal["compact"]
+    capturable: bool
 
 
 def constructor(function: Callable[P, Optimizer]) -> Callable[P, Optimizer]:
@@ -74,7 +78,7 @@ def constructor(function: Callable[P, Optimizer]) -> Callable[P, Optimizer]:
     return checked
 
 
-def build(rule: Any, common: Common, **options: Any) -> Optimizer:
+def build(rule: Rule, common: Common, **options: object) -> Optimizer:
     """Makes the optimizer that a constructor returns."""
     engine: dict[str, Any] = {name: value for name, value in common.items() if name not in TORCH_ONLY}
     return Optimizer(rule, options, **engine)

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 
 from functional_optim.base.messages import listing
-from functional_optim.base.paths import PyTree
 from functional_optim.base.sharding import keep_shardings, replicated_beside
+from functional_optim.base.types import Params, Slots
 from functional_optim.engine.config import Config
 from functional_optim.engine.resolution import resolve
 from functional_optim.engine.slots import check_state, init_state, read_slots, stored_slots, write_slots
@@ -13,7 +13,7 @@ from functional_optim.engine.state import State, make_layout
 from functional_optim.engine.storage import Storage
 
 
-def convert_state(config: Config, params: PyTree, state: State) -> tuple[PyTree, State]:
+def convert_state(config: Config, params: Params, state: State) -> tuple[Params, State]:
     """`Optimizer.convert`."""
     resolved = resolve(config, params)
     check_state(resolved, state)
@@ -41,5 +41,5 @@ def convert_state(config: Config, params: PyTree, state: State) -> tuple[PyTree,
     return flat.rebuild(new_params), converted
 
 
-def _kinds(slots: dict[str, jax.Array]) -> dict[str, object]:
+def _kinds(slots: Slots) -> dict[str, object]:
     return {name: (slot.shape, slot.dtype) for name, slot in slots.items()}

@@ -1,13 +1,13 @@
 """Which path an optimizer's steps take: what `fused=` demands, and what `active_path` reports."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 
 from functional_optim.backends.choice import choose, target_of
 from functional_optim.backends.native_kernel import NativeKernel, fits
 from functional_optim.backends.native_library import kernel_status
-from functional_optim.base.paths import PyTree
+from functional_optim.base.types import PyTree
 from functional_optim.engine.config import Config
 from functional_optim.engine.resolution import resolve
 from functional_optim.engine.rule import Rule
@@ -25,7 +25,7 @@ def _uses_kernel(config: Config, rule: Rule, target: Target) -> bool:
 
 def active_path(config: Config, params: PyTree) -> Literal["cpu-kernel", "xla"]:
     """`Optimizer.active_path`."""
-    target, owners = target_of(jax.tree.leaves(params)), set[Any](range(len(config.members)))
+    target, owners = target_of(jax.tree.leaves(params)), set(range(len(config.members)))
     if params is not None:
         resolved = resolve(config, params)
         leaves = zip(resolved.owners, resolved.params.leaves, resolved.stacks, strict=True)

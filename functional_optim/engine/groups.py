@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from functional_optim.base.messages import listing, suggestion
 from functional_optim.base.paths import Flat
-from functional_optim.base.patterns import Pattern, check_pattern, select
+from functional_optim.base.patterns import check_pattern, select
+from functional_optim.base.types import Pattern
 from functional_optim.engine.options import ByValue, Options, anything, checked_option
 from functional_optim.engine.rule import Rule
 from functional_optim.engine.storage import Storage
@@ -35,7 +36,7 @@ class Group(ByValue):
     optimizer: "Optimizer | None"
     options: Options
 
-    def __init__(self, pattern: Pattern, optimizer: "Optimizer | None" = None, **options: Any) -> None:
+    def __init__(self, pattern: Pattern, optimizer: "Optimizer | None" = None, **options: object) -> None:
         vars(self).update(pattern=check_pattern(pattern), optimizer=optimizer, options=options)
 
 

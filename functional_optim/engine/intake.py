@@ -9,11 +9,11 @@ import numpy as np
 
 from functional_optim.backends.rows import as_dense
 from functional_optim.base.blocks import scale_shape
-from functional_optim.base.paths import PyTree
+from functional_optim.base.types import Grads
 from functional_optim.engine.cohorts import Cohort
 from functional_optim.engine.resolution import Resolved
 from functional_optim.gradients.alignment import align
-from functional_optim.gradients.leaves import Gradient, Maybe, flag_of, is_sparse, present_rows, value_of
+from functional_optim.gradients.leaves import Gradient, Maybe, is_sparse, present_rows, value_of
 from functional_optim.gradients.rows import coalesced, listed
 from functional_optim.gradients.slices import check_declared, slice_flags
 
@@ -32,12 +32,12 @@ class Intake(NamedTuple):
     present: jax.Array | Literal[True]
 
 
-def take_in(resolved: Resolved, cohorts: Sequence[Cohort], grads: PyTree) -> dict[int, Intake]:
+def take_in(resolved: Resolved, cohorts: Sequence[Cohort], grads: Grads) -> dict[int, Intake]:
     """Returns the checked gradients under their leaves' indices, in order. A frozen leaf's is ignored."""
     frozen = {
         path for path, owner in zip(resolved.params.paths, resolved.owners, strict=True) if owner is None
     }
-    aligned = align(grads, resolved.params, parts=True, ignore=frozen)
+    aligned = align(grads, resolved.params, ignore=frozen)
     cohort_of = {leaf: cohort for cohort in cohorts for leaf in cohort.leaves}
     return {
         leaf: (_sparse if is_sparse(grad) else _dense)(resolved, leaf, cohort_of[leaf], grad)
@@ -65,6 +65,7 @@ def _dense(resolved: Resolved, leaf: int, cohort: Cohort, grad: Gradient) -> Int
 def _sparse(resolved: Resolved, leaf: int, cohort: Cohort, grad: Gradient) -> Intake:
     path, param, stack = resolved.params.paths[leaf], resolved.params.leaves[leaf], resolved.stacks[leaf]
     rows = coalesced(present_rows(grad))
+    present: jax.Array | Literal[True]
     if stack.axes:
         if stack.axes[0] != 0:
             raise ValueError(
@@ -74,7 +75,8 @@ def _sparse(resolved: Resolved, leaf: int, cohort: Cohort, grad: Gradient) -> In
         present, lazy = slice_flags(listed(rows), param.shape, stack.axes, path).ravel(), True
     else:
         try:
-            present, lazy = flag_of(grad), cohort.rule.sparse(cohort.member.options) == "rows"
+            present = grad.present if isinstance(grad, Maybe) else True
+            lazy = cohort.rule.sparse(cohort.member.options) == "rows"
         except ValueError as error:
             name = type(cohort.rule).__name__
             raise TypeError(

@@ -1,18 +1,20 @@
-"""What optax's callers leave out or add: `update` without parameters, a whole model, and its placeholder."""
+"""The special cases of optax's protocol: `update` without parameters or with a whole model, and `init` on
+the placeholder of `optax.tree_map_params`.
+"""
 
 import contextlib
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from functional_optim.backends.interface import MASTERS, SCALE
 from functional_optim.base.dtypes import is_inexact, working_dtype
-from functional_optim.base.paths import PyTree, flatten
+from functional_optim.base.paths import flatten
 from functional_optim.base.stacks import Stack
+from functional_optim.base.types import Grads, PyTree
 from functional_optim.engine.config import Config
 from functional_optim.engine.state import State, layout_key
-from functional_optim.gradients.leaves import array_of, is_gradient, is_sparse, value_of
+from functional_optim.gradients.leaves import Gradient, array_of, is_gradient, is_sparse, value_of
 
 
 def trained_part(model: PyTree, state: State) -> PyTree:
@@ -23,7 +25,7 @@ def trained_part(model: PyTree, state: State) -> PyTree:
     return filtered if layout_key(flatten(filtered).paths) in state.layout else model
 
 
-def stand_in_params(config: Config, grads: PyTree, state: State) -> PyTree:
+def stand_in_params(config: Config, grads: Grads, state: State) -> PyTree:
     """Zeros in the place of the parameters, for rules whose updates do not depend on them."""
     missing = "params is None; expected the parameters, since {}. Call update(grads, state, params)."
     for member in config.members:
@@ -35,7 +37,7 @@ def stand_in_params(config: Config, grads: PyTree, state: State) -> PyTree:
     trees = (tree for name, tree in state.slots.items() if not name.endswith(SCALE))
     slots = {path: slot for tree in trees for path, slot in flatten(tree).by_path().items()}
 
-    def zeros(path: str, grad: Any, otherwise: Any) -> Any:
+    def zeros(path: str, grad: Gradient, otherwise: float | None) -> jax.Array | float | None:
         # An absent leaf's shape is known only from its slots. If it has none, its shape does not matter.
         if grad is None:
             if path not in slots:
@@ -63,8 +65,8 @@ def is_placeholder(params: PyTree) -> bool:
     return type(params).__name__ == "_ParamsPlaceholder"
 
 
-def placeholder_state(config: Config, placeholder: Any) -> State:
-    """A prefix of every state, with `placeholder` where that has a tree like the parameters."""
+def placeholder_state(config: Config, placeholder: PyTree) -> State:
+    """A tree prefix of this optimizer's states, with `placeholder` for each parameter-shaped tree."""
     count = jnp.zeros((), jnp.int32)
     groups = config.unscheduled(count)
     names, scalars = set(), {}

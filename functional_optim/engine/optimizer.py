@@ -2,31 +2,32 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import jax
 import optax
 
 from functional_optim.base.messages import describe
-from functional_optim.base.paths import PyTree, flatten, unboxed
-from functional_optim.base.patterns import Pattern, check_pattern
+from functional_optim.base.paths import flatten, unboxed
+from functional_optim.base.patterns import check_pattern
+from functional_optim.base.types import Grads, GradsLike, Hyperparameter, Params, Pattern, PyTree, Stacked
 from functional_optim.engine import fusion, optax_protocol
 from functional_optim.engine.config import Config
 from functional_optim.engine.conversion import convert_state
 from functional_optim.engine.extension import extend_state
 from functional_optim.engine.groups import Group, Member
-from functional_optim.engine.options import NON_NEGATIVE, Hyperparameter, Options, boolean
+from functional_optim.engine.options import NON_NEGATIVE, Options, boolean
 from functional_optim.engine.resolution import by_leaf
 from functional_optim.engine.rule import Rule
 from functional_optim.engine.schedule import Scheduler
 from functional_optim.engine.slots import init_state
 from functional_optim.engine.state import State, check_layout
-from functional_optim.engine.step import Metrics, take_step
+from functional_optim.engine.step import Metrics, Stepped, take_step
 from functional_optim.engine.storage import Storage
 from functional_optim.gradients import lifecycle
 from functional_optim.gradients.leaves import unzeroed
-from functional_optim.gradients.slices import Stacked, check_stacked
+from functional_optim.gradients.slices import check_stacked
 from functional_optim.jax_compat.lowering import INLINE_WHILE_TRACING
 
 _UNSET: Any = object()
@@ -34,7 +35,7 @@ _UNSET: Any = object()
 
 @jax.tree_util.register_pytree_node_class
 class Optimizer(optax.GradientTransformationExtraArgs):
-    """A rule with its options: immutable, equal and hashable by value, and an optax transformation.
+    """A rule with its options. It is immutable, compares by value, and is also an optax transformation.
 
     Call a constructor such as `fo.adamw`, unless you have written a `Rule` of your own. Every constructor
     takes the keyword arguments below.
@@ -118,14 +119,16 @@ class Optimizer(optax.GradientTransformationExtraArgs):
         fusion.check_fused(self._config)
         return init_state(self._config, params)
 
-    def step(self, params: PyTree, grads: PyTree, state: State) -> tuple[PyTree, State]:
+    def step(self, params: Params, grads: GradsLike, state: State) -> tuple[Params, State]:
         """Returns the parameters and state after one step. A leaf whose gradient is absent keeps every bit.
 
         The call is pure. To update in place, donate `params` and `state` to the `jit` around it.
         """
         return _step(self, params, unzeroed(grads), state)[:2]
 
-    def step_with_metrics(self, params: PyTree, grads: PyTree, state: State) -> tuple[PyTree, State, Metrics]:
+    def step_with_metrics(
+        self, params: Params, grads: GradsLike, state: State
+    ) -> tuple[Params, State, Metrics]:
         """`step`, which also returns the gradients' norm, whether it was skipped, and the rates that it used.
 
         With `max_grad_norm=` or `skip_nonfinite=`, the norm costs no further read of the gradients.
@@ -135,13 +138,13 @@ class Optimizer(optax.GradientTransformationExtraArgs):
 
     def update(
         self,
-        updates: PyTree = _UNSET,
+        updates: GradsLike = _UNSET,
         state: State = _UNSET,
         params: PyTree = None,
         *,
-        grads: PyTree = _UNSET,
+        grads: GradsLike = _UNSET,
         present: PyTree = None,
-        **extra_args: Any,
+        **extra_args: object,
     ) -> tuple[PyTree, State]:
         """optax's form of `step`: returns dense updates for `optax.apply_updates`, and the new state.
 
@@ -150,9 +153,10 @@ class Optimizer(optax.GradientTransformationExtraArgs):
             state: The state.
             params: The parameters. They may be left out if no update depends on them, as with `fo.adam`
                 without weight decay.
-            grads: Another name for `updates`. If both are given, this one is for another link of a chain.
+            grads: Another name for `updates`. If both are given, this one is ignored: `optax.chain` passes
+                it to every transformation, and it is meant for another one.
             present: Flags for dense gradients, as `fo.densify` returns them.
-            **extra_args: Ignored; they are meant for other links of an `optax.chain`.
+            **extra_args: Ignored. They are meant for other transformations in an `optax.chain`.
         """
         grads = grads if updates is _UNSET else updates
         if grads is _UNSET or state is _UNSET:
@@ -162,7 +166,7 @@ class Optimizer(optax.GradientTransformationExtraArgs):
             params = optax_protocol.stand_in_params(self._config, grads, state)
         return _step(self, optax_protocol.trained_part(params, state), grads, state, as_updates=True)[:2]
 
-    def zero_grad(self, grads: PyTree, set_to_none: bool | None = None) -> PyTree:
+    def zero_grad(self, grads: Grads, set_to_none: bool | None = None) -> Grads:
         """`fo.zero_grad`, with this optimizer's default where `set_to_none` is left out."""
         return lifecycle.zero_grad(grads, self._config.set_to_none if set_to_none is None else set_to_none)
 
@@ -174,7 +178,7 @@ class Optimizer(optax.GradientTransformationExtraArgs):
         """
         return extend_state(self._config, state, old_params, params)
 
-    def convert(self, params: PyTree, state: State) -> tuple[PyTree, State]:
+    def convert(self, params: Params, state: State) -> tuple[Params, State]:
         """Converts a state made with another `moment_dtype` or `master_weights` to this optimizer's.
 
         It returns the parameters too, since a compact master is partly stored in them.
@@ -191,7 +195,7 @@ class Optimizer(optax.GradientTransformationExtraArgs):
         stored = flatten(state.scheduler)
         return state._replace(scheduler=stored.rebuild(after[path] for path in stored.paths))
 
-    def hyperparams(self, state: State, group: Any = None) -> dict[str, Any]:
+    def hyperparams(self, state: State, group: Pattern | int | None = None) -> dict[str, Any]:
         """Returns the options that the next step will use, with schedules and the scheduler applied.
 
         Args:
@@ -207,7 +211,7 @@ class Optimizer(optax.GradientTransformationExtraArgs):
             raise ValueError(f"group is {group!r}; expected None, or one of {patterns[:-1]} or its position.")
         return dict(self._config.options_at([index], *unboxed((state.count, state.scheduler)))[index])
 
-    def learning_rate(self, state: State, group: Any = None) -> jax.Array | float:
+    def learning_rate(self, state: State, group: Pattern | int | None = None) -> jax.Array | float:
         """Returns the `lr` of `hyperparams`."""
         return self.hyperparams(state, group)["lr"]
 
@@ -230,11 +234,11 @@ class Optimizer(optax.GradientTransformationExtraArgs):
         return self._parts
 
     @classmethod
-    def tree_unflatten(cls, static: Config, arrays: Sequence[Any]) -> "Optimizer":
+    def tree_unflatten(cls, static: Config, arrays: Sequence[jax.Array]) -> "Optimizer":
         """Undoes `tree_flatten`."""
         return from_config(static.join(arrays), (list(arrays), static))
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[Callable[..., PyTree]]:
         return iter((self.init, self.update))
 
     def __getitem__(self, index: Any) -> Any:
@@ -249,10 +253,10 @@ class Optimizer(optax.GradientTransformationExtraArgs):
     def __hash__(self) -> int:
         return hash(self._config)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"An optimizer is immutable; build another to change {name!r}.")
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[Callable[[Config], "Optimizer"], tuple[Config]]:
         return from_config, (self._config,)
 
     def __repr__(self) -> str:
@@ -266,7 +270,7 @@ class Optimizer(optax.GradientTransformationExtraArgs):
         return f"Optimizer({', '.join(parts)})"
 
 
-def from_config(config: Config, parts: tuple[list[Any], Config] | None = None) -> Optimizer:
+def from_config(config: Config, parts: tuple[list[jax.Array], Config] | None = None) -> Optimizer:
     """Wraps a configuration that is already checked."""
     optimizer: Any = tuple.__new__(Optimizer, (None, None))  # iteration and indexing give the two methods
     optimizer.__dict__.update(_config=config, _parts=parts or config.split())
@@ -294,6 +298,6 @@ def _member(group: Group, rest: Member, stacked: bool) -> Member:
 
 # Inlined while tracing, so that the CPU kernel sees in which order the caller computes the gradients.
 @functools.partial(jax.jit, static_argnames=("as_updates", "with_metrics"), inline=INLINE_WHILE_TRACING)
-def _step(opt: Optimizer, params: PyTree, grads: PyTree, state: State, **options: Any) -> Any:
+def _step(opt: Optimizer, params: PyTree, grads: Grads, state: State, **options: Any) -> Stepped:
     fusion.check_fused(opt._config)
     return take_step(opt._config, params, grads, state, **options)

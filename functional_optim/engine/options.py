@@ -12,18 +12,17 @@ import numpy as np
 import optax
 
 from functional_optim.base.dtypes import widest_float
+from functional_optim.base.types import Schedule
 from functional_optim.engine.user_functions import call
 
-Hyperparameter: TypeAlias = float | jax.Array | Callable[[Any], Any]
-"""A number, a scalar array (which may be traced), or a function of the count."""
-
 Options: TypeAlias = Mapping[str, Any]
+"""A rule's options under their names. Each has the type that its domain returned."""
 
 Domain: TypeAlias = Callable[[str, Any], Any]
-"""Takes an option's name and value, and returns the value in its stored form or raises."""
+"""A function that takes an option's name and value. It returns the value to store, or raises an error."""
 
 
-def hyperparameter(name: str, value: Any) -> Hyperparameter:
+def hyperparameter(name: str, value: Any) -> float | jax.Array | Schedule:
     """The domain of any real scalar or schedule. Numbers become Python floats; JAX arrays stay arrays."""
     if callable(value):
         return value
@@ -45,26 +44,49 @@ def known(value: Any) -> float | None:
 
 @dataclasses.dataclass(frozen=True)
 class Range:
-    """The domain of a hyperparameter whose value, where it is known, must pass `test`."""
+    """The domain of a numeric option whose value must pass a test.
+
+    It also accepts a traced array or a function of the count, neither of which it can test.
+
+    Attributes:
+        test: Whether a number is valid.
+        expected: What the error message says was expected.
+
+    Examples:
+        >>> positive = fo.rules.Range(lambda x: x > 0, "a positive number")
+        >>> positive("eps", 0)
+        Traceback (most recent call last):
+        ValueError: eps is 0.0; expected a positive number.
+    """
 
     test: Callable[[float], bool]
     expected: str
 
-    def __call__(self, name: str, value: Any) -> Hyperparameter:
-        value = hyperparameter(name, value)
-        number = known(value)
+    def __call__(self, name: str, value: object) -> float | jax.Array | Schedule:
+        stored = hyperparameter(name, value)
+        number = known(stored)
         if number is not None and not self.test(number):
             raise ValueError(f"{name} is {number}; expected {self.expected}.")
-        return value
+        return stored
 
 
 NUMBER = Range(lambda x: not math.isnan(x), "a number")
 NON_NEGATIVE = Range(lambda x: x >= 0, "a number of at least 0")
+"""The domain of a number that is at least 0, such as `lr`."""
 BELOW_ONE = Range(lambda x: 0 <= x < 1, "a number in [0, 1)")
+"""The domain of a number in [0, 1), such as each of `betas`."""
 
 
-def boolean(name: str, value: Any) -> bool:
-    """The domain of a switch, which shapes the program and so cannot be traced."""
+def boolean(name: str, value: object) -> bool:
+    """The domain of an option that is `True` or `False`. It cannot be traced, so a rule may branch on it.
+
+    Args:
+        name: The option's name, for the error message.
+        value: Its value.
+
+    Examples:
+        >>> domains = {"nesterov": fo.rules.boolean}
+    """
     if not (isinstance(value, int | np.bool_) and value in (0, 1)):
         raise TypeError(f"{name} is {value!r}; expected True or False.")
     return bool(value)
@@ -74,7 +96,7 @@ def boolean(name: str, value: Any) -> bool:
 class _TupleOf:
     domains: tuple[Domain, ...]
 
-    def __call__(self, name: str, value: Any, stacked: bool = False) -> tuple[Any, ...]:
+    def __call__(self, name: str, value: Any, stacked: bool = False) -> tuple[object, ...]:
         is_sequence = isinstance(value, tuple | list) or getattr(value, "ndim", 0) == 1
         if not is_sequence or len(value) != len(self.domains):
             raise ValueError(f"{name} is {value!r}; expected {len(self.domains)} values.")
@@ -85,11 +107,18 @@ class _TupleOf:
 
 
 def tuple_of(*domains: Domain) -> Domain:
-    """The domain of a tuple such as `betas`."""
+    """Returns the domain of a tuple such as `betas`.
+
+    Args:
+        *domains: The domain of each of its entries.
+
+    Examples:
+        >>> domains = {"betas": fo.rules.tuple_of(fo.rules.BELOW_ONE, fo.rules.BELOW_ONE)}
+    """
     return _TupleOf(domains)
 
 
-def checked_option(domain: Domain, name: str, value: Any, *, stacked: bool) -> Any:
+def checked_option(domain: Domain, name: str, value: Any, *, stacked: bool) -> object:
     """`domain(name, value)`. Under `stacked`, an array in place of a number is checked element by element."""
     if isinstance(domain, _TupleOf):
         return domain(name, value, stacked)
@@ -103,10 +132,17 @@ def checked_option(domain: Domain, name: str, value: Any, *, stacked: bool) -> A
     return value if isinstance(value, jax.Array) else value.astype(float)
 
 
-def one_of(*choices: Any) -> Domain:
-    """The domain of an option with a few fixed values."""
+def one_of(*choices: object) -> Domain:
+    """Returns the domain of an option that has a few fixed values.
 
-    def check(name: str, value: Any) -> Any:
+    Args:
+        *choices: Those values.
+
+    Examples:
+        >>> domains = {"norm": fo.rules.one_of("l2", "max", None)}
+    """
+
+    def check(name: str, value: object) -> object:
         if value not in choices:
             raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}.")
         return value
@@ -114,7 +150,7 @@ def one_of(*choices: Any) -> Domain:
     return check
 
 
-def anything(name: str, value: Any) -> Any:
+def anything(name: str, value: object) -> object:
     """The domain of an option for which a rule declares none."""
     if isinstance(value, tuple | list):
         return tuple(anything(f"{name}[{i}]", item) for i, item in enumerate(value))
@@ -133,8 +169,8 @@ def evaluate(name: str, value: Any, count: jax.Array, *, stacked: bool = False) 
     return value.astype(widest_float()) if isinstance(value, jax.Array) else value
 
 
-def fingerprint(value: Any) -> Any:
-    """A stand-in for `value` that is equal and hashable by value; a traced array stands for itself."""
+def fingerprint(value: object) -> Any:
+    """A hashable key that is equal for equal values. A traced array is compared by identity."""
     if isinstance(value, Mapping):
         return tuple((key, fingerprint(value[key])) for key in sorted(value))
     if isinstance(value, tuple | list) and not isinstance(value, optax.GradientTransformation):

@@ -1,12 +1,34 @@
 """The interface between the engine and an optimizer's arithmetic."""
 
+import types
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 import jax
+from jax.typing import ArrayLike
 
+from functional_optim.base.messages import listing, suggestion
 from functional_optim.base.types import Slots
 from functional_optim.engine.options import ByValue, Domain, Options
+
+
+class Coefficients(types.SimpleNamespace):
+    """The `c` that `Rule.update` gets. Its attributes are the options, and what `Rule.coefficients` returned.
+
+    Schedules are already evaluated, and a vector of coefficients is reduced to this leaf's entry. A numeric
+    option is a Python number if it is constant, and otherwise a scalar array.
+
+    Examples:
+        >>> c = fo.rules.Coefficients(lr=0.1, betas=(0.9, 0.99))  # to test a rule's update on its own
+        >>> c.betas[0]
+        0.9
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"c.{name} is neither an option nor a coefficient.{suggestion(name, vars(self))} "
+            f"There are {listing(vars(self), most=30)}."
+        )
 
 
 class Rule(ByValue):
@@ -16,7 +38,8 @@ class Rule(ByValue):
     `maximize` if the rule has it. A rule sees real arrays in float32 or wider. Only `update` is required.
 
     Attributes:
-        domains: For each option, a function of `(name, value)` that returns the value to store or raises.
+        domains: The check of each option, such as `fo.rules.NON_NEGATIVE`. It is a function of
+            `(name, value)` that returns the value to store, or raises an error.
         elementwise: Whether each element is updated on its own. Only such a rule can take a complex
             parameter, whose real and imaginary parts it gets in turn.
         takes_dense: Whether a gradient may be an array, rather than only `Rows`.
@@ -42,11 +65,11 @@ class Rule(ByValue):
         """
         return {}
 
-    def init_scalars(self, options: Options) -> dict[str, Any]:
-        """Returns the first values of any state that is one number for each leaf."""
+    def init_scalars(self, options: Options) -> Mapping[str, ArrayLike]:
+        """Returns the initial values of the *scalars*: state that is one number for each leaf."""
         return {}
 
-    def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Any]:
+    def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> Mapping[str, ArrayLike]:
         """Computes what depends on the step but not on the elements, for all leaves at once.
 
         Args:
@@ -59,7 +82,9 @@ class Rule(ByValue):
         """
         return {}
 
-    def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
+    def update(
+        self, param: jax.Array, grad: jax.Array, slots: Slots, c: Coefficients
+    ) -> tuple[jax.Array, Slots]:
         """Returns the leaf's new value and state.
 
         Args:
@@ -81,7 +106,8 @@ class Rule(ByValue):
     def sparse(self, options: Options) -> Literal["rows", "dense"]:
         """What to do with `Rows` on a leaf that is not stacked. Raises ValueError to refuse them.
 
-        `"rows"` calls `update` on the listed rows alone. `"dense"` fills the other rows with zeros.
+        Return `"rows"` to have `update` called on the listed rows alone. Return `"dense"` to have it called
+        on the whole leaf, with a gradient of zeros in the other rows.
         """
         raise ValueError(
             "Use fo.sparse_adam, fo.sgd or fo.adagrad for that parameter; or declare it in stacked=, which "

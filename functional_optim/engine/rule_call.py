@@ -1,39 +1,29 @@
 """Calling a rule on one leaf: on a complex leaf's two parts, and on each slice of a stack."""
 
 import functools
-import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from functional_optim.backends.interface import Updated, Vectors
 from functional_optim.base.dtypes import is_inexact
-from functional_optim.base.messages import describe, listing, suggestion
+from functional_optim.base.messages import describe
 from functional_optim.base.stacks import Stack
-from functional_optim.engine.rule import Rule, Slots, is_built_in
+from functional_optim.base.types import PyTree, Slots, Tree
+from functional_optim.engine.rule import Coefficients, Rule, is_built_in
 from functional_optim.engine.storage import Storage
-
-
-class Coefficients(types.SimpleNamespace):
-    """A rule's `c`: its options and coefficients, as attributes."""
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(
-            f"c.{name} is neither an option nor a coefficient.{suggestion(name, vars(self))} "
-            f"There are {listing(vars(self), most=30)}."
-        )
 
 
 def split_arrays(
     values: Mapping[str, Any],
-) -> tuple[list[jax.Array], Callable[[Sequence[Any]], dict[str, Any]]]:
+) -> tuple[list[jax.Array], Callable[[Sequence[jax.Array]], dict[str, Any]]]:
     """Returns the arrays among `values`, and a function that puts others in their places."""
     leaves, treedef = jax.tree.flatten(dict(values))
     constants = [None if isinstance(value, jax.Array) else value for value in leaves]
 
-    def named(arrays: Sequence[Any]) -> dict[str, Any]:
+    def named(arrays: Sequence[jax.Array]) -> dict[str, Any]:
         supply = iter(arrays)
         return jax.tree.unflatten(treedef, [next(supply) if value is None else value for value in constants])
 
@@ -43,14 +33,15 @@ def split_arrays(
 def over_slices(
     rule: Rule,
     stack: Stack,
-    function: Callable[..., Any],
+    function: Callable[..., Tree],
     scalars: list[jax.Array],
     param: jax.Array,
-    *rest: Any,
-) -> Any:
+    *rest: PyTree,
+) -> Tree:
     """Returns `function(scalars, param, *rest)`, as if each slice of `param` were given on its own.
 
-    Each of `scalars` is shared, or starts with the stack's shape. `rest` holds the leaf's other arrays.
+    Each of `scalars` is one value for all slices, or has the stack's shape as its leading axes.
+    `rest` holds the leaf's other arrays.
     """
     if not stack.axes:
         return function(scalars, param, *rest)
@@ -71,7 +62,7 @@ def over_slices(
 
 def apply_rule(
     rule: Rule,
-    named: Callable[[Sequence[Any]], dict[str, Any]],
+    named: Callable[[Sequence[jax.Array]], dict[str, Any]],
     own: Vectors,
     param: jax.Array,
     grad: jax.Array,
@@ -100,7 +91,7 @@ def apply_rule(
     return Storage.store(new, slots, param, stored, stack, own.seeds)
 
 
-def _checked(rule: Rule, result: Any, param: jax.Array, slots: Slots) -> Updated:
+def _checked(rule: Rule, result: Updated, param: jax.Array, slots: Slots) -> Updated:
     name = type(rule).__name__
     found, expected = jax.tree.map(jnp.shape, (tuple(result), (param, slots)))
     if found != expected:

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import jax
 
+from functional_optim.base.types import PyTree
 from functional_optim.engine.options import ByValue, Options
 
 
@@ -30,32 +31,34 @@ class Scheduler(ByValue):
     def check(self, groups: Sequence[Options]) -> None:
         """Raises if the scheduler does not fit the groups. Their options are not evaluated yet."""
 
-    def init(self, groups: Sequence[Options]) -> dict[str, Any]:
+    def init(self, groups: Sequence[Options]) -> dict[str, PyTree]:
         """Returns the state at count 0."""
         return {}
 
     def overrides(
-        self, groups: Sequence[Options], indices: Sequence[int], count: jax.Array, state: Any
+        self, groups: Sequence[Options], indices: Sequence[int], count: jax.Array, state: PyTree
     ) -> list[Options]:
         """Returns, for each of the groups at `indices`, the options that differ at the next step."""
         raise NotImplementedError
 
-    def advance(self, groups: Sequence[Options], count: jax.Array, state: Any) -> Any:
+    def advance(self, groups: Sequence[Options], count: jax.Array, state: PyTree) -> PyTree:
         """Returns the state after the optimizer's step that brought the count to `count`."""
         return state
 
-    def step(self, groups: Sequence[Options], count: jax.Array, state: Any, metric: Any) -> Any:
+    def step(
+        self, groups: Sequence[Options], count: jax.Array, state: PyTree, metric: jax.typing.ArrayLike | None
+    ) -> PyTree:
         """Returns the state after a call of `Optimizer.step_scheduler`."""
         raise ValueError(
             f"This {type(self).__name__} advances with the optimizer's steps. To advance a scheduler with "
             "step_scheduler, wrap it as fo.schedulers.PerEpoch(scheduler), with no steps_per_epoch."
         )
 
-    def extend(self, groups: Sequence[Options], count: jax.Array, state: Any) -> Any:
-        """Returns the state for `groups`, given that of an optimizer which lacked the last few `Group`s."""
+    def extend(self, groups: Sequence[Options], count: jax.Array, state: PyTree) -> PyTree:
+        """Returns the state after `Optimizer.extend`. `state` lacks the `Group`s that were added last."""
         return state
 
-    def evolve(self, **attributes: Any) -> Self:
+    def evolve(self, **attributes: object) -> Self:
         """Returns a copy with other attributes, unchecked."""
         other = copy.copy(self)
         vars(other).update(attributes)

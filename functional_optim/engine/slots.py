@@ -1,36 +1,37 @@
 """Creating a state, and reading and writing each leaf's slots by path."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from functional_optim.base.dtypes import is_inexact, widened, widest_float
 from functional_optim.base.messages import describe, listing
-from functional_optim.base.paths import PyTree, flatten, unbox_reshaped
+from functional_optim.base.paths import flatten, unbox_reshaped
 from functional_optim.base.sharding import keep_shardings, replicated_beside
 from functional_optim.base.stacks import Stack
+from functional_optim.base.types import PyTree, Slots
 from functional_optim.engine.cohorts import Cohort, find_cohorts
 from functional_optim.engine.config import Config
 from functional_optim.engine.options import Options
 from functional_optim.engine.resolution import Resolved, first_entries, resolve
-from functional_optim.engine.rule import Rule, Slots
-from functional_optim.engine.rule_call import Coefficients, over_slices, split_arrays
+from functional_optim.engine.rule import Coefficients, Rule
+from functional_optim.engine.rule_call import over_slices, split_arrays
 from functional_optim.engine.state import State, check_layout, make_layout
 
 _CONVERT = "If only moment_dtype or master_weights has changed, call opt.convert(params, state)."
 
 
-def _first_step(rule: Rule, options: Options) -> dict[str, Any]:
+def _first_step(rule: Rule, options: Options) -> Mapping[str, ArrayLike]:
     scalars = {name: jnp.full(1, value) for name, value in rule.init_scalars(options).items()}
     return rule.coefficients(options, jnp.ones(1, widest_float()), scalars)
 
 
 def _first_slots(rule: Rule, options: Options, param: jax.Array) -> Slots:
-    """`rule.init`, but with floats for a slot that starts as a whole number and then gets fractions."""
+    """`rule.init`, except that an integer slot becomes a float if `rule.update` returns floats for it."""
     slots = {name: jnp.asarray(slot) for name, slot in rule.init(param, options).items()}
     if all(map(is_inexact, slots.values())):
         return slots
@@ -47,7 +48,9 @@ def _first_slots(rule: Rule, options: Options, param: jax.Array) -> Slots:
     }
 
 
-def _init_leaf(config: Config, cohort: Cohort, start: int, stack: Stack, path: str, param: Any) -> Slots:
+def _init_leaf(
+    config: Config, cohort: Cohort, start: int, stack: Stack, path: str, param: jax.Array
+) -> Slots:
     """What is stored for the leaf whose first entry in the cohort is `start`."""
     rule, storage = cohort.rule, config.storage_of(cohort.member)
     dtype, work = jnp.result_type(param), widened(param)
@@ -70,7 +73,7 @@ def _init_leaf(config: Config, cohort: Cohort, start: int, stack: Stack, path: s
         jax.lax.dynamic_slice_in_dim(x, start, stack.size).reshape(stack.shape) if x.ndim else x
         for x in arrays
     ]
-    make: Any = functools.partial(over_slices, rule, stack, one_slice)
+    make: Callable[..., Slots] = functools.partial(over_slices, rule, stack, one_slice)
     if stack.axes and jax.typeof(work).sharding.mesh.explicit_axes:
         make = jax.jit(make, keep_unused=True)  # under vmap, a rule's zeros would not know their devices
     try:
@@ -94,7 +97,7 @@ def _sharded_as(slot: jax.Array, param: jax.Array) -> jax.Array:
 
 
 def first_scalars(resolved: Resolved, cohorts: Sequence[Cohort]) -> dict[str, jax.Array]:
-    """`State.scalars` before the first step. They are floats, unless a rule keeps one a whole number."""
+    """`State.scalars` before the first step. One is an integer only if the rule never makes it a float."""
     scalars: dict[str, jax.Array] = {}
     for cohort in cohorts:
         for name, value in cohort.rule.init_scalars(cohort.options).items():
@@ -174,7 +177,7 @@ def read_slots(resolved: Resolved, state: State, cohorts: Sequence[Cohort] | Non
                 "and expects nothing. To stop training it and keep its state, use fo.freeze."
             )
     for cohort in cohorts:
-        outlines: dict[Any, Slots] = {}
+        outlines: dict[tuple[jax.ShapeDtypeStruct, Stack], Slots] = {}
         for i in cohort.leaves:
             param = jax.ShapeDtypeStruct(np.shape(flat.leaves[i]), jnp.result_type(flat.leaves[i]))
             if (kind := (param, resolved.stacks[i])) not in outlines:
@@ -204,7 +207,7 @@ def _check_slots(path: str, slots: Slots, outlines: Slots) -> None:
 
 
 def write_slots(trees: dict[str, PyTree], paths: Sequence[str], leaves: Sequence[Slots]) -> dict[str, PyTree]:
-    """Puts each leaf's slots into `trees` by path: a file may have given those back in another order."""
+    """Puts each leaf's slots into `trees`. It goes by path, since a restored tree may have another order."""
     by_path = dict(zip(paths, leaves, strict=True))
     written = {}
     for name, tree in trees.items():

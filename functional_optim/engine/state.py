@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,9 @@ import numpy as np
 
 from functional_optim.backends.interface import REMAINDER, SCALE
 from functional_optim.base.messages import describe, listing
-from functional_optim.base.paths import Flat, PyTree, flatten
+from functional_optim.base.paths import Flat, flatten
 from functional_optim.base.stacks import Stack
+from functional_optim.base.types import PyTree
 
 
 class State(NamedTuple):
@@ -25,10 +26,10 @@ class State(NamedTuple):
             masters and of 8-bit scales. It holds `None` for a leaf that has no such state.
         scalars: State that is one number for each leaf, such as NAdam's `"mu_product"`, packed like `steps`.
         skipped: The steps that were skipped for a non-finite gradient.
-        scheduler: Whatever the scheduler cannot derive from `count`.
-        layout: The format's version, under a key that is a digest of the parameters' paths. The key makes
-            restoring into another tree fail, where the packed vectors alone would fit. Each stacked
-            leaf adds a key with its axes.
+        scheduler: The scheduler's own state, such as the best metric so far. Most schedulers need none.
+        layout: The format's version. Its key is a digest of the parameters' paths, so restoring the state
+            for another tree fails even if `steps` has the right length. Each stacked leaf adds a key that
+            records its axes.
 
     Examples:
         >>> state = fo.adamw().init({"w": jnp.ones(2)})
@@ -41,7 +42,7 @@ class State(NamedTuple):
     slots: dict[str, PyTree]
     scalars: dict[str, jax.Array]
     skipped: jax.Array
-    scheduler: dict[str, Any]
+    scheduler: dict[str, PyTree]
     layout: dict[str, jax.Array]
 
 

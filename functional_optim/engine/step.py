@@ -2,26 +2,26 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from functional_optim.backends.choice import run_norm, run_updates
 from functional_optim.backends.interface import Leaf, Norm, Place, Update, Vectors
 from functional_optim.base.dtypes import no_update, widest_float, working_dtype
-from functional_optim.base.paths import PyTree
 from functional_optim.base.sharding import keep_shardings
 from functional_optim.base.stacks import Stack
+from functional_optim.base.types import Flag, Grads, PyTree, Slots
 from functional_optim.engine.cohorts import Cohort, find_cohorts
 from functional_optim.engine.config import Config
 from functional_optim.engine.fusion import kernel_for
 from functional_optim.engine.intake import Intake, packed_flags, placed, take_in
 from functional_optim.engine.offloading import fetched
-from functional_optim.engine.options import evaluate
+from functional_optim.engine.options import Options, evaluate
 from functional_optim.engine.resolution import Resolved, first_entries, resolve
-from functional_optim.engine.rule import Slots
 from functional_optim.engine.rule_call import apply_rule, split_arrays
 from functional_optim.engine.slots import check_state, read_slots, write_slots
 from functional_optim.engine.state import State
@@ -59,7 +59,7 @@ class Stepped(NamedTuple):
     metrics: Metrics | None
 
 
-def saturating_add(count: jax.Array, condition: Any) -> jax.Array:
+def saturating_add(count: jax.Array, condition: Flag) -> jax.Array:
     """Adds one where `condition` holds, and stops at the dtype's largest value."""
     return count + (condition & (count < jnp.iinfo(count.dtype).max)).astype(count.dtype)
 
@@ -67,7 +67,7 @@ def saturating_add(count: jax.Array, condition: Any) -> jax.Array:
 def take_step(
     config: Config,
     params: PyTree,
-    grads: PyTree,
+    grads: Grads,
     state: State,
     *,
     unscale: jax.Array | None = None,
@@ -156,7 +156,12 @@ def take_step(
 
 
 def _read_gradients(
-    resolved: Resolved, intakes: dict[int, Intake], present: jax.Array, unscale: Any, norm: bool, check: bool
+    resolved: Resolved,
+    intakes: dict[int, Intake],
+    present: jax.Array,
+    unscale: jax.Array | None,
+    norm: bool,
+    check: bool,
 ) -> tuple[jax.Array, jax.Array | None]:
     """Returns the gradients' norm if `norm` is set, and whether they are finite if `check` is set.
 
@@ -166,7 +171,7 @@ def _read_gradients(
         return jnp.zeros((), jnp.float32), None
     grads = [intake.value for intake in intakes.values()]
     dtype = max((jnp.finfo(working_dtype(grad.dtype)).dtype for grad in grads), key=lambda d: d.itemsize)
-    # The values of rows are already zeros where they are absent, and so take an entry that is always true.
+    # Absent rows already hold zeros and need no flag, so they point at an extra entry that is always true.
     places = [
         Place(resolved.starts[leaf], resolved.stacks[leaf], "often")
         if intake.indices is None
@@ -180,7 +185,7 @@ def _read_gradients(
     return root(squares), finite if check else None
 
 
-def _coefficients(cohort: Cohort, state: State) -> tuple[dict[str, Any], dict[str, Any]]:
+def _coefficients(cohort: Cohort, state: State) -> tuple[Options, dict[str, ArrayLike]]:
     """The cohort's options and coefficients, and the next values of its scalars."""
     own = {name: cohort.of(state.scalars[name]) for name in cohort.rule.init_scalars(cohort.options)}
     step = cohort.of(state.steps).astype(widest_float()) + 1
@@ -211,7 +216,10 @@ def _leaves(
 
 
 def _stored_scalars(
-    stored: dict[str, jax.Array], cohorts: Sequence[Cohort], values: Sequence[dict[str, Any]], go: jax.Array
+    stored: dict[str, jax.Array],
+    cohorts: Sequence[Cohort],
+    values: Sequence[dict[str, ArrayLike]],
+    go: jax.Array,
 ) -> dict[str, jax.Array]:
     def updated(name: str, vector: jax.Array) -> jax.Array:
         parts = [(c.entries, own[name]) for c, own in zip(cohorts, values, strict=True) if name in own]
@@ -223,7 +231,7 @@ def _stored_scalars(
     return {name: updated(name, vector) for name, vector in stored.items()}
 
 
-def _rates(resolved: Resolved, groups: Sequence[Any], state: State) -> tuple[jax.Array, ...]:
+def _rates(resolved: Resolved, groups: Sequence[Options], state: State) -> tuple[jax.Array, ...]:
     rest = len(groups) - 1
     indices = range(rest + (rest in resolved.owners))
     options = resolved.config.scheduled(groups, indices, state.count, state.scheduler)

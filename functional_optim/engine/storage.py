@@ -14,9 +14,10 @@ from functional_optim.base.dtypes import is_inexact, working_dtype
 from functional_optim.base.messages import listing
 from functional_optim.base.sharding import fitted, keep_shardings, partitioned_by_compiler
 from functional_optim.base.stacks import Stack
+from functional_optim.base.types import Slots
 from functional_optim.engine import compact_master, eight_bit
 from functional_optim.engine.options import Options, boolean, known
-from functional_optim.engine.rule import Rule, Slots, is_built_in
+from functional_optim.engine.rule import Rule, is_built_in
 from functional_optim.engine.stochastic_rounding import random_bits, round_stochastically
 
 # The slots that 8 bits can hold. Each first moment names the second moment that it is stored relative to.
@@ -27,8 +28,8 @@ _SECOND_MOMENTS = ("exp_avg_sq", "max_exp_avg_sq")
 class Storage(NamedTuple):
     """The arguments that say how slots are stored.
 
-    `load` and `store` do not read them, but tell the form from the stored slots' names and
-    dtypes.
+    `load` and `store` do not read these arguments. They recognise the form from the stored slots' names and
+    dtypes, so that `opt.convert` can load a state that another optimizer made.
     """
 
     moment_dtype: np.dtype | None = None
@@ -80,7 +81,8 @@ class Storage(NamedTuple):
     ) -> tuple[jax.Array, Slots]:
         """Returns the stored form of a value and its slots, for a parameter of `dtype`.
 
-        This is the inverse of `load`. It rounds to the nearest value, and no two of the slots share memory.
+        This is the inverse of `load`. It rounds to the nearest value. Each slot gets a buffer of its own, so
+        that all can be donated.
         """
         narrow = self.moment_dtype if value.dtype == jnp.float32 else None
         scales = scale_shape(value.shape, stack) if narrow == jnp.int8 and slots else None

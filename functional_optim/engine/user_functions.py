@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from functional_optim.base.dtypes import is_numeric, widest_float
 from functional_optim.jax_compat.float64 import call_in_float64
@@ -74,7 +75,7 @@ def call(function: Any, count: Any, name: str, *, scalar: bool = True) -> Result
     return Result(*jnp.asarray(pair))
 
 
-def _is_traced(value: Any) -> bool:
+def _is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
@@ -89,7 +90,7 @@ def _settings(form: type) -> Iterator[None]:
         yield
 
 
-def _trace(function: Function, form: type, count: Any) -> tuple[Any, Any]:
+def _trace(function: Function, form: type, count: ArrayLike) -> tuple[Any, Any]:
     count = jnp.asarray(count, jnp.int32)
     with _settings(form):
         return jax.make_jaxpr(_in_form(function, form), return_shape=True)(count)
@@ -99,14 +100,14 @@ def _in_form(function: Function, form: type) -> Function:
     return lambda count: function(jax.lax.full_like(form(0), count))  # astype would drop a weak type
 
 
-def _check_result(value: Any, name: str, scalar: bool) -> None:
+def _check_result(value: object, name: str, scalar: bool) -> None:
     if not is_numeric(value):
         raise TypeError(f"{name} returned {value!r}; expected a number.")
     if scalar and math.prod(shape := getattr(value, "shape", ())) != 1:
         raise ValueError(f"{name} has shape {tuple(shape)}; expected a scalar.")
 
 
-def _in_program(traced: Any, form: type, count: Any, widens: bool) -> jax.Array:
+def _in_program(traced: Any, form: type, count: ArrayLike, widens: bool) -> jax.Array:
     dtype = widest_float()
     fixed = [None if _is_traced(const) else const for const in traced.consts]
     tracers = list(filter(_is_traced, traced.consts))
@@ -133,7 +134,7 @@ def _once(find: Callable[[Function, Any], bool], function: Function, argument: A
     return findings[key]
 
 
-def _uses_numpy_array(function: Function, count: Any) -> bool:
+def _uses_numpy_array(function: Function, count: ArrayLike) -> bool:
     """Whether the function closes over a NumPy array, and so must be traced under the caller's x64 setting.
 
     The 32-bit forms are tried first, because tracing them leaves no float64 copy of the array in JAX's cache.
@@ -214,8 +215,8 @@ def _pair(value: np.ndarray, dtype: np.dtype) -> np.ndarray:
 def _on_host(function: Function, count: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     dtype = widest_float()
 
-    def run(count: Any) -> np.ndarray:
-        # As bits, since this thread may not see the caller's float64 setting.
+    def run(count: np.ndarray) -> np.ndarray:
+        # The result goes back as uint32 bits, since this thread may not see the caller's float64 setting.
         return _pair(_numbers(function(int(count))), dtype).view(np.uint32).reshape(outline.shape)
 
     outline = jax.ShapeDtypeStruct((2, *shape, dtype.itemsize // 4), np.uint32)

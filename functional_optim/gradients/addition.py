@@ -1,13 +1,14 @@
 """The sum of two gradients of one leaf, for each pair of kinds."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from functional_optim.base.dtypes import working_dtype
+from functional_optim.base.types import Flag
 from functional_optim.gradients.leaves import (
     Gradient,
     Maybe,
@@ -34,13 +35,13 @@ from functional_optim.gradients.slices import either, padded
 from functional_optim.jax_compat.dropping_scatter import scatter
 
 
-def weighted(value: Any, weight: Any) -> jax.Array:
+def weighted(value: jax.Array, weight: ArrayLike | None) -> jax.Array:
     """`value` times `weight` in float32 or wider, or `value` itself if there is no weight."""
     dtype = working_dtype(jnp.result_type(value))
     return value if weight is None else jnp.asarray(value, dtype) * jnp.asarray(weight, dtype)
 
 
-def add(old: Any, new: Any, weight: Any, path: str) -> Gradient:
+def add(old: Gradient, new: Gradient, weight: ArrayLike | None, path: str) -> Gradient:
     """`old + weight * new`, in the dtype of `old`. Neither is `None`."""
     _check_pair(old, new, path)
     if is_sparse(old) and is_sparse(new):
@@ -57,6 +58,7 @@ def add(old: Any, new: Any, weight: Any, path: str) -> Gradient:
         start = Maybe(zeros, jnp.zeros_like(new.present)) if isinstance(new, Maybe) else zeros
         return add(add(start, old, None, path), new, weight, path)
     so_far = value_or_zeros(old)
+    present: Flag
     if is_sparse(new):
         rows = _weighted_rows(new, weight)
         total, present = add_at(so_far, rows.indices, rows.values), listed(replaced(rows, length=len(so_far)))
@@ -69,7 +71,7 @@ def add(old: Any, new: Any, weight: Any, path: str) -> Gradient:
     return Maybe(total, either(old.present, present)) if isinstance(old, Maybe) else total
 
 
-def _check_pair(old: Any, new: Any, path: str) -> None:
+def _check_pair(old: Gradient, new: Gradient, path: str) -> None:
     owner = "the gradient that it is added to"
     check_gradient(old, None, path)
     if not is_sparse(old):
@@ -93,7 +95,7 @@ def _check_pair(old: Any, new: Any, path: str) -> None:
         )
 
 
-def _outline(old: Any, new: Any) -> jax.ShapeDtypeStruct:
+def _outline(old: Gradient, new: Gradient) -> jax.ShapeDtypeStruct:
     """The shape and dtype of the parameter whose gradient is the sparse `old`.
 
     If `old` does not know the parameter's length, that comes from `new`.
@@ -104,7 +106,7 @@ def _outline(old: Any, new: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.result_type(rows.values))
 
 
-def _weighted_rows(grad: Any, weight: Any) -> Rows:
+def _weighted_rows(grad: Gradient, weight: ArrayLike | None) -> Rows:
     rows = present_rows(grad)
     return rows if weight is None else kept(replaced(rows, values=weighted(rows.values, weight)))
 
@@ -140,7 +142,7 @@ def _into_buffer(buffer: Rows, new: Rows, path: str) -> Rows:
     )
 
 
-def _refuse(needed: Any, capacity: int, path: str) -> np.ndarray:
+def _refuse(needed: np.ndarray, capacity: int, path: str) -> np.ndarray:
     if np.max(needed) > capacity:
         raise ValueError(
             f"The gradients at {path!r} hold {np.max(needed)} distinct rows so far; expected at most "

@@ -1,27 +1,26 @@
 """Matching a tree of gradients to the parameters, by path."""
 
 from collections.abc import Container
-from typing import Any
 
 import jax
 import numpy as np
 
 from functional_optim.base.messages import listing, suggestion
-from functional_optim.base.paths import Flat, PyTree, dotted, flatten, lineage
-from functional_optim.gradients.leaves import Gradient, Maybe, check_gradient, flag_of, is_gradient, is_sparse
+from functional_optim.base.paths import Flat, dotted, flatten, lineage
+from functional_optim.base.types import Grads, PyTree, Shape
+from functional_optim.gradients.leaves import Gradient, Maybe, check_gradient, is_gradient
 from functional_optim.gradients.rows import Rows, flattened
-from functional_optim.gradients.slices import check_declared, varying_axes
+from functional_optim.gradients.slices import varying_rank
 
 
-def align(grads: PyTree, params: Flat, *, parts: bool = False, ignore: Container[str] = ()) -> list[Gradient]:
+def align(grads: Grads, params: Flat, *, ignore: Container[str] = ()) -> list[Gradient]:
     """Returns the checked gradient of each parameter, with `None` for those that have none.
 
-    `Rows` come back flattened and with their length, and a flag without trailing axes of size 1.
+    `Rows` come back with one axis of indices and with their length set. Flags lose trailing axes of size 1.
 
     Args:
         grads: A gradient tree.
         params: The parameters.
-        parts: Whether the caller understands `Rows` and a flag for each slice. If not, they are refused.
         ignore: The paths of frozen parameters, whose gradients may be anything, and come back as `None`.
     """
     given = flatten(grads, is_gradient).by_path()
@@ -35,33 +34,25 @@ def align(grads: PyTree, params: Flat, *, parts: bool = False, ignore: Container
         elif grad is not None:
             check_gradient(grad, known[path], path)
             given[path] = _normalised(grad, np.shape(known[path]))
-            if not parts:
-                _check_whole(given[path], path)
     return [given.get(path) for path in params.paths]
 
 
-def _normalised(grad: Any, shape: tuple[int, ...]) -> Any:
+def _normalised(grad: Gradient, shape: Shape) -> Gradient:
     if isinstance(grad, Rows):
         return flattened(grad, shape[0])
     if not isinstance(grad, Maybe):
         return grad
-    if is_sparse(grad):
-        return Maybe(_normalised(grad.value, shape), grad.present)
-    rank = max(varying_axes(grad.present), default=-1) + 1
+    if isinstance(grad.value, Rows):
+        return Maybe(flattened(grad.value, shape[0]), grad.present)
+    rank = varying_rank(grad.present)
     if rank == np.ndim(grad.present):
         return grad
     return Maybe(grad.value, grad.present.reshape(grad.present.shape[:rank]))
 
 
-def _check_whole(grad: Gradient, path: str) -> None:
-    if is_sparse(grad):
-        raise TypeError(f"The gradient at {path!r} is Rows; expected an array here. fo.densify makes one.")
-    check_declared(flag_of(grad), (), path)
-
-
 def _check_keys(given: dict[str, Gradient], params: Flat) -> None:
     # A None may stand for any subtree, or mirror a place where the parameters hold no leaf.
-    def is_end(node: Any) -> bool:
+    def is_end(node: object) -> bool:
         return not jax.tree.leaves(node)
 
     places = flatten(params.rebuild(params.leaves), is_end)
@@ -77,7 +68,7 @@ def _check_keys(given: dict[str, Gradient], params: Flat) -> None:
         )
 
 
-def _check_sequences(grads: PyTree, given: dict[str, Gradient], params: Flat) -> None:
+def _check_sequences(grads: Grads, given: dict[str, Gradient], params: Flat) -> None:
     # A missing key is an absent gradient, but a short list would shift gradients onto other parameters.
     reached = {ancestor for path in given for ancestor in lineage(path)}
     for keys, _ in jax.tree.flatten_with_path(params.rebuild(params.leaves))[0]:

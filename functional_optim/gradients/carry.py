@@ -3,24 +3,26 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from functional_optim.base.dtypes import working_dtype
-from functional_optim.base.paths import Flat, PyTree, flatten_model
-from functional_optim.base.patterns import Pattern, check_pattern, first_matches
+from functional_optim.base.paths import Flat, flatten_model
+from functional_optim.base.patterns import check_pattern, first_matches
+from functional_optim.base.types import Grads, Pattern, PyTree, Stacked
 from functional_optim.gradients.leaves import Maybe
 from functional_optim.gradients.rows import UNUSED, RowBuffer
-from functional_optim.gradients.slices import Stacked, check_stacked, flag_shape, stack_axes
+from functional_optim.gradients.slices import check_stacked, flag_shape, stack_axes
 
 
 def absent_like(
     params: PyTree,
     *,
     stacked: Stacked | None = None,
-    rows: Mapping[Pattern, int] | None = None,
+    rows: Mapping[Any, int] | None = None,
     frozen: Pattern | None = None,
-) -> PyTree:
+) -> Grads:
     """Returns an absent `Maybe` for each parameter, in float32 or wider.
 
     This is the start, and the reset, of a loop carry that `accumulate` adds to.
@@ -30,8 +32,8 @@ def absent_like(
         stacked: As for the optimizer. These leaves get a flag for each slice.
         rows: A capacity under each pattern. These leaves get `Rows` with room for that many distinct rows,
             in place of a dense array. Adding more raises an error, also inside `jit`.
-        frozen: As for the optimizer. These leaves get `None`, as integer ones do anyway, and so must their
-            gradients in a loop.
+        frozen: As for the optimizer. These leaves get `None`, as integer leaves always do. In a loop, the
+            gradients that are added must have `None` there too, so pass the same pattern to `fo.grad`.
 
     Examples:
         >>> params = {"experts": jnp.ones((4, 8)), "table": jnp.ones((1000, 8))}
@@ -43,8 +45,8 @@ def absent_like(
     idle = integers | set(() if frozen is None else first_matches([check_pattern(frozen)], flat, "frozen"))
     axes, capacities = stack_axes(check_stacked(stacked), flat), _capacities(rows, flat)
 
-    def absent(index: int, leaf: Any) -> Maybe:
-        # Made like the leaf, the arrays also vary like it under shard_map, as a loop carry must.
+    def absent(index: int, leaf: jax.Array) -> Maybe:
+        # Under shard_map, a loop carry must vary over the same axes as the leaf. zeros_like sees to that.
         dtype, shape = working_dtype(jnp.result_type(leaf)), np.shape(leaf)
         if index not in capacities:
             return Maybe(
@@ -60,7 +62,7 @@ def absent_like(
     )
 
 
-def _capacities(rows: Any, params: Flat) -> dict[int, int]:
+def _capacities(rows: Mapping[Any, int] | None, params: Flat) -> dict[int, int]:
     if not isinstance(rows, Mapping | None):
         raise TypeError(f"rows is {rows!r}; expected a dict from a pattern to a number of rows.")
     patterns, sizes = list(map(check_pattern, rows or {})), list((rows or {}).values())

@@ -2,23 +2,23 @@
 
 import collections
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from functional_optim.base.dtypes import widened
 from functional_optim.base.messages import describe
-from functional_optim.base.paths import PyTree
+from functional_optim.base.types import Grads
 from functional_optim.gradients.leaves import (
     Maybe,
     array_of,
     checked_leaves,
     flag_of,
-    is_gradient,
     is_shared,
     is_sparse,
     jit_unless_shared,
+    map_rows,
     map_values,
     present_rows,
     shared_value,
@@ -44,7 +44,7 @@ def root(x: jax.Array) -> jax.Array:
     return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, x)))
 
 
-def clip_factor(norm: jax.Array, max_norm: Any) -> jax.Array:
+def clip_factor(norm: jax.Array, max_norm: jax.typing.ArrayLike) -> jax.Array:
     """What `torch.nn.utils.clip_grad_norm_` multiplies the gradients by."""
     return jnp.minimum(max_norm / (norm + 1e-6), 1.0)
 
@@ -55,10 +55,10 @@ class _Term(NamedTuple):
     value: jax.Array  # in float32 or wider, with zeros where it is absent
     present: jax.Array  # broadcasts against `value`
     slices: tuple[int, ...] = ()  # the axes along which `value` holds several parameters
-    times: Any = 1  # how many present leaves have this value
+    times: jax.Array | int = 1  # how many present leaves have this value
 
 
-def _terms(grads: PyTree) -> list[_Term]:
+def _terms(grads: Grads) -> list[_Term]:
     """One term for each leaf, but only one for all the leaves that share a buffer, so it is read once."""
     terms, sharing = [], collections.defaultdict(list)
     for grad in checked_leaves(grads).values():
@@ -83,7 +83,7 @@ def _stacked(scalars: list[jax.Array]) -> jax.Array:
 
 
 @jit_unless_shared(static_argnums=1)
-def _total_norm(grads: PyTree, order: float) -> jax.Array:
+def _total_norm(grads: Grads, order: float) -> jax.Array:
     if not (terms := _terms(grads)):
         return jnp.zeros((), jnp.float32)
     if order == 2:
@@ -106,7 +106,7 @@ def _nonzero_parameters(term: _Term) -> jax.Array:
     return jnp.sum(jnp.any(term.value != 0, within), dtype=term.value.dtype)
 
 
-def grad_norm(grads: PyTree, norm_type: float | str = 2.0) -> jax.Array:
+def grad_norm(grads: Grads, norm_type: float | str = 2.0) -> jax.Array:
     """The joint norm of the present gradients, as `torch.nn.utils.get_total_norm` gives it.
 
     Args:
@@ -124,7 +124,7 @@ def grad_norm(grads: PyTree, norm_type: float | str = 2.0) -> jax.Array:
     return _total_norm(grads, _order(norm_type))
 
 
-def _order(norm_type: Any) -> float:
+def _order(norm_type: float | str) -> float:
     if isinstance(norm_type, jax.core.Tracer):
         raise TypeError("norm_type is traced; expected a Python number. Make it a static argument of jit.")
     if math.isnan(order := float(norm_type)):
@@ -132,13 +132,13 @@ def _order(norm_type: Any) -> float:
     return order
 
 
-def all_finite(grads: PyTree) -> jax.Array:
+def all_finite(grads: Grads) -> jax.Array:
     """Whether no present gradient holds NaN or infinity."""
     return jnp.all(jnp.array([jnp.all(jnp.isfinite(term.value)) for term in _terms(grads)], bool))
 
 
 @jit_unless_shared(static_argnums=2)
-def _clip_norm(grads: PyTree, max_norm: Any, order: float) -> tuple[PyTree, jax.Array]:
+def _clip_norm(grads: Grads, max_norm: jax.typing.ArrayLike, order: float) -> tuple[Grads, jax.Array]:
     norm = _total_norm(grads, order)
     factor = clip_factor(norm, jnp.asarray(max_norm, norm.dtype))
 
@@ -150,8 +150,8 @@ def _clip_norm(grads: PyTree, max_norm: Any, order: float) -> tuple[PyTree, jax.
 
 
 def clip_grad_norm(
-    grads: PyTree, max_norm: jax.typing.ArrayLike, norm_type: float | str = 2.0
-) -> tuple[PyTree, jax.Array]:
+    grads: Grads, max_norm: jax.typing.ArrayLike, norm_type: float | str = 2.0
+) -> tuple[Grads, jax.Array]:
     """Scales gradients so that their joint norm is at most `max_norm`, as `clip_grad_norm_` does.
 
     An optimizer's `max_grad_norm=` does the same inside the step, without writing the gradients again.
@@ -174,7 +174,7 @@ def clip_grad_norm(
     return _clip_norm(grads, max_norm, _order(norm_type))
 
 
-def clip_grad_value(grads: PyTree, clip_value: jax.typing.ArrayLike) -> PyTree:
+def clip_grad_value(grads: Grads, clip_value: jax.typing.ArrayLike) -> Grads:
     """Clamps each element to `[-clip_value, clip_value]`, as `clip_grad_value_` does.
 
     The repeated indices of `Rows` are summed first.
@@ -197,13 +197,9 @@ def clip_grad_value(grads: PyTree, clip_value: jax.typing.ArrayLike) -> PyTree:
         bound = jnp.asarray(clip_value, jnp.result_type(value))
         return jnp.minimum(jnp.maximum(value, -bound), bound)
 
-    return map_values(clamp, jax.tree.map(_summed, grads, is_leaf=is_gradient))
+    return map_values(clamp, map_rows(_summed, grads))
 
 
-def _summed(grad: Any) -> Any:
-    if isinstance(grad, Maybe) and is_sparse(grad):
-        return Maybe(_summed(grad.value), grad.present)
-    if not isinstance(grad, Rows):
-        return grad
+def _summed(grad: Rows) -> Rows:
     rows = coalesced(grad)
     return replaced(rows, values=rows.values.astype(jnp.result_type(grad.values)))

@@ -3,24 +3,61 @@
 import functools
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal, ParamSpec, Protocol, TypeAlias, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from functional_optim.base.dtypes import is_numeric
 from functional_optim.base.messages import describe
-from functional_optim.base.paths import Flat, PyTree, flatten
-from functional_optim.base.patterns import Pattern, check_pattern, first_matches
+from functional_optim.base.paths import Flat, flatten
+from functional_optim.base.patterns import check_pattern, first_matches
+from functional_optim.base.types import Grads, Pattern, PyTree
 from functional_optim.gradients.autodiff.backward import Backward, Outline
 from functional_optim.gradients.autodiff.nnx_modules import lifted, position_and_filter
 from functional_optim.gradients.autodiff.tape import Tape
 from functional_optim.jax_compat.jaxprs import is_differentiable
 
+P = ParamSpec("P")
+Aux = TypeVar("Aux")
 
+
+class _DiffState(Protocol):
+    """An `nnx.DiffState`, described without importing Flax."""
+
+    @property
+    def argnum(self) -> int: ...
+
+
+Argnums: TypeAlias = int | _DiffState | Sequence[int | _DiffState]
+
+
+@overload
 def forward(
-    f: Callable[..., Any], params: PyTree, /, *args: Any, has_aux: bool = False, **kwargs: Any
-) -> tuple[Any, Backward]:
+    f: Callable[..., ArrayLike],
+    params: PyTree,
+    /,
+    *args: object,
+    has_aux: Literal[False] = False,
+    **kwargs: object,
+) -> tuple[jax.Array, Backward]: ...
+@overload
+def forward(
+    f: Callable[..., tuple[ArrayLike, Aux]],
+    params: PyTree,
+    /,
+    *args: object,
+    has_aux: Literal[True],
+    **kwargs: object,
+) -> tuple[tuple[jax.Array, Aux], Backward]: ...
+@overload
+def forward(
+    f: Callable[..., object], params: PyTree, /, *args: object, has_aux: bool, **kwargs: object
+) -> tuple[PyTree, Backward]: ...
+def forward(
+    f: Callable[..., object], params: PyTree, /, *args: object, has_aux: bool = False, **kwargs: object
+) -> tuple[PyTree, Backward]:
     """Runs the forward pass of `f(params, *args, **kwargs)`, and returns the loss and its backward pass.
 
     `grads = backward(grads)` then does what PyTorch's `loss.backward()` does: it adds the gradients that
@@ -42,14 +79,41 @@ def forward(
     return _Loss(f, 0, has_aux, None, None).forward((params, *args), kwargs)
 
 
+@overload
 def value_and_grad(
-    f: Callable[..., Any],
-    argnums: Any = 0,
+    f: Callable[P, ArrayLike],
+    argnums: Argnums = 0,
+    *,
+    has_aux: Literal[False] = False,
+    frozen: Pattern | None = None,
+    sparse: Pattern | None = None,
+) -> Callable[P, tuple[jax.Array, Grads]]: ...
+@overload
+def value_and_grad(
+    f: Callable[P, tuple[ArrayLike, Aux]],
+    argnums: Argnums = 0,
+    *,
+    has_aux: Literal[True],
+    frozen: Pattern | None = None,
+    sparse: Pattern | None = None,
+) -> Callable[P, tuple[tuple[jax.Array, Aux], Grads]]: ...
+@overload
+def value_and_grad(
+    f: Callable[P, object],
+    argnums: Argnums = 0,
+    *,
+    has_aux: bool,
+    frozen: Pattern | None = None,
+    sparse: Pattern | None = None,
+) -> Callable[P, tuple[PyTree, Grads]]: ...
+def value_and_grad(
+    f: Callable[P, object],
+    argnums: Argnums = 0,
     *,
     has_aux: bool = False,
     frozen: Pattern | None = None,
     sparse: Pattern | None = None,
-) -> Callable[..., tuple[Any, PyTree]]:
+) -> Callable[P, tuple[PyTree, Grads]]:
     """`jax.value_and_grad`, with the arguments and the gradients of `grad`.
 
     The function returns `loss, grads`, or `(loss, aux), grads` under `has_aux`.
@@ -62,21 +126,48 @@ def value_and_grad(
     loss = _Loss(f, argnums, has_aux, frozen, sparse)
 
     @functools.wraps(f, updated=())
-    def with_gradients(*args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
+    def with_gradients(*args: P.args, **kwargs: P.kwargs) -> tuple[PyTree, Grads]:
         value, backward = loss.forward(args, kwargs)
         return value, backward()
 
     return with_gradients
 
 
+@overload
 def grad(
-    f: Callable[..., Any],
-    argnums: Any = 0,
+    f: Callable[P, ArrayLike],
+    argnums: Argnums = 0,
+    *,
+    has_aux: Literal[False] = False,
+    frozen: Pattern | None = None,
+    sparse: Pattern | None = None,
+) -> Callable[P, Grads]: ...
+@overload
+def grad(
+    f: Callable[P, tuple[ArrayLike, Aux]],
+    argnums: Argnums = 0,
+    *,
+    has_aux: Literal[True],
+    frozen: Pattern | None = None,
+    sparse: Pattern | None = None,
+) -> Callable[P, tuple[Grads, Aux]]: ...
+@overload
+def grad(
+    f: Callable[P, object],
+    argnums: Argnums = 0,
+    *,
+    has_aux: bool,
+    frozen: Pattern | None = None,
+    sparse: Pattern | None = None,
+) -> Callable[P, PyTree]: ...
+def grad(
+    f: Callable[P, object],
+    argnums: Argnums = 0,
     *,
     has_aux: bool = False,
     frozen: Pattern | None = None,
     sparse: Pattern | None = None,
-) -> Callable[..., Any]:
+) -> Callable[P, PyTree]:
     """`jax.grad`, with gradients that are absent where PyTorch's would be.
 
     A leaf's gradient is an array where the loss always reaches it, `None` where it never does, and a `Maybe`
@@ -101,7 +192,7 @@ def grad(
     with_value = value_and_grad(f, argnums, has_aux=has_aux, frozen=frozen, sparse=sparse)
 
     @functools.wraps(f, updated=())
-    def gradients(*args: Any, **kwargs: Any) -> Any:
+    def gradients(*args: P.args, **kwargs: P.kwargs) -> PyTree:
         value, grads = with_value(*args, **kwargs)
         return (grads, value[1]) if has_aux else grads
 
@@ -114,7 +205,7 @@ class _Loss:
     def __init__(
         self,
         f: Callable[..., Any],
-        argnums: Any,
+        argnums: Argnums,
         has_aux: bool,
         frozen: Pattern | None,
         sparse: Pattern | None,
@@ -122,7 +213,8 @@ class _Loss:
         if not callable(f):
             raise TypeError(f"f is {describe(f)}; expected a function.")
         self.f, self.has_aux, self.several = f, has_aux, isinstance(argnums, tuple | list | range)
-        self.argnums = [position_and_filter(each) for each in (argnums if self.several else [argnums])]
+        given = argnums if isinstance(argnums, tuple | list | range) else [argnums]
+        self.argnums = list(map(position_and_filter, given))
         if not all(isinstance(i, numbers.Integral) and not isinstance(i, bool) for i, _ in self.argnums):
             raise TypeError(f"argnums is {argnums!r}; expected an integer, an nnx.DiffState, or several.")
         self.frozen = [] if frozen is None else [check_pattern(frozen)]

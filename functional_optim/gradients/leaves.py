@@ -3,15 +3,17 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from functional_optim.base.dtypes import is_numeric
 from functional_optim.base.messages import NOT_TREE_MAP, check_inexact, describe
-from functional_optim.base.paths import PyTree, flatten
+from functional_optim.base.paths import flatten
+from functional_optim.base.types import Flag, Grads
 from functional_optim.gradients.rows import Rows, check_rows, flattened, kept, replaced
 from functional_optim.gradients.slices import padded, varying_axes
 
@@ -31,45 +33,49 @@ class Maybe:
         >>> grads = {"head_a": fo.Maybe(jnp.ones(3), present=task == 0)}  # a step skips this head
     """
 
-    value: Any
-    present: Any
+    value: jax.Array | Rows
+    present: jax.Array
+
+    if TYPE_CHECKING:  # numbers and NumPy arrays are accepted too
+
+        def __init__(self, value: ArrayLike | Rows, present: Flag) -> None: ...
 
 
 Gradient: TypeAlias = jax.Array | Maybe | Rows | None
 
 
-def is_gradient(node: Any) -> bool:
-    """The `is_leaf` that stops at the kinds of leaf that JAX would look inside."""
+def is_gradient(node: object) -> bool:
+    """The `is_leaf` for a gradient tree. It makes JAX treat `None`, `Maybe` and `Rows` as leaves."""
     return node is None or isinstance(node, Maybe | Rows)
 
 
-def value_of(grad: Any) -> Any:
+def value_of(grad: Gradient) -> Any:
     """The array or `Rows` of a leaf that is not `None`, present or not."""
     return grad.value if isinstance(grad, Maybe) else grad
 
 
-def array_of(grad: Any) -> Any:
+def array_of(grad: Gradient) -> jax.Array:
     """The floating-point array of a leaf that is not `None`: for `Rows`, their values."""
     value = value_of(grad)
     return value.values if isinstance(value, Rows) else value
 
 
-def is_sparse(grad: Any) -> bool:
+def is_sparse(grad: Gradient) -> bool:
     """Whether a leaf is `Rows`, or a `Maybe` of them."""
     return isinstance(value_of(grad), Rows)
 
 
-def flag_of(grad: Gradient) -> Any:
+def flag_of(grad: Gradient) -> jax.Array | bool:
     """Whether a leaf is present: a Python boolean, unless it is a `Maybe`."""
     return grad.present if isinstance(grad, Maybe) else grad is not None
 
 
-def present_rows(grad: Any) -> Rows:
+def present_rows(grad: Gradient) -> Rows:
     """The flattened `Rows` of a sparse leaf, with zeros at index -1 for whatever is unused or absent."""
     return kept(flattened(value_of(grad)), flag_of(grad))
 
 
-def value_or_zeros(grad: Any) -> jax.Array:
+def value_or_zeros(grad: Gradient) -> jax.Array:
     """`array_of`, with zeros for whatever is absent or unused."""
     if is_sparse(grad):
         return present_rows(grad).values
@@ -79,7 +85,7 @@ def value_or_zeros(grad: Any) -> jax.Array:
     return jnp.asarray(grad)
 
 
-def map_values(function: Callable[[Any], Any], grads: PyTree) -> PyTree:
+def map_values(function: Callable[[jax.Array], jax.Array], grads: Grads) -> Grads:
     """Applies `function` to each gradient's array, and keeps each leaf's kind, flag and indices.
 
     A buffer that several leaves share is mapped once, and they share the result.
@@ -100,6 +106,17 @@ def map_values(function: Callable[[Any], Any], grads: PyTree) -> PyTree:
     return jax.tree.map(apply, grads, is_leaf=is_gradient)
 
 
+def map_rows(function: Callable[[Rows], Rows], grads: Grads) -> Grads:
+    """Applies `function` to all `Rows`, also those in a `Maybe`. Other leaves stay the same objects."""
+
+    def apply(grad: Gradient) -> Gradient:
+        if isinstance(grad, Maybe) and isinstance(grad.value, Rows):
+            return Maybe(function(grad.value), grad.present)
+        return function(grad) if isinstance(grad, Rows) else grad
+
+    return jax.tree.map(apply, grads, is_leaf=is_gradient)
+
+
 def check_flag(flag: Any, what: str, shape: tuple[int, ...] = (), advice: str = "") -> None:
     """Raises unless `flag` is a scalar boolean, or has one for each slice of an array of `shape`."""
     if not is_numeric(flag) or jnp.result_type(flag) != jnp.bool_:
@@ -112,7 +129,7 @@ def check_flag(flag: Any, what: str, shape: tuple[int, ...] = (), advice: str = 
         raise ValueError(f"{what} has shape {found}; expected a scalar boolean{slices if shape else ''}.")
 
 
-def check_gradient(grad: Any, like: Any, path: str, owner: str = "its parameter") -> None:
+def check_gradient(grad: Gradient, like: Any, path: str, owner: str = "its parameter") -> None:
     """Raises unless `grad`, which is not `None`, can be the gradient of the array `like`.
 
     With `like=None`, or its own value, the gradient only has to be well formed.
@@ -135,7 +152,7 @@ def check_gradient(grad: Any, like: Any, path: str, owner: str = "its parameter"
         raise TypeError(f"The gradient at {path!r} is {describe(array)}; expected a real one, like {owner}.")
 
 
-def checked_leaves(grads: PyTree) -> dict[str, Any]:
+def checked_leaves(grads: Grads) -> dict[str, Any]:
     """The leaves that are not `None`, under their paths, after checking that each is well formed."""
     found = {path: grad for path, grad in flatten(grads, is_gradient).by_path().items() if grad is not None}
     for path, grad in found.items():
@@ -155,17 +172,17 @@ def zeroed_while_absent(value: jax.Array, present: jax.Array) -> Maybe:
     return grad
 
 
-def is_shared(grad: Any) -> bool:
+def is_shared(grad: object) -> bool:
     """Whether a leaf came from `zeroed_while_absent` in this trace."""
     return isinstance(grad, Maybe) and "_unzeroed" in vars(grad)
 
 
-def shared_value(grad: Maybe) -> Any:
-    """The value of a `Maybe`, for code that looks at the flag: the buffer behind its zeros, if it has one."""
+def shared_value(grad: Maybe) -> jax.Array:
+    """The array that `zeroed_while_absent` was given, or else `grad.value`. The caller must use the flag."""
     return vars(grad).get("_unzeroed", grad.value)
 
 
-def unzeroed(grads: PyTree) -> PyTree:
+def unzeroed(grads: Grads) -> Grads:
     """Undoes `zeroed_while_absent`, for code that always looks at the flag. Call it before any `jit`."""
 
     def undo(grad: Any) -> Gradient:
@@ -185,7 +202,7 @@ def jit_unless_shared(**options: Any) -> Callable[[Callable[..., Any]], Callable
         jitted = jax.jit(function, inline=True, **options)
 
         @functools.wraps(function)
-        def call(grads: PyTree, *args: Any) -> Any:
+        def call(grads: Grads, *args: Any) -> Any:
             shared = any(map(is_shared, jax.tree.leaves(grads, is_leaf=is_gradient)))
             return (function if shared else jitted)(grads, *args)
 

@@ -1,21 +1,16 @@
 """Clearing, accumulating and masking gradients."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from functional_optim.base.messages import describe, listing
-from functional_optim.base.paths import Flat, PyTree, dotted, flatten, flatten_model, lineage
-from functional_optim.base.patterns import (
-    Pattern,
-    check_pattern,
-    literal_prefix,
-    matches,
-    select,
-)
+from functional_optim.base.paths import Flat, dotted, flatten, flatten_model, lineage
+from functional_optim.base.patterns import check_pattern, literal_prefix, matches, select
+from functional_optim.base.types import Flag, Grads, Pattern, PyTree
 from functional_optim.gradients.addition import add, weighted
 from functional_optim.gradients.alignment import align
 from functional_optim.gradients.leaves import (
@@ -28,6 +23,7 @@ from functional_optim.gradients.leaves import (
     is_gradient,
     is_shared,
     is_sparse,
+    map_rows,
     map_values,
     present_rows,
     shared_value,
@@ -36,13 +32,10 @@ from functional_optim.gradients.leaves import (
     zeroed_while_absent,
 )
 from functional_optim.gradients.rows import UNUSED, Rows, add_at, flattened, kept, listed, replaced
-from functional_optim.gradients.slices import (
-    both,
-    varying_axes,
-)
+from functional_optim.gradients.slices import both, varying_axes
 
 
-def zero_grad(grads: PyTree, set_to_none: bool = True) -> PyTree:
+def zero_grad(grads: Grads, set_to_none: bool = True) -> Grads:
     """Clears gradients, as `torch.optim.Optimizer.zero_grad` does.
 
     Args:
@@ -57,20 +50,15 @@ def zero_grad(grads: PyTree, set_to_none: bool = True) -> PyTree:
     """
     if set_to_none:
         return jax.tree.map(lambda _: None, grads, is_leaf=is_gradient)
-    return jax.tree.map(_without_rows, map_values(jnp.zeros_like, grads), is_leaf=is_gradient)
+    return map_rows(_emptied, map_values(jnp.zeros_like, grads))
 
 
-def _without_rows(grad: Any) -> Gradient:
-    if not is_sparse(grad):
-        return grad
-    if isinstance(grad, Maybe):
-        return Maybe(_without_rows(grad.value), grad.present)
-    return replaced(
-        grad, indices=jnp.full_like(flattened(grad).indices, UNUSED).reshape(np.shape(grad.indices))
-    )
+def _emptied(rows: Rows) -> Rows:
+    unused = jnp.full_like(flattened(rows).indices, UNUSED)
+    return replaced(rows, indices=unused.reshape(np.shape(rows.indices)))
 
 
-def accumulate(grads: PyTree, new: PyTree, *, weight: jax.typing.ArrayLike | None = None) -> PyTree:
+def accumulate(grads: Grads, new: Grads, *, weight: ArrayLike | None = None) -> Grads:
     """Adds `new` to `grads`, as `backward()` adds to `.grad`.
 
     An absent gradient adds nothing, and the sum is present where either side is. A leaf of `grads` that is
@@ -92,11 +80,11 @@ def accumulate(grads: PyTree, new: PyTree, *, weight: jax.typing.ArrayLike | Non
     return _merge(grads, new, weight, ())
 
 
-def _is_leaf(node: Any) -> bool:
+def _is_leaf(node: object) -> bool:
     return isinstance(node, Maybe | Rows) or jax.tree_util.all_leaves([node])
 
 
-def _merge(old: Any, new: Any, weight: Any, keys: tuple[Any, ...]) -> Any:
+def _merge(old: Grads, new: Grads, weight: ArrayLike | None, keys: tuple[object, ...]) -> Grads:
     if new is None:
         return old
     if old is None:
@@ -123,11 +111,11 @@ def _merge(old: Any, new: Any, weight: Any, keys: tuple[Any, ...]) -> Any:
     )
 
 
-def _outline(node: Any) -> str:
+def _outline(node: Grads) -> str:
     return describe(array_of(node)) if _is_leaf(node) else listing(flatten(node, is_gradient).paths)
 
 
-def _keep_if(grad: Any, present: Any, path: str) -> Gradient:
+def _keep_if(grad: Gradient, present: Flag, path: str) -> Gradient:
     if grad is None or present is False:
         return None
     if present is True:
@@ -142,7 +130,7 @@ def _keep_if(grad: Any, present: Any, path: str) -> Gradient:
     return zeroed_while_absent(shared_value(grad), present) if is_shared(grad) else Maybe(grad.value, present)
 
 
-def _keep_rows_if(grad: Any, present: jax.Array, path: str) -> Gradient:
+def _keep_rows_if(grad: Gradient, present: jax.Array, path: str) -> Gradient:
     rows, axes = flattened(value_of(grad)), varying_axes(present)
     # Rows that do not know their length take the flag's, which the step then checks against the parameter.
     rows = replaced(rows, length=rows.length or (len(present) if 0 in axes else None))
@@ -162,11 +150,11 @@ def _keep_rows_if(grad: Any, present: jax.Array, path: str) -> Gradient:
     return Maybe(add_at(zeros, rows.indices, rows.values), both(listed(rows), present))
 
 
-def _check_boolean(flag: Any, what: str) -> None:
+def _check_boolean(flag: object, what: str) -> None:
     check_flag(flag, what, getattr(flag, "shape", ()))
 
 
-def mask(grads: PyTree, present: PyTree) -> PyTree:
+def mask(grads: Grads, present: PyTree) -> Grads:
     """Makes gradients absent where `present` is false. An absent gradient stays absent.
 
     Args:
@@ -194,7 +182,7 @@ def mask(grads: PyTree, present: PyTree) -> PyTree:
     return flat.rebuild(map(apply, flat.paths, flat.leaves))
 
 
-def freeze(grads: PyTree, pattern: Pattern, when: Any = True) -> PyTree:
+def freeze(grads: Grads, pattern: Pattern, when: Flag = True) -> Grads:
     """Makes the gradients that `pattern` selects absent while `when` is true.
 
     Args:
@@ -222,7 +210,7 @@ def freeze(grads: PyTree, pattern: Pattern, when: Any = True) -> PyTree:
 
 
 def _could_hold(pattern: Pattern, path: str) -> bool:
-    """Whether the leaf or subtree that a `None` at `path` stands for might match."""
+    """Whether `pattern` might match something at or below `path`, where the gradients hold only `None`."""
     if callable(pattern) or not path or matches(pattern, path, None):
         return True
     for glob in (pattern,) if isinstance(pattern, str) else pattern:
@@ -232,7 +220,7 @@ def _could_hold(pattern: Pattern, path: str) -> bool:
     return False
 
 
-def densify(grads: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+def densify(grads: Grads, params: PyTree) -> tuple[PyTree, PyTree]:
     """Returns plain arrays and flags, for code that knows neither `None` nor `Maybe`.
 
     Both trees have the structure of `params`, and absent gradients are zeros. `mask(dense, present)`
@@ -248,12 +236,12 @@ def densify(grads: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
         ([0.0, 0.0], False)
     """
     flat, integers = flatten_model(params)
-    aligned = align(grads, flat, parts=True, ignore={flat.paths[index] for index in integers})
+    aligned = align(grads, flat, ignore={flat.paths[index] for index in integers})
     pairs = list(map(_dense, aligned, flat.leaves))
     return flat.rebuild(dense for dense, _ in pairs), flat.rebuild(present for _, present in pairs)
 
 
-def _dense(grad: Gradient, param: Any) -> tuple[jax.Array, jax.Array]:
+def _dense(grad: Gradient, param: jax.Array) -> tuple[jax.Array, jax.Array]:
     if is_sparse(grad):
         rows = present_rows(grad)
         return add_at(jnp.zeros_like(param, rows.values.dtype), rows.indices, rows.values), listed(rows)

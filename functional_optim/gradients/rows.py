@@ -1,15 +1,18 @@
 """`Rows`, the gradient of some rows of a leaf, and the arithmetic on its indices."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from functional_optim.base.dtypes import is_numeric, widened
 from functional_optim.base.messages import NOT_TREE_MAP, check_inexact, describe
 from functional_optim.base.sharding import gathered
+from functional_optim.base.types import Flag
 from functional_optim.jax_compat.dropping_scatter import scatter
 
 UNUSED = -1
@@ -32,12 +35,17 @@ class Rows:
         [3, 0, 3]
     """
 
-    indices: Any
-    values: Any
+    indices: jax.Array
+    values: jax.Array
     length: int | None
 
-    def __init__(self, indices: Any, values: Any, length: int | None = None) -> None:
-        if type(indices) in (list, tuple, range):
+    def __init__(
+        self,
+        indices: ArrayLike | Sequence[int] | Sequence[Sequence[int]],
+        values: ArrayLike,
+        length: int | None = None,
+    ) -> None:
+        if isinstance(indices, Sequence) and type(indices) in (list, tuple, range):
             indices = jnp.asarray(indices, None if len(indices) else jnp.int32)
         if isinstance(indices, int | np.integer | np.ndarray | jax.Array):
             _check_not_from_the_end(indices)
@@ -45,13 +53,13 @@ class Rows:
             raise TypeError(f"length is {length!r}; expected the leaf's number of rows, or None.")
         vars(self).update(indices=indices, values=values, length=length and int(length))
 
-    def tree_flatten_with_keys(self) -> tuple[Any, int | None]:
+    def tree_flatten_with_keys(self) -> tuple[Sequence[tuple[object, jax.Array]], int | None]:
         """The indices and the values are the leaves."""
         key = jax.tree_util.GetAttrKey
         return ((key("indices"), self.indices), (key("values"), self.values)), self.length
 
     @classmethod
-    def tree_unflatten(cls, length: int | None, leaves: Any) -> Self:
+    def tree_unflatten(cls, length: int | None, leaves: Sequence[jax.Array]) -> Self:
         """Undoes `tree_flatten_with_keys`, without reading the indices."""
         rows = object.__new__(cls)
         vars(rows).update(zip(("indices", "values"), leaves, strict=True), length=length)
@@ -122,7 +130,7 @@ def _end(rows: Rows) -> int:
     return jnp.iinfo(rows.indices.dtype).max if rows.length is None else rows.length
 
 
-def kept(rows: Rows, keep: Any = True) -> Rows:
+def kept(rows: Rows, keep: Flag = True) -> Rows:
     """Flattened `rows` in which the entries that are unused, or not to `keep`, are zeros at index -1."""
     keep = used(rows) & keep
     wide = keep.reshape(-1, *[1] * (rows.values.ndim - 1))

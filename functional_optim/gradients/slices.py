@@ -1,20 +1,20 @@
 """Stacked leaves: which axes they are stacked along, and flags that have an entry for each slice."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from functional_optim.base.paths import Flat
-from functional_optim.base.patterns import Pattern, check_pattern, first_matches
+from functional_optim.base.patterns import check_pattern, first_matches
+from functional_optim.base.types import Flag, Pattern, Stacked
 
-Stacked: TypeAlias = Mapping[Pattern, int | Sequence[int]]
 CheckedStacked: TypeAlias = tuple[tuple[Pattern, tuple[int, ...]], ...]
 
 
-def check_stacked(stacked: Any) -> CheckedStacked:
+def check_stacked(stacked: Stacked | None) -> CheckedStacked:
     """Returns the argument `stacked=` as hashable pairs of a pattern and its axes."""
     if not isinstance(stacked, Mapping | None):
         raise TypeError(f"stacked is {stacked!r}; expected a dict from a pattern to an axis or several.")
@@ -46,30 +46,35 @@ def flag_shape(shape: Sequence[int], axes: Sequence[int]) -> tuple[int, ...]:
     return tuple(shape[axis] if axis in axes else 1 for axis in range(max(axes, default=-1) + 1))
 
 
-def varying_axes(flag: Any) -> tuple[int, ...]:
+def varying_axes(flag: Flag) -> tuple[int, ...]:
     """The axes along which a flag has more than one entry."""
     return tuple(axis for axis, size in enumerate(np.shape(flag)) if size != 1)
 
 
-def padded(flag: Any, ndim: int) -> jax.Array:
+def varying_rank(flag: Flag) -> int:
+    """The rank of a flag without its trailing axes of size 1."""
+    return max(varying_axes(flag), default=-1) + 1
+
+
+def padded(flag: Flag, ndim: int) -> jax.Array:
     """`flag` with axes of size 1 appended, so that it broadcasts against an array of rank `ndim`."""
     flag = jnp.asarray(flag)
     return flag.reshape(flag.shape + (1,) * (ndim - flag.ndim)) if flag.ndim else flag
 
 
-def both(first: Any, second: Any) -> jax.Array:
+def both(first: Flag, second: Flag) -> jax.Array:
     """The logical and of two flags of any ranks."""
     ndim = max(np.ndim(first), np.ndim(second))
     return padded(first, ndim) & padded(second, ndim)
 
 
-def either(first: Any, second: Any) -> jax.Array:
+def either(first: Flag, second: Flag) -> jax.Array:
     """The logical or of two flags of any ranks."""
     ndim = max(np.ndim(first), np.ndim(second))
     return padded(first, ndim) | padded(second, ndim)
 
 
-def slice_flags(flag: Any, shape: Sequence[int], axes: Sequence[int], path: str) -> jax.Array:
+def slice_flags(flag: Flag, shape: Sequence[int], axes: Sequence[int], path: str) -> jax.Array:
     """A checked flag as an array of the stack's shape. Raises if it varies along an axis not in `axes`."""
     check_declared(flag, axes, path)
     full = flag_shape(shape, axes)
@@ -78,7 +83,7 @@ def slice_flags(flag: Any, shape: Sequence[int], axes: Sequence[int], path: str)
     return jnp.broadcast_to(flag, full).reshape([shape[axis] for axis in axes])
 
 
-def check_declared(flag: Any, axes: Sequence[int], path: str) -> None:
+def check_declared(flag: Flag, axes: Sequence[int], path: str) -> None:
     """Raises if a flag varies along an axis that is not among the leaf's stacked `axes`."""
     if set(varying := varying_axes(flag)) - set(axes):
         wanted = tuple(sorted({*varying, *axes}))

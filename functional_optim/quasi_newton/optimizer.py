@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from functional_optim.base.messages import describe, listing, suggestion
-from functional_optim.base.paths import PyTree
-from functional_optim.base.patterns import Pattern, check_pattern
+from functional_optim.base.patterns import check_pattern
 from functional_optim.base.sharding import keep_shardings, replicated_beside
-from functional_optim.engine.options import NON_NEGATIVE, NUMBER, ByValue, Hyperparameter, evaluate, one_of
+from functional_optim.base.types import Hyperparameter, Pattern, PyTree
+from functional_optim.engine.options import NON_NEGATIVE, NUMBER, ByValue, evaluate, one_of
 from functional_optim.jax_compat.traced_function import trace_now
 from functional_optim.quasi_newton.history import History
 from functional_optim.quasi_newton.iteration import LBFGSState, Limits, iterate

@@ -12,9 +12,10 @@ import numpy as np
 
 from functional_optim.base.dtypes import is_numeric, working_dtype
 from functional_optim.base.messages import describe
-from functional_optim.base.paths import Flat, PyTree, flatten
-from functional_optim.base.patterns import Pattern, unfrozen
+from functional_optim.base.paths import Flat, flatten
+from functional_optim.base.patterns import unfrozen
 from functional_optim.base.sharding import resharded_like
+from functional_optim.base.types import Pattern, PyTree
 from functional_optim.engine.state import layout_key
 from functional_optim.gradients.alignment import align
 from functional_optim.gradients.lifecycle import densify
@@ -88,9 +89,7 @@ class Packing:
 
         def evaluate(vector: jax.Array) -> tuple[jax.Array, jax.Array]:
             loss, grads = _checked_result(closure(self.tree(self.unpack(vector))))
-            aligned = zip(
-                self.params.paths, align(grads, self.params, parts=True, ignore=frozen), strict=True
-            )
+            aligned = zip(self.params.paths, align(grads, self.params, ignore=frozen), strict=True)
             given = {path: grad for path, grad in aligned if grad is not None}
             if not given:
                 raise ValueError(f"The closure returned no gradient for any trained parameter; {_ADVICE}.")

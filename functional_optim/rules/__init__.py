@@ -1,1 +1,27 @@
-"""The arithmetic of each optimizer, one family to a file."""
+"""The arithmetic of each optimizer. The names here are for writing an `fo.Rule` of your own."""
+
+from functional_optim.base.types import Slots
+from functional_optim.engine.options import (
+    BELOW_ONE,
+    NON_NEGATIVE,
+    Domain,
+    Options,
+    Range,
+    boolean,
+    one_of,
+    tuple_of,
+)
+from functional_optim.engine.rule import Coefficients
+
+__all__ = [
+    "BELOW_ONE",
+    "NON_NEGATIVE",
+    "Coefficients",
+    "Domain",
+    "Options",
+    "Range",
+    "Slots",
+    "boolean",
+    "one_of",
+    "tuple_of",
+]

@@ -1,27 +1,20 @@
 """Adafactor."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Unpack
+from typing import ClassVar, Unpack
 
 import jax
 import jax.numpy as jnp
 
+from functional_optim.base.types import Hyperparameter, Slots
 from functional_optim.engine.constructor import Common, build, constructor
 from functional_optim.engine.optimizer import Optimizer
-from functional_optim.engine.options import (
-    NON_NEGATIVE,
-    Domain,
-    Hyperparameter,
-    Options,
-    Range,
-    boolean,
-    tuple_of,
-)
-from functional_optim.engine.rule import Rule, Slots
-from functional_optim.rules.arithmetic import lerp, sqrt, zeros
+from functional_optim.engine.options import NON_NEGATIVE, Domain, Options, Range, boolean, tuple_of
+from functional_optim.engine.rule import Coefficients, Rule
+from functional_optim.rules.arithmetic import Number, lerp, sqrt, zeros
 
 
-def _optional(name: str, value: Any) -> Any:
+def _optional(name: str, value: object) -> Hyperparameter | None:
     return None if value is None else NON_NEGATIVE(name, value)
 
 
@@ -31,7 +24,7 @@ def _mean_square(x: jax.Array, axis: int | None = None) -> jax.Array:
 
 
 class Adafactor(Rule):
-    """Shazeer and Stern's Adafactor, which keeps a matrix's second moment as a row and a column."""
+    """Shazeer and Stern's Adafactor, which keeps only the row and column means of a second moment."""
 
     elementwise = False
     domains: ClassVar[Mapping[str, Domain]] = {
@@ -50,10 +43,12 @@ class Adafactor(Rule):
         blank = jnp.zeros_like(param)
         return {"row_var": _mean_square(blank, -1), "col_var": _mean_square(blank, -2)}
 
-    def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Any]:
+    def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Number]:
         return {"weight": step ** options["beta2_decay"], "rate": jnp.minimum(options["lr"], step**-0.5)}
 
-    def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
+    def update(
+        self, param: jax.Array, grad: jax.Array, slots: Slots, c: Coefficients
+    ) -> tuple[jax.Array, Slots]:
         floor = float(jnp.finfo(param.dtype).eps) if c.eps[0] is None else c.eps[0]
         if param.ndim < 2:
             variance = lerp(slots["variance"], grad * grad, c.weight)

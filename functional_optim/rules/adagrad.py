@@ -1,16 +1,18 @@
-"""Adagrad, and its two descendants that forget: RMSprop and Adadelta."""
+"""Adagrad, and RMSprop and Adadelta, which replace its sum of squares with a moving average."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, Unpack
+from typing import ClassVar, Literal, Unpack
 
 import jax
 import jax.numpy as jnp
 
+from functional_optim.base.types import Hyperparameter, Slots
 from functional_optim.engine.constructor import Common, build, constructor
 from functional_optim.engine.optimizer import Optimizer
-from functional_optim.engine.options import NON_NEGATIVE, Domain, Hyperparameter, Options, Range, boolean
-from functional_optim.engine.rule import Rule, Slots
+from functional_optim.engine.options import NON_NEGATIVE, Domain, Options, Range, boolean
+from functional_optim.engine.rule import Coefficients, Rule
 from functional_optim.rules.arithmetic import (
+    Number,
     check_no_decay,
     decays,
     is_off,
@@ -42,7 +44,7 @@ class Adagrad(Rule):
     def init(self, param: jax.Array, options: Options) -> Slots:
         return {"sum": jnp.full_like(param, options["initial_accumulator_value"])}
 
-    def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Any]:
+    def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Number]:
         return {"step_size": options["lr"] / (1 + (step - 1) * options["lr_decay"])}
 
     def sparse(self, options: Options) -> Literal["rows", "dense"]:
@@ -52,7 +54,9 @@ class Adagrad(Rule):
     def needs_params(self, options: Options) -> bool:
         return decays(options)
 
-    def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
+    def update(
+        self, param: jax.Array, grad: jax.Array, slots: Slots, c: Coefficients
+    ) -> tuple[jax.Array, Slots]:
         grad = with_l2(grad, param, c.weight_decay)
         total = slots["sum"] + grad * grad
         return param - c.step_size * grad / (sqrt(total) + c.eps), {"sum": total}
@@ -79,7 +83,9 @@ class RMSprop(Rule):
     def needs_params(self, options: Options) -> bool:
         return decays(options)
 
-    def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
+    def update(
+        self, param: jax.Array, grad: jax.Array, slots: Slots, c: Coefficients
+    ) -> tuple[jax.Array, Slots]:
         grad = with_l2(grad, param, c.weight_decay)
         new = {"square_avg": c.alpha * slots["square_avg"] + (1 - c.alpha) * grad * grad}
         variance = new["square_avg"]
@@ -107,7 +113,9 @@ class Adadelta(Rule):
     def needs_params(self, options: Options) -> bool:
         return decays(options)
 
-    def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
+    def update(
+        self, param: jax.Array, grad: jax.Array, slots: Slots, c: Coefficients
+    ) -> tuple[jax.Array, Slots]:
         grad = with_l2(grad, param, c.weight_decay)
         square_avg = c.rho * slots["square_avg"] + (1 - c.rho) * grad * grad
         delta = sqrt(slots["acc_delta"] + c.eps) / sqrt(square_avg + c.eps) * grad

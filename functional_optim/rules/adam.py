@@ -2,25 +2,26 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, Unpack
+from typing import ClassVar, Literal, Unpack
 
 import jax
 import jax.numpy as jnp
 
-from functional_optim.engine.constructor import Common, build, constructor
+from functional_optim.base.types import Hyperparameter, Slots
+from functional_optim.engine.constructor import Common, KeywordOnly, build, constructor
 from functional_optim.engine.optimizer import Optimizer, config_of, from_config
 from functional_optim.engine.options import (
     BELOW_ONE,
     NON_NEGATIVE,
     Domain,
-    Hyperparameter,
     Options,
     boolean,
     one_of,
     tuple_of,
 )
-from functional_optim.engine.rule import Rule, Slots
+from functional_optim.engine.rule import Coefficients, Rule
 from functional_optim.rules.arithmetic import (
+    Number,
     below_one,
     bias_correction,
     decays,
@@ -49,13 +50,15 @@ class Adam(Rule):
     def init(self, param: jax.Array, options: Options) -> Slots:
         return zeros(param, "exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if options.get("amsgrad") else []))
 
-    def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Any]:
+    def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Number]:
         return adam_coefficients(options, step, decoupled=options["decoupled_weight_decay"])
 
     def needs_params(self, options: Options) -> bool:
         return decays(options)
 
-    def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
+    def update(
+        self, param: jax.Array, grad: jax.Array, slots: Slots, c: Coefficients
+    ) -> tuple[jax.Array, Slots]:
         _, m, v = moments(param, grad, slots, c)
         new = {"exp_avg": m, "exp_avg_sq": v}
         if "max_exp_avg_sq" in slots:
@@ -68,7 +71,7 @@ class AdamW(Adam):
 
     kernel = "adam"
 
-    def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Any]:
+    def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Number]:
         return adam_coefficients(options, step, decoupled=True)
 
 
@@ -83,7 +86,7 @@ class FusedAdam(Adam):
         "step_count": one_of("per_parameter", "per_group"),
     }
 
-    def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Any]:
+    def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Number]:
         return adam_coefficients(options, step, options["adam_w_mode"], corrected=options["bias_correction"])
 
     def counts_absent_steps(self, options: Options) -> bool:
@@ -91,9 +94,9 @@ class FusedAdam(Adam):
 
 
 def moments(
-    param: jax.Array, grad: jax.Array, slots: Slots, c: Any
+    param: jax.Array, grad: jax.Array, slots: Slots, c: Coefficients
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The gradient with its penalty, and the two new moments, from `adam_coefficients`."""
+    """The gradient with any L2 penalty added, and the two new moments. `c` holds `adam_coefficients`."""
     grad = with_l2(grad, param, c.l2)
     return (
         grad,
@@ -104,7 +107,7 @@ def moments(
 
 def adam_coefficients(
     options: Options, step: jax.Array, decoupled: bool, corrected: bool = True
-) -> dict[str, Any]:
+) -> dict[str, Number]:
     """The numbers in Adam's update. The CPU kernel reads them under these names."""
     lr, decay = options["lr"], options["weight_decay"]
     beta1, beta2 = map(below_one, options["betas"])
@@ -201,7 +204,7 @@ def adamw(
 
 
 @constructor
-def fused_adam(  # type: ignore[misc]  # Apex takes two of the common arguments by position
+def fused_adam(
     lr: Hyperparameter = 1e-3,
     bias_correction: bool = True,
     betas: tuple[Hyperparameter, Hyperparameter] = (0.9, 0.999),
@@ -214,7 +217,7 @@ def fused_adam(  # type: ignore[misc]  # Apex takes two of the common arguments 
     master_weights: bool | Literal["compact"] = False,
     *,
     step_count: Literal["per_parameter", "per_group"] = "per_parameter",
-    **common: Unpack[Common],
+    **common: Unpack[KeywordOnly],
 ) -> Optimizer:
     """Apex's `FusedAdam`, on the same one-pass paths as `adamw`.
 
@@ -237,7 +240,7 @@ def fused_adam(  # type: ignore[misc]  # Apex takes two of the common arguments 
     """
     if amsgrad:
         raise RuntimeError("amsgrad is True, which FusedAdam does not offer; use fo.adamw(amsgrad=True).")
-    shared: Any = {**common, "master_weights": master_weights}
+    shared: Common = {**common, "master_weights": master_weights}
     optimizer = build(
         FusedAdam(),
         shared,

@@ -1,17 +1,19 @@
 """Adam's relatives: Adamax, NAdam and RAdam."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Unpack
+from typing import ClassVar, Unpack
 
 import jax
 import jax.numpy as jnp
 
+from functional_optim.base.types import Hyperparameter, Slots
 from functional_optim.engine.constructor import Common, build, constructor
 from functional_optim.engine.optimizer import Optimizer
-from functional_optim.engine.options import NON_NEGATIVE, Domain, Hyperparameter, Options
-from functional_optim.engine.rule import Rule, Slots
+from functional_optim.engine.options import NON_NEGATIVE, Domain, Options
+from functional_optim.engine.rule import Coefficients, Rule
 from functional_optim.rules.adam import Adam, adam_coefficients, moments
 from functional_optim.rules.arithmetic import (
+    Number,
     below_one,
     bias_correction,
     decays,
@@ -32,13 +34,15 @@ class Adamax(Rule):
     def init(self, param: jax.Array, options: Options) -> Slots:
         return zeros(param, "exp_avg", "exp_inf")
 
-    def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Any]:
+    def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Number]:
         return {"step_size": options["lr"] / bias_correction(below_one(options["betas"][0]), step)}
 
     def needs_params(self, options: Options) -> bool:
         return decays(options)
 
-    def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
+    def update(
+        self, param: jax.Array, grad: jax.Array, slots: Slots, c: Coefficients
+    ) -> tuple[jax.Array, Slots]:
         grad = with_l2(grad, param, c.weight_decay)
         m = lerp(slots["exp_avg"], grad, 1 - below_one(c.betas[0]))
         u = jnp.maximum(c.betas[1] * slots["exp_inf"], jnp.abs(grad) + c.eps)
@@ -53,10 +57,10 @@ class NAdam(Rule):
     def init(self, param: jax.Array, options: Options) -> Slots:
         return zeros(param, "exp_avg", "exp_avg_sq")
 
-    def init_scalars(self, options: Options) -> dict[str, Any]:
+    def init_scalars(self, options: Options) -> dict[str, Number]:
         return {"mu_product": 1.0}
 
-    def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Any]:
+    def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Number]:
         beta1 = options["betas"][0]
         mu, mu_next = (beta1 * (1 - 0.5 * 0.96 ** (t * options["momentum_decay"])) for t in (step, step + 1))
         product = scalars["mu_product"] * mu
@@ -70,7 +74,9 @@ class NAdam(Rule):
     def needs_params(self, options: Options) -> bool:
         return decays(options)
 
-    def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
+    def update(
+        self, param: jax.Array, grad: jax.Array, slots: Slots, c: Coefficients
+    ) -> tuple[jax.Array, Slots]:
         grad, m, v = moments(param, grad, slots, c)
         change = (c.grad_weight * grad + c.moment_weight * m) / (sqrt(v) * c.root_correction + c.eps)
         return param * c.shrink - change, {"exp_avg": m, "exp_avg_sq": v}
@@ -84,7 +90,7 @@ class RAdam(Rule):
     def init(self, param: jax.Array, options: Options) -> Slots:
         return zeros(param, "exp_avg", "exp_avg_sq")
 
-    def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Any]:
+    def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Number]:
         c = adam_coefficients(options, step, options["decoupled_weight_decay"])
         limit = 2 / c["weight2"] - 1
         rho = _effective_samples(c["beta2"], limit, step)
@@ -96,13 +102,15 @@ class RAdam(Rule):
     def needs_params(self, options: Options) -> bool:
         return decays(options)
 
-    def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
+    def update(
+        self, param: jax.Array, grad: jax.Array, slots: Slots, c: Coefficients
+    ) -> tuple[jax.Array, Slots]:
         _, m, v = moments(param, grad, slots, c)
         direction = jnp.where(c.rectified, m * c.gain / (sqrt(v) + c.eps), m)
         return param * c.shrink - c.step_size * direction, {"exp_avg": m, "exp_avg_sq": v}
 
 
-def _effective_samples(beta: Any, limit: Any, step: jax.Array) -> jax.Array:
+def _effective_samples(beta: Number, limit: Number, step: jax.Array) -> jax.Array:
     """The paper's `rho = limit - 2 t beta**t / (1 - beta**t)`.
 
     Early on, that subtracts two numbers near 2000 to get one near the threshold of 5, and float32 errs by
@@ -111,7 +119,7 @@ def _effective_samples(beta: Any, limit: Any, step: jax.Array) -> jax.Array:
     if is_off(beta):
         return jnp.ones_like(step)
 
-    def langevin(x: Any) -> Any:  # the series is exact in float64 below 0.1
+    def langevin(x: Number) -> Number:  # the series is exact in float64 below 0.1
         s = x * x
         return x * (1 / 3 - s * (1 / 45 - s * (2 / 945 - s * (1 / 4725 - s * 2 / 93555))))
 

@@ -1,16 +1,17 @@
 """Averaged stochastic gradient descent."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Unpack
+from typing import ClassVar, Unpack
 
 import jax
 import jax.numpy as jnp
 
+from functional_optim.base.types import Hyperparameter, Slots
 from functional_optim.engine.constructor import Common, build, constructor
 from functional_optim.engine.optimizer import Optimizer
-from functional_optim.engine.options import NON_NEGATIVE, NUMBER, Domain, Hyperparameter, Options, boolean
-from functional_optim.engine.rule import Rule, Slots
-from functional_optim.rules.arithmetic import lerp, with_l2, zeros
+from functional_optim.engine.options import NON_NEGATIVE, NUMBER, Domain, Options, boolean
+from functional_optim.engine.rule import Coefficients, Rule
+from functional_optim.rules.arithmetic import Number, lerp, with_l2, zeros
 
 
 class ASGD(Rule):
@@ -28,10 +29,10 @@ class ASGD(Rule):
     def init(self, param: jax.Array, options: Options) -> Slots:
         return zeros(param, "ax")
 
-    def init_scalars(self, options: Options) -> dict[str, Any]:
+    def init_scalars(self, options: Options) -> dict[str, Number]:
         return {"eta": options["lr"], "mu": 1.0}
 
-    def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Any]:
+    def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Number]:
         # A step uses the rates that the leaf's previous step stored; its first uses the current lr.
         lr = options["lr"]
         return {
@@ -41,7 +42,9 @@ class ASGD(Rule):
             "mu": 1 / jnp.maximum(1, step - options["t0"]),
         }
 
-    def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
+    def update(
+        self, param: jax.Array, grad: jax.Array, slots: Slots, c: Coefficients
+    ) -> tuple[jax.Array, Slots]:
         param = param * (1 - c.lambd * c.rate) - c.rate * with_l2(grad, param, c.weight_decay)
         return param, {"ax": lerp(slots["ax"], param, c.weight)}
 

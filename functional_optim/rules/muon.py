@@ -2,24 +2,16 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, Unpack
+from typing import ClassVar, Literal, Unpack
 
 import jax
 import jax.numpy as jnp
 
+from functional_optim.base.types import Hyperparameter, Slots
 from functional_optim.engine.constructor import Common, build, constructor
 from functional_optim.engine.optimizer import Optimizer
-from functional_optim.engine.options import (
-    NON_NEGATIVE,
-    NUMBER,
-    Domain,
-    Hyperparameter,
-    Options,
-    boolean,
-    one_of,
-    tuple_of,
-)
-from functional_optim.engine.rule import Rule, Slots
+from functional_optim.engine.options import NON_NEGATIVE, NUMBER, Domain, Options, boolean, one_of, tuple_of
+from functional_optim.engine.rule import Coefficients, Rule
 from functional_optim.rules.arithmetic import (
     decays,
     lerp,
@@ -28,7 +20,7 @@ from functional_optim.rules.arithmetic import (
 )
 
 
-def _rounds(name: str, value: Any) -> int:
+def _rounds(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or not 0 <= value < 100:
         raise ValueError(f"{name} is {value!r}; expected a Python integer from 0 to 99.")
     return value
@@ -43,7 +35,7 @@ def _product(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.matmul(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), preferred_element_type=jnp.float32)
 
 
-def _orthogonalised(matrix: jax.Array, c: Any) -> jax.Array:
+def _orthogonalised(matrix: jax.Array, c: Coefficients) -> jax.Array:
     """Newton-Schulz iteration in bfloat16, rounded at the points where torch rounds."""
     tall = matrix.shape[0] > matrix.shape[1]
     x = _rounded(matrix.T if tall else matrix)
@@ -82,7 +74,9 @@ class Muon(Rule):
     def needs_params(self, options: Options) -> bool:
         return decays(options)
 
-    def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
+    def update(
+        self, param: jax.Array, grad: jax.Array, slots: Slots, c: Coefficients
+    ) -> tuple[jax.Array, Slots]:
         buffer = lerp(slots["momentum_buffer"], grad, 1 - c.momentum)
         direction = lerp(grad, buffer, c.momentum) if c.nesterov else buffer
         direction = _orthogonalised(direction.T, c).T if c.transposed else _orthogonalised(direction, c)

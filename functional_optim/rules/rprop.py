@@ -1,24 +1,17 @@
 """Resilient backpropagation."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Unpack
+from typing import ClassVar, Unpack
 
 import jax
 import jax.numpy as jnp
 
+from functional_optim.base.types import Hyperparameter, Slots
 from functional_optim.engine.constructor import Common, build, constructor
 from functional_optim.engine.optimizer import Optimizer
-from functional_optim.engine.options import (
-    NON_NEGATIVE,
-    NUMBER,
-    Domain,
-    Hyperparameter,
-    Options,
-    Range,
-    boolean,
-    tuple_of,
-)
-from functional_optim.engine.rule import Rule, Slots
+from functional_optim.engine.options import NON_NEGATIVE, NUMBER, Domain, Options, Range, boolean, tuple_of
+from functional_optim.engine.rule import Coefficients, Rule
+from functional_optim.rules.arithmetic import Number
 
 
 class Rprop(Rule):
@@ -36,13 +29,15 @@ class Rprop(Rule):
     def init(self, param: jax.Array, options: Options) -> Slots:
         return {"prev": jnp.zeros_like(param), "step_size": jnp.full_like(param, options["lr"])}
 
-    def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Any]:
+    def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Number]:
         return {"first": step == 1}
 
     def needs_params(self, options: Options) -> bool:
         return False
 
-    def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
+    def update(
+        self, param: jax.Array, grad: jax.Array, slots: Slots, c: Coefficients
+    ) -> tuple[jax.Array, Slots]:
         agreement = grad * slots["prev"]
         size = jnp.where(c.first, c.lr, slots["step_size"])
         size = jnp.where(agreement > 0, size * c.etas[1], jnp.where(agreement < 0, size * c.etas[0], size))

@@ -1,24 +1,25 @@
 """Stochastic gradient descent with momentum."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, Unpack
+from typing import ClassVar, Literal, Unpack
 
 import jax
 import jax.numpy as jnp
 
+from functional_optim.base.types import Hyperparameter, Slots
 from functional_optim.engine.constructor import Common, build, constructor
 from functional_optim.engine.optimizer import Optimizer
-from functional_optim.engine.options import (
-    NON_NEGATIVE,
-    NUMBER,
-    Domain,
-    Hyperparameter,
-    Options,
-    boolean,
-    known,
+from functional_optim.engine.options import NON_NEGATIVE, NUMBER, Domain, Options, boolean, known
+from functional_optim.engine.rule import Coefficients, Rule
+from functional_optim.rules.arithmetic import (
+    Number,
+    check_no_decay,
+    decays,
+    is_off,
+    unless_off,
+    with_l2,
+    zeros,
 )
-from functional_optim.engine.rule import Rule, Slots
-from functional_optim.rules.arithmetic import check_no_decay, decays, is_off, unless_off, with_l2, zeros
 
 
 class SGD(Rule):
@@ -45,7 +46,7 @@ class SGD(Rule):
     def init(self, param: jax.Array, options: Options) -> Slots:
         return {} if is_off(options["momentum"]) else zeros(param, "momentum_buffer")
 
-    def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Any]:
+    def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Number]:
         dampening = options["dampening"]
         return {"intake": 1.0 if is_off(dampening) else jnp.where(step == 1, 1.0, 1 - dampening)}
 
@@ -56,7 +57,9 @@ class SGD(Rule):
     def needs_params(self, options: Options) -> bool:
         return decays(options)
 
-    def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
+    def update(
+        self, param: jax.Array, grad: jax.Array, slots: Slots, c: Coefficients
+    ) -> tuple[jax.Array, Slots]:
         grad = with_l2(grad, param, c.weight_decay)
         if not slots:
             return param - c.lr * grad, slots

@@ -1,15 +1,16 @@
 """Adam for embedding tables, which touches only the rows that a gradient lists."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, Unpack
+from typing import ClassVar, Literal, Unpack
 
 import jax
 
+from functional_optim.base.types import Hyperparameter, Slots
 from functional_optim.engine.constructor import Common, build, constructor
 from functional_optim.engine.optimizer import Optimizer
-from functional_optim.engine.options import Domain, Hyperparameter, Options, Range
-from functional_optim.engine.rule import Slots
+from functional_optim.engine.options import Domain, Options, Range
 from functional_optim.rules.adam import Adam, adam_coefficients
+from functional_optim.rules.arithmetic import Number
 
 _POSITIVE = Range(lambda x: x > 0, "a positive number")
 
@@ -26,7 +27,7 @@ class SparseAdam(Adam):
             raise ValueError("it is a scalar; expected a table with rows.")
         return super().init(param, options)
 
-    def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Any]:
+    def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Number]:
         c = adam_coefficients({**options, "weight_decay": 0.0}, step, decoupled=False)
         return {**c, "step_size": c["step_size"] / c["root_correction"], "root_correction": 1.0}
 

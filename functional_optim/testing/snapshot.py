@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from functional_optim.base.messages import listing
-from functional_optim.base.paths import PyTree, flatten
+from functional_optim.base.paths import flatten
 from functional_optim.base.stacks import Stack
+from functional_optim.base.types import PyTree, Shape
 from functional_optim.engine.resolution import by_leaf
 from functional_optim.engine.state import State, check_layout
 from functional_optim.engine.storage import Storage
@@ -18,7 +19,7 @@ from functional_optim.gradients.leaves import flag_of, is_sparse, present_rows, 
 from functional_optim.gradients.rows import add_at, listed
 from functional_optim.gradients.slices import varying_axes
 from functional_optim.interop.param_groups import groups_of
-from functional_optim.interop.tensor_mapping import Shape, slice_label, slice_of
+from functional_optim.interop.tensor_mapping import slice_label, slice_of
 from functional_optim.interop.tensors import to_numpy
 from functional_optim.interop.torch_optimizers import NONZERO_START
 
@@ -142,7 +143,7 @@ def sliced_snapshot(
     numbers = {name: by_leaf(np.array(vector), stacks) for name, vector in vectors.items()}
     stored = {} if state is None else {name: flatten(tree).by_path() for name, tree in state.slots.items()}
     snapshot = {}
-    for i, (path, grad) in enumerate(zip(flat.paths, align(grads, flat, parts=True), strict=True)):
+    for i, (path, grad) in enumerate(zip(flat.paths, align(grads, flat), strict=True)):
         param, stack = np.array(flat.leaves[i]), stacks[i]
         dense, present = _dense(grad, param, 0 in stack.axes)
         axes = cuts[path] if cuts is not None else varying_axes(present) if state is None else stack.axes

@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 
 import jax
 
-from functional_optim.base.paths import PyTree
+from functional_optim.base.types import Grads, PyTree
 from functional_optim.gradients.autodiff.describing import described
 from functional_optim.gradients.autodiff.forks import forks
 from functional_optim.gradients.autodiff.plans import Plan
 from functional_optim.gradients.autodiff.reach import Reach
 from functional_optim.gradients.autodiff.tape import is_taping
-from functional_optim.gradients.autodiff.terms import Described, Sparse, no_rows, varying_rank
-from functional_optim.gradients.leaves import Maybe, zeroed_while_absent
+from functional_optim.gradients.autodiff.terms import Described, Sparse, no_rows
+from functional_optim.gradients.leaves import Gradient, Maybe, zeroed_while_absent
 from functional_optim.gradients.lifecycle import accumulate
 from functional_optim.gradients.rows import Rows, kept
+from functional_optim.gradients.slices import varying_rank
 from functional_optim.jax_compat.jaxprs import without_dead_code
 from functional_optim.jax_compat.mesh_axes import is_uniform
 from functional_optim.jax_compat.primitives import collective_axes_within, zeros_unless_taken
@@ -48,15 +49,15 @@ class Backward:
         pull: Takes the loss's cotangent, and returns a gradient for each input of the plan.
         seed: That cotangent.
         decisions: The branches that the loss took.
-        outline: The rest.
+        outline: Everything that is static.
     """
 
-    pull: Callable[[jax.Array], Any]
+    pull: Callable[[jax.Array], Sequence[jax.Array]]
     seed: jax.Array
-    decisions: Any
+    decisions: PyTree
     outline: Outline = dataclasses.field(metadata={"static": True})
 
-    def __call__(self, grads: PyTree = None) -> PyTree:
+    def __call__(self, grads: Grads = None) -> Grads:
         """Returns `grads` with the loss's gradients added, as `fo.accumulate` adds them."""
         treedef, positions, sparse, plan, axes = self.outline
         if sparse or any(isinstance(taken, jax.core.Tracer) for taken in jax.tree.leaves(self.decisions)):
@@ -70,7 +71,7 @@ class Backward:
             found = {i: Described(dense[i]) for i in reach.inputs}
         flags = reach.flags(self.decisions, axes)
         forked = forks(plan) if flags else []
-        leaves: list[Any] = [None] * treedef.num_leaves
+        leaves: list[Gradient] = [None] * treedef.num_leaves
         for i, gradient in found.items():
             if i in sparse and (term := gradient.sparse()):
                 leaves[positions[i]] = _sparse(gradient.dense, term, flags.get(i))

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from functional_optim.gradients.rows import UNUSED, Rows, listed, replaced
+from functional_optim.gradients.slices import varying_rank
 from functional_optim.jax_compat.mesh_axes import sharded_as_rows
 
 
@@ -108,11 +109,6 @@ def viewed(term: Sparse, shape: Sequence[int], order: Sequence[int], after: Any)
     if list(after.shape[:rank]) != shape[:rank]:
         return None
     return Slices(flags.reshape(*flags.shape[:rank], *[1] * (after.ndim - rank)))
-
-
-def varying_rank(flags: Any) -> int:
-    """The rank of `flags` without its trailing axes of size 1."""
-    return max((axis + 1 for axis, size in enumerate(flags.shape) if size != 1), default=0)
 
 
 def moved(term: Sparse, places: Rows) -> Sparse:
