@@ -1,6 +1,6 @@
 """The random bits with which slots are rounded, and stochastic rounding to bfloat16.
 
-The random bits are a hash of the leaf's path, its step count and the element's index. So they need no key,
+The random bits come from the leaf's path, its step count and the element's index. So they need no key,
 a restored run repeats them, and the C++ kernel draws the same ones.
 """
 
@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 _GOLDEN = 0x9E3779B9
+# One for each slot. Their multiples modulo 2**16 spread evenly, both alone and in pairs.
+_STRIDES = (40503, 27063, 14781)
 
 
 def _mix(bits: jax.Array) -> jax.Array:
@@ -26,14 +28,29 @@ def next_seeds(paths: Sequence[str], sizes: Sequence[int], steps: jax.Array) -> 
     return _mix(steps.astype(jnp.uint32) * np.uint32(_GOLDEN) + names)
 
 
-def random_bits(shape: tuple[int, ...], seed: jax.Array, slot: int) -> jax.Array:
-    """16 random bits for each element, as uint32. Two slots share one hash, and each takes half of it."""
-    index, stride = seed + np.uint32(slot // 2 * _GOLDEN % 2**32), 1
+def _indices(shape: tuple[int, ...], seed: jax.Array) -> jax.Array:
+    """Each element's position in row-major order, plus `seed`."""
+    index, stride = seed, 1
     for axis in reversed(range(len(shape))):
         along = jnp.arange(shape[axis], dtype=jnp.uint32) * np.uint32(stride % 2**32)
         index = index + along.reshape([size if i == axis else 1 for i, size in enumerate(shape)])
         stride *= shape[axis]
+    return index
+
+
+def random_bits(shape: tuple[int, ...], seed: jax.Array, slot: int) -> jax.Array:
+    """16 random bits for each element, as uint32. Two slots share one hash, and each takes half of it."""
+    index = _indices(shape, seed + np.uint32(slot // 2 * _GOLDEN % 2**32))
     return (_mix(index) >> (16 * (slot % 2))) & np.uint32(0xFFFF)
+
+
+def staggered_bits(shape: tuple[int, ...], seed: jax.Array, slot: int) -> jax.Array:
+    """A cheaper `random_bits`, for 8-bit moments, whose step is limited by arithmetic.
+
+    An element's bits are uniform, and independent from one step to the next, which is all that unbiased
+    rounding needs. Within a step, neighbours' bits differ by a fixed stride.
+    """
+    return (_indices(shape, seed) * np.uint32(_STRIDES[slot])) & np.uint32(0xFFFF)
 
 
 def round_stochastically(value: jax.Array, noise: jax.Array) -> jax.Array:

@@ -18,7 +18,7 @@ from functional_optim.base.types import Slots
 from functional_optim.engine import compact_master, eight_bit
 from functional_optim.engine.options import Options, boolean, known
 from functional_optim.engine.rule import Rule, is_built_in
-from functional_optim.engine.stochastic_rounding import random_bits, round_stochastically
+from functional_optim.engine.stochastic_rounding import random_bits, round_stochastically, staggered_bits
 
 # The slots that 8 bits can hold. Each first moment names the second moment that it is stored relative to.
 _FIRST_MOMENTS = {"exp_avg": "exp_avg_sq", "momentum_buffer": ""}
@@ -121,19 +121,19 @@ class Storage(NamedTuple):
         """Rounds a rule's results to the form of `param` and `stored`. Each slice has a seed."""
         work = working_dtype(param.dtype)
 
-        def noise(name: str) -> jax.Array:
+        def noise(draw: Callable[..., jax.Array], name: str) -> jax.Array:
             assert seeds is not None
             shape = slots[name].shape
             own = stack.within(len(shape), param.ndim).against(seeds, len(shape))
-            return random_bits(shape, own, sorted(slots).index(name))
+            return draw(shape, own, sorted(slots).index(name))
 
         def rounded(name: str, slot: jax.Array) -> jax.Array:
             if stored[name].dtype == jnp.bfloat16:
-                return round_stochastically(slot.astype(work), noise(name))
+                return round_stochastically(slot.astype(work), noise(random_bits, name))
             return slot if slot.dtype == stored[name].dtype else slot.astype(stored[name].dtype)
 
         if scales := [stored[name + SCALE].shape for name in slots if name + SCALE in stored]:
-            result = _in_8_bits(slots, scales[0], noise)
+            result = _in_8_bits(slots, scales[0], functools.partial(noise, staggered_bits))
         else:
             result = {name: rounded(name, slot) for name, slot in slots.items()}
         master = next((name for name in MASTERS if name in stored), None)

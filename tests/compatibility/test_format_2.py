@@ -1,6 +1,7 @@
 """A saved state with stacks, 8-bit moments, compact masters and a frozen leaf still opens and continues.
 
 `python -m tests.compatibility.test_format_2 FOLDER` wrote the folder `format_2`. Never write it again.
+Its `decoded.npz` holds the experts' slots as float32, as the version that wrote the state read them.
 """
 
 import pickle
@@ -18,11 +19,11 @@ from tests.support import assert_same_bits, require
 ocp, serialization = require("orbax.checkpoint"), require("flax.serialization")
 
 FOLDER = Path(__file__).with_name("format_2")
+SHARED = {"stacked": {"experts": 0}, "frozen": "base"}
 OPT = fo.nadam(
     0.1,
     groups=[fo.Group("experts", lr=[0.1, 0.2], moment_dtype=jnp.int8, master_weights="compact")],
-    stacked={"experts": 0},
-    frozen="base",
+    **SHARED,
 )
 
 pytestmark = pytest.mark.usefixtures("x32")
@@ -58,11 +59,14 @@ def test_it_opens_from_each_kind_of_file_and_continues():
         assert_same_bits(checkpointer.restore(FOLDER / "orbax", start()), run)
     assert run["state"].steps.tolist() == [0, 2, 2, 1]
     assert {int(version) for version in run["state"].layout.values()} == {2}
-    # Another machine may round a few codes the other way, so the decoded values are compared.
-    floats = fo.nadam(stacked={"experts": 0}, frozen="base", master_weights=True)
-    found, expected = (floats.convert(**step(each))[1].slots for each in (run, step(step(start()))))
-    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
-        assert np.linalg.norm(a - b) < 1e-3 * np.linalg.norm(b)
+    floats = fo.nadam(0.1, groups=[fo.Group("experts", lr=[0.1, 0.2])], master_weights=True, **SHARED)
+    params, state = floats.convert(**run)
+    for name, expected in np.load(FOLDER / "decoded.npz").items():
+        np.testing.assert_allclose(state.slots[name]["experts"], expected, rtol=1e-6)
+    # The next step starts from those values.
+    found = floats.convert(**step(run))[1].slots["master"]["experts"]
+    expected = floats.step(params, {"experts": params["experts"]}, state)[1].slots["master"]["experts"]
+    np.testing.assert_allclose(found, expected, rtol=1e-6)
 
 
 if __name__ == "__main__":

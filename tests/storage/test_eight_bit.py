@@ -217,3 +217,19 @@ def test_rows_of_a_long_vector_are_refused():
     opt, bias = fo.sparse_adam(moment_dtype=jnp.int8), {"b": jnp.ones(math.prod(SHAPE))}
     with pytest.raises(ValueError, match="'b' is Rows of a vector"):
         opt.step(bias, {"b": fo.Rows([1], jnp.ones(1))}, opt.init(bias))
+
+
+@pytest.mark.parametrize("rule", ["adam", "sgd"])
+def test_the_kernel_marks_what_is_not_finite_anywhere_in_a_long_leaf(rule):
+    """The kernel has fast and careful code, and hands each chunk of 512 elements on to the next."""
+    grads = normal(3, 5000)
+    grads[0, [0, 1030, 1536]], grads[1, [2600, 4999]] = [np.nan, np.inf, -np.inf], [-np.nan, 3e38]
+    grads[:, 3500:4200] = 0
+    opts = (RULES[rule](moment_dtype=jnp.int8, fused=fused) for fused in (None, False))
+    kernel, xla = (train(opt, jnp.zeros(5000), grads)[1].slots for opt in opts)
+    for name, codes in kernel.items():
+        assert np.mean(codes != xla[name]) < 3e-3 or name.endswith("scale")
+        if codes.itemsize == 1:
+            mark = -128 if codes.dtype == jnp.int8 else 255
+            assert np.flatnonzero(codes == mark).tolist() == np.flatnonzero(xla[name] == mark).tolist()
+            assert (codes[np.array([0, 1030, 1536, 2600])] == mark).all()

@@ -1,14 +1,20 @@
-// The 8-bit moments of engine/eight_bit.py, which explains them. Slot 0 is a first moment, and any others are
-// second moments. Included once for each instruction set, after storage.inc.
+// Decodes and encodes the 8-bit moments of engine/eight_bit.py, which explains them. Slot 0 is a first moment,
+// and any others are second moments. Included once for each instruction set, after storage.inc.
 
-constexpr int kBlocks = kChunk / kBlock, kWidth = kLanes<float>;
-constexpr uint32_t kTooLarge = 0x7E800000u, kInfinity = 0x7F800000u, kLeastScale = 0x0D80u, kLevel = 260;
+constexpr int kBlocks = kChunk / kBlock, kWidth = kLanes<float>, kPerBlock = kBlock / kWidth;
+constexpr uint32_t kTooLarge = 0x7E800000u, kInfinity = 0x7F800000u, kNaN = 0x7FC00000u;
+constexpr uint32_t kLeastScale = 0x0D80u, kLevel = 260;
+
+// The code that marks a value that is not finite.
+constexpr uint8_t MarkOf(int slot) { return slot == 0 ? 128 : 255; }
 
 FO_INLINE U32 Size(F32 value) { return (U32)value & 0x7FFFFFFFu; }
+FO_INLINE U32 Bits(F32 value) { return (U32)value; }
+FO_INLINE U32 NegatedBits(F32 value) { return -(U32)value; }  // largest for the smallest value that is not zero
 FO_INLINE U32 Larger(U32 a, U32 b) { return a > b ? a : b; }
-FO_INLINE F32 RoughRoot(U32 size) { return (F32)((size >> 1) + 0x1FC00000u); }
+FO_INLINE F32 RoughRoot(F32 value) { return (F32)(((U32)value >> 1) + 0x1FC00000u); }
 FO_INLINE F32 ToFloat(U32 value) { return __builtin_convertvector((I32)value, F32); }
-FO_INLINE I32 Rounded(F32 position, U32 noise) { return (__builtin_convertvector(position, I32) + (I32)noise) >> 16; }
+FO_INLINE U32 ToInteger(F32 value) { return (U32) __builtin_convertvector(value, I32); }
 
 // The larger of each two neighbours in `a` and then `b`.
 template <size_t... kLane>
@@ -20,120 +26,184 @@ FO_INLINE U32 PairwiseLarger(U32 a, U32 b, std::index_sequence<kLane...>) {
 #endif
 }
 
-// Takes a vector for each block, and leaves the largest lane of each in the first kBlocks lanes. Reducing all
-// blocks together takes a fraction of the shuffles that reducing each would.
-FO_INLINE void LargestOfEach(U32* blocks) {
-#pragma GCC unroll 4
-  for (int count = kBlocks; count > kBlocks / kWidth; count /= 2) {
-#pragma GCC unroll 8
-    for (int i = 0; i < count / 2; ++i) {
-      blocks[i] = PairwiseLarger(blocks[2 * i], blocks[2 * i + 1], std::make_index_sequence<kWidth>());
-    }
+// Lane i of the result is the largest `Measure` in block i of `values`. Reducing many blocks together takes a
+// fraction of the shuffles that reducing each would.
+template <U32 (*Measure)(F32), int kCount = kWidth>
+FO_INLINE U32 LargestOfEach(const float* values) {
+  if constexpr (kCount == 1) {
+    U32 largest = Measure(Read<F32>(values));
+    for (int i = 1; i < kPerBlock; ++i) largest = Larger(largest, Measure(Read<F32>(values + i * kWidth)));
+    return largest;
+  } else {
+    return PairwiseLarger(LargestOfEach<Measure, kCount / 2>(values),
+                          LargestOfEach<Measure, kCount / 2>(values + kCount / 2 * kBlock),
+                          std::make_index_sequence<kWidth>());
   }
 }
 
-// A block's scale, unpacked: for a first moment the value of one level, and for a second the bits of its levels.
-struct Grid {
-  float unit;
-  uint32_t start, step;
+// The first branch, whose size is known, compiles to a vector move instead of a call.
+template <typename Scale>
+FO_INLINE void CopyScales(Scale* to, const Scale* from, int blocks) {
+  if (blocks == kBlocks) std::memcpy(to, from, kBlocks * sizeof(Scale));
+  else std::memcpy(to, from, blocks * sizeof(Scale));
+}
+
+// The stored scales of one chunk, unpacked.
+template <int kSlots>
+class Decoder {
+ public:
+  FO_INLINE Decoder(void* const* scales, int blocks) {
+    alignas(64) uint16_t tops[kBlocks] = {};
+    alignas(64) uint32_t ranges[kSlots][kBlocks] = {};
+    CopyScales(tops, static_cast<uint16_t*>(scales[0]), blocks);
+    for (int k = 1; k < kSlots; ++k) CopyScales(ranges[k], static_cast<uint32_t*>(scales[k]), blocks);
+    for (int i = 0; i < kBlocks; i += kWidth) {
+      Write(units_ + i, (F32)(Widen(Read<U16>(tops + i)) << 16) * static_cast<float>(1.0 / 127));
+      for (int k = 1; k < kSlots; ++k) {
+        const U32 range = Read<U32>(ranges[k] + i), step = (range >> 16) * kLevel;
+        Write(starts_[k] + i, (range << 16) - step), Write(steps_[k] + i, step);
+      }
+    }
+  }
+
+  // Decodes one vector of each slot into `slots`. Unless kMarked is set, no code may be a mark.
+  template <bool kMarked>
+  FO_INLINE void Decode(char* const* codes, int64_t block, int64_t at, F32* slots) const {
+    const U32 level = WidenSigned(Read<U8>(codes[0] + at));
+    slots[0] = ToFloat(level) * units_[block];
+    if (kMarked) slots[0] = (level & 255) == MarkOf(0) ? (F32)(U32{} + kNaN) : slots[0];
+    for (int k = 1; k < kSlots; ++k) {
+      const U32 code = Widen(Read<U8>(codes[k] + at));
+      slots[k] = (F32)(code == 0 ? code : starts_[k][block] + code * steps_[k][block]);
+      if (kMarked) slots[k] = code == MarkOf(k) ? (F32)(U32{} + kInfinity) : slots[k];
+    }
+    if (kSlots > 1) slots[0] *= RoughRoot(slots[1]);
+  }
+
+  // Whether any of kChunk codes is a mark.
+  static FO_INLINE bool HasMarks(char* const* codes) {
+    Bytes nearest = ~Bytes{};
+#pragma GCC unroll 8
+    for (int at = 0; at < kChunk; at += sizeof(Bytes)) {
+      for (int k = 0; k < kSlots; ++k) {
+        const Bytes difference = Read<Bytes>(codes[k] + at) ^ MarkOf(k);
+        nearest = difference < nearest ? difference : nearest;
+      }
+    }
+    return Any((I32)(nearest == 0) != 0);
+  }
+
+ private:
+  alignas(64) float units_[kBlocks];                                        // the value of one level of slot 0
+  alignas(64) uint32_t starts_[kSlots][kBlocks], steps_[kSlots][kBlocks];  // the bits of the other slots' levels
 };
 
-FO_INLINE Grid GridOf(const void* scales, int slot, int block) {
-  if (slot == 0) {
-    const uint32_t top = uint32_t{static_cast<const uint16_t*>(scales)[block]} << 16;
-    return {Read<float>(&top) * static_cast<float>(1.0 / 127)};
+// `staggered_bits` of stochastic_rounding.py, for one vector after another. A second moment's also holds 65,536,
+// which is one level, since its levels start at 1.
+template <int kSlots>
+struct Dither {
+  static constexpr uint32_t kStrides[] = {40503, 27063, 14781};
+  U32 bits[kSlots];
+
+  FO_INLINE explicit Dither(uint32_t first_index) {
+    for (int k = 0; k < kSlots; ++k) bits[k] = (Indices(first_index) * kStrides[k] & 0xFFFFu) + (k ? 65536 : 0);
   }
-  const uint32_t scale = static_cast<const uint32_t*>(scales)[block], step = (scale >> 16) * kLevel;
-  return {0, (scale << 16) - step, step};
-}
 
-FO_INLINE F32 DecodeSecond(U32 code, Grid grid) {
-  const U32 bits = code == 255 ? U32{} + kInfinity : grid.start + code * grid.step;
-  return (F32)(code == 0 ? U32{} : bits);
-}
+  FO_INLINE void Advance() {
+    for (int k = 0; k < kSlots; ++k) bits[k] = (U32)((Halves)bits[k] + (Halves)(U32{} + (kWidth * kStrides[k] & 0xFFFFu)));
+  }
+};
 
-FO_INLINE F32 DecodeFirst(U32 code, Grid grid) {
-  const F32 value = ToFloat((U32)((I32)(code << 24) >> 24)) * grid.unit;
-  return code == 128 ? (F32)(U32{} + 0x7FC00000u) : value;
-}
-
-// Applies a rule to up to kChunk elements that start with a block. The first pass does all that needs no new
-// scale, so that its integer work runs while the rule waits for its root and its quotient. `ahead` holds the
-// addresses of the next chunk's gradient and parameter, which the second pass fetches.
-template <typename Arithmetic>
-void ApplyInBlocks(const Operands<float> x, const double* c, void* const* scales, const Array* ahead) {
-  constexpr int kSlots = Arithmetic::kSlots;
-  const Arithmetic rule(c);
-  const int blocks = x.count / kBlock;
+// The new moments of one chunk, from the time they are computed until they are encoded.
+struct Encoder {
+  int blocks = 0;  // 0 when nothing waits to be encoded
+  uint32_t first_index = 0;
+  char* codes[kMostSlots] = {};
+  void* scales[kMostSlots];
   alignas(64) float values[kMostSlots][kChunk];
-  alignas(64) uint32_t noise[kChunk];
-  U32 tops[kMostSlots][kBlocks], bottoms[kMostSlots][kBlocks];  // bottoms are negated, which leaves zeros out
-  U32 index = Indices(x.first_index);
-  for (int block = 0; block < kBlocks; ++block) {
-    U32 top[kMostSlots] = {}, bottom[kMostSlots] = {};
-    Grid grids[kMostSlots];
-    for (int k = 0; k < kSlots && block < blocks; ++k) {
-      grids[k] = GridOf(scales[k], k, block);
-      PrefetchPast(x.slots[k] + block * kBlock);
-    }
-#pragma GCC unroll 2
-    for (int within = 0; within < kBlock && block < blocks; within += kWidth, index += kWidth) {
-      const int at = block * kBlock + within;
-      F32 slots[kMostSlots];
-      for (int k = 1; k < kSlots; ++k) slots[k] = DecodeSecond(Widen(Read<U8>(x.slots[k] + at)), grids[k]);
-      slots[0] = DecodeFirst(Widen(Read<U8>(x.slots[0] + at)), grids[0]);
-      if (kSlots > 1) slots[0] *= RoughRoot((U32)slots[1]);
-      Write(x.param + at, rule.Step(Read<F32>(x.grad + at), Read<F32>(x.param + at), slots));
-      if (kSlots > 1) slots[0] /= Size(slots[1]) < kTooLarge ? RoughRoot(Size(slots[1])) : (F32)(U32{} + kInfinity);
-      for (int k = 0; k < kSlots; ++k) {
-        const U32 size = Size(slots[k]);
-        top[k] = size < kTooLarge ? Larger(top[k], size) : top[k];
-        bottom[k] = Larger(bottom[k], -size);
-        Write(values[k] + at, k ? (F32)size : slots[k]);
-      }
-      Write(noise + at, Noise(index));
-    }
-    for (int k = 0; k < kSlots; ++k) tops[k][block] = top[k];
-    for (int k = 1; k < kSlots; ++k) bottoms[k][block] = bottom[k];
-  }
-
-  alignas(64) uint32_t packed[kMostSlots][kBlocks];
+  // (value - floor) * rate is the value's level in 65,536ths. For a second moment, the value's bits stand in for it.
   alignas(64) float rates[kMostSlots][kBlocks];
-  for (int k = 0; k < kSlots; ++k) {
-    LargestOfEach(tops[k]);
-    if (k > 0) LargestOfEach(bottoms[k]);
-    for (int i = 0; i < kBlocks / kWidth; ++i) {
-      const U32 top = tops[k][i] >> 16;
-      if (k == 0) {
-        const U32 scale = Larger(top + 1, U32{} + kLeastScale);
-        Write(packed[k] + i * kWidth, scale);
-        Write(rates[k] + i * kWidth, 127.0f * 65536 / (F32)(scale << 16));
-      } else {
-        const U32 least = -bottoms[k][i] >> 16, floor = least < top ? least : top, span = top + 1 - floor;
-        Write(packed[k] + i * kWidth, floor | span << 16);
-        Write(rates[k] + i * kWidth, static_cast<float>(65536.0 / kLevel) / ToFloat(span));
-      }
-    }
-  }
-  std::copy_n(packed[0], blocks, static_cast<uint16_t*>(scales[0]));
-  for (int k = 1; k < kSlots; ++k) std::copy_n(packed[k], blocks, static_cast<uint32_t*>(scales[k]));
+  alignas(64) uint32_t floors[kMostSlots][kBlocks];
 
-  const char *next_grad = ahead[0].At(0), *next_param = ahead[1].At(0);
-  const int grad_size = SizeOf(ahead[0].type), param_size = SizeOf(ahead[1].type);
-  for (int block = 0; block < blocks; ++block) {
-#pragma GCC unroll 2
-    for (int within = 0; within < kBlock; within += kWidth) {
-      const int at = block * kBlock + within;
-      __builtin_prefetch(next_grad + at * grad_size), __builtin_prefetch(next_param + at * param_size);
-      const U32 bits = Read<U32>(noise + at);
-      const F32 first = Read<F32>(values[0] + at);
-      const U32 level = (U32)Rounded(first * rates[0][block], bits & 0xFFFFu);
-      Write(x.slots[0] + at, LowBytes(Size(first) < kTooLarge ? level : U32{} + 128));
+  template <int kSlots>
+  FO_INLINE void Put(int64_t at, const F32* slots) {
+    Write(values[0] + at, kSlots > 1 ? slots[0] / RoughRoot(slots[1]) : slots[0]);
+    for (int k = 1; k < kSlots; ++k) Write(values[k] + at, slots[k]);
+  }
+
+  // Finds and stores the scales of the values. They are of no use unless it returns true, for all finite.
+  template <int kSlots>
+  FO_INLINE bool StoreScales() {
+    alignas(64) uint16_t tops[kBlocks];
+    alignas(64) uint32_t ranges[kSlots][kBlocks];
+    for (int k = 0; k < kSlots && blocks < kBlocks; ++k) std::fill(values[k] + blocks * kBlock, values[k] + kChunk, 0.0f);
+    U32 largest = {};
+    for (int i = 0; i < kBlocks; i += kWidth) {
+      const U32 size = LargestOfEach<Size>(values[0] + i * kBlock);
+      const U32 scale = Larger((size >> 16) + 1, U32{} + kLeastScale);
+      Write(tops + i, Narrow(scale));
+      Write(rates[0] + i, 127.0f * 65536 / (F32)(scale << 16));
+      largest = Larger(largest, size);
       for (int k = 1; k < kSlots; ++k) {
-        const U32 size = Read<U32>(values[k] + at), own = k == 1 ? bits >> 16 : NoiseOfSlot(Indices(x.first_index + at), k);
-        const I32 above = Rounded(ToFloat(size - (packed[k][block] << 16)) * rates[k][block], own);
-        Write(x.slots[k] + at, LowBytes(size == 0 ? size : size < kTooLarge ? (U32)above + 1 : U32{} + 255));
+        const U32 bits = LargestOfEach<Bits>(values[k] + i * kBlock), top = bits >> 16;
+        const U32 least = -LargestOfEach<NegatedBits>(values[k] + i * kBlock) >> 16;
+        const U32 floor = least < top ? least : top, span = top + 1 - floor;
+        Write(floors[k] + i, floor << 16), Write(ranges[k] + i, floor | span << 16);
+        Write(rates[k] + i, static_cast<float>(65536.0 / kLevel) / ToFloat(span));
+        largest = Larger(largest, bits);
       }
     }
+    CopyScales(static_cast<uint16_t*>(scales[0]), tops, blocks);
+    for (int k = 1; k < kSlots; ++k) CopyScales(static_cast<uint32_t*>(scales[k]), ranges[k], blocks);
+    return !Any(largest >= kTooLarge);
   }
-}
+
+  // `to` is a copy of `codes` that the compiler can keep in registers.
+  template <int kSlots>
+  FO_INLINE void EncodeBlock(char* const* to, int64_t block, Dither<kSlots>& dither) const {
+    U32 levels[kSlots][kPerBlock];
+#pragma GCC unroll 8
+    for (int i = 0; i < kPerBlock; ++i, dither.Advance()) {
+      const int64_t at = block * kBlock + i * kWidth;
+      levels[0][i] = ToInteger(Read<F32>(values[0] + at) * rates[0][block]) + dither.bits[0];
+      for (int k = 1; k < kSlots; ++k) {
+        const U32 bits = Read<U32>(values[k] + at);
+        const U32 level = ToInteger(ToFloat(bits - floors[k][block]) * rates[k][block]);
+        levels[k][i] = bits == 0 ? bits : level + dither.bits[k];
+      }
+    }
+    for (int k = 0; k < kSlots; ++k) {
+      for (int i = 0; i < kPerBlock; i += 2) WriteThirdBytes(to[k] + block * kBlock + i * kWidth, levels[k][i], levels[k][i + 1]);
+    }
+  }
+
+  // Encodes whatever waits.
+  template <int kSlots>
+  __attribute__((noinline)) void Finish() {
+    char* const to[] = {codes[0], codes[1], codes[2]};
+    Dither<kSlots> dither(first_index);
+    for (int64_t block = 0, count = std::exchange(blocks, 0); block < count; ++block) EncodeBlock(to, block, dither);
+  }
+
+  // Encodes zeros in place of the values that are not finite, so that their neighbours' scales ignore them, and
+  // then marks them.
+  template <int kSlots>
+  __attribute__((noinline)) void FinishWithMarks() {
+    const int count = blocks * kBlock;
+    alignas(64) uint32_t marked[kSlots][kChunk];
+    for (int at = 0; at < count; at += kWidth) {
+      for (int k = 0; k < kSlots; ++k) {
+        F32 value = Read<F32>(values[k] + at);
+        if (k == 0 && kSlots > 1) value = Size(Read<F32>(values[1] + at)) < kTooLarge ? value : value * 0;
+        Write(marked[k] + at, Size(value) >= kTooLarge);
+        Write(values[k] + at, Size(value) >= kTooLarge ? F32{} : k == 0 ? value : (F32)Size(value));
+      }
+    }
+    StoreScales<kSlots>();
+    Finish<kSlots>();
+    for (int k = 0; k < kSlots; ++k) {
+      char* const to = codes[k];
+      for (int at = 0; at < count; ++at) to[at] = marked[k][at] ? MarkOf(k) : to[at];
+    }
+  }
+};

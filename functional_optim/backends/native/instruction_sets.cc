@@ -14,12 +14,15 @@
 #endif
 
 #define FO_INLINE inline __attribute__((always_inline))
-#define FO_VECTOR_TYPES(bytes)                              \
-  typedef float F32 __attribute__((vector_size(bytes)));    \
-  typedef double F64 __attribute__((vector_size(bytes)));   \
-  typedef uint32_t U32 __attribute__((vector_size(bytes))); \
-  typedef int32_t I32 __attribute__((vector_size(bytes)));  \
-  typedef uint8_t U8 __attribute__((vector_size(bytes / 4))); \
+// Bytes and Halves fill a vector. U8 and U16 have as many lanes as F32.
+#define FO_VECTOR_TYPES(bytes)                                 \
+  typedef float F32 __attribute__((vector_size(bytes)));       \
+  typedef double F64 __attribute__((vector_size(bytes)));      \
+  typedef uint32_t U32 __attribute__((vector_size(bytes)));    \
+  typedef int32_t I32 __attribute__((vector_size(bytes)));     \
+  typedef uint8_t Bytes __attribute__((vector_size(bytes)));   \
+  typedef uint16_t Halves __attribute__((vector_size(bytes))); \
+  typedef uint8_t U8 __attribute__((vector_size(bytes / 4)));  \
   typedef uint16_t U16 __attribute__((vector_size(bytes / 2)))
 #define FO_PRAGMA(text) _Pragma(#text)
 #if defined(__clang__)
@@ -56,11 +59,18 @@ FO_INLINE F64 Sqrt(F64 x) { return (F64)vsqrtq_f64((float64x2_t)x); }
 FO_INLINE U32 Widen(U16 x) { return __builtin_convertvector(x, U32); }
 FO_INLINE U16 Narrow(U32 x) { return __builtin_convertvector(x, U16); }
 FO_INLINE U32 Widen(U8 x) { return __builtin_convertvector(x, U32); }
-FO_INLINE U8 LowBytes(U32 x) { return __builtin_convertvector(x, U8); }
+FO_INLINE U32 WidenSigned(U8 x) { return (U32)((I32)(Widen(x) << 24) >> 24); }
+// Writes bits 16 to 23 of each lane of `a`, and then of `b`.
+FO_INLINE void WriteThirdBytes(char* to, U32 a, U32 b) {
+  const U8 bytes[] = {__builtin_convertvector(a >> 16, U8), __builtin_convertvector(b >> 16, U8)};
+  std::memcpy(to, bytes, sizeof(bytes));
+}
+FO_INLINE bool Any(I32 x) { return x[0] | x[1] | x[2] | x[3]; }
 #include "vectors.inc"
 #include "rules.inc"
 #include "storage.inc"
 #include "eight_bit.inc"
+#include "eight_bit_step.inc"
 #include "loops.inc"
 }  // namespace baseline
 
@@ -75,14 +85,18 @@ FO_INLINE U16 Narrow(U32 x) {
   return (U16)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
 }
 FO_INLINE U32 Widen(U8 x) { return (U32)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)x)); }
-FO_INLINE U8 LowBytes(U32 x) {
-  const __m256i halves = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0C080400));
-  return (U8)_mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
+FO_INLINE U32 WidenSigned(U8 x) { return (U32)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((int64_t)x)); }
+FO_INLINE void WriteThirdBytes(char* to, U32 a, U32 b) {
+  const __m256i thirds = _mm256_set1_epi32(0x0E0A0602);
+  const __m256i mixed = _mm256_unpacklo_epi32(_mm256_shuffle_epi8((__m256i)a, thirds), _mm256_shuffle_epi8((__m256i)b, thirds));
+  _mm_storeu_si128((__m128i*)to, _mm_unpacklo_epi32(_mm256_castsi256_si128(mixed), _mm256_extracti128_si256(mixed, 1)));
 }
+FO_INLINE bool Any(I32 x) { return _mm256_movemask_ps((__m256)x); }
 #include "vectors.inc"
 #include "rules.inc"
 #include "storage.inc"
 #include "eight_bit.inc"
+#include "eight_bit_step.inc"
 #include "loops.inc"
 }  // namespace avx2
 FO_END_TARGET
@@ -95,11 +109,17 @@ FO_INLINE F64 Sqrt(F64 x) { return _mm512_sqrt_pd(x); }
 FO_INLINE U32 Widen(U16 x) { return (U32)_mm512_cvtepu16_epi32((__m256i)x); }
 FO_INLINE U16 Narrow(U32 x) { return (U16)_mm512_cvtepi32_epi16((__m512i)x); }
 FO_INLINE U32 Widen(U8 x) { return (U32)_mm512_cvtepu8_epi32((__m128i)x); }
-FO_INLINE U8 LowBytes(U32 x) { return (U8)_mm512_cvtepi32_epi8((__m512i)x); }
+FO_INLINE U32 WidenSigned(U8 x) { return (U32)_mm512_cvtepi8_epi32((__m128i)x); }
+FO_INLINE void WriteThirdBytes(char* to, U32 a, U32 b) {
+  const U32 odd = U32{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x40004u + 0x30001u;
+  _mm256_storeu_si256((__m256i*)to, _mm512_cvtepi16_epi8(_mm512_permutex2var_epi16((__m512i)a, (__m512i)odd, (__m512i)b)));
+}
+FO_INLINE bool Any(I32 x) { return _mm512_movepi32_mask((__m512i)x); }
 #include "vectors.inc"
 #include "rules.inc"
 #include "storage.inc"
 #include "eight_bit.inc"
+#include "eight_bit_step.inc"
 #include "loops.inc"
 }  // namespace avx512
 FO_END_TARGET
