@@ -4,7 +4,6 @@
 Its `decoded.npz` holds the experts' slots as float32, as the version that wrote the state read them.
 """
 
-import pickle
 import sys
 from pathlib import Path
 
@@ -14,9 +13,7 @@ import numpy as np
 import pytest
 
 import functional_optim as fo
-from tests.support import assert_same_bits, require
-
-ocp, serialization = require("orbax.checkpoint"), require("flax.serialization")
+from tests.compatibility import files
 
 FOLDER = Path(__file__).with_name("format_2")
 SHARED = {"stacked": {"experts": 0}, "frozen": "base"}
@@ -43,20 +40,9 @@ def step(run):
     return dict(zip(("params", "state"), OPT.step(params, grads, state), strict=True))
 
 
-def save(folder):
-    run = step(step(start()))
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(folder / "orbax", run)
-    (folder / "run.msgpack").write_bytes(serialization.to_bytes(run))
-    (folder / "run.pickle").write_bytes(pickle.dumps((OPT, jax.device_get(run))))
-
-
 def test_it_opens_from_each_kind_of_file_and_continues():
-    opt, run = pickle.loads((FOLDER / "run.pickle").read_bytes())
+    opt, run = files.load(FOLDER, start())
     assert opt == OPT
-    assert_same_bits(serialization.from_bytes(start(), (FOLDER / "run.msgpack").read_bytes()), run)
-    with ocp.StandardCheckpointer() as checkpointer:
-        assert_same_bits(checkpointer.restore(FOLDER / "orbax", start()), run)
     assert run["state"].steps.tolist() == [0, 2, 2, 1]
     assert {int(version) for version in run["state"].layout.values()} == {2}
     floats = fo.nadam(0.1, groups=[fo.Group("experts", lr=[0.1, 0.2])], master_weights=True, **SHARED)
@@ -70,4 +56,4 @@ def test_it_opens_from_each_kind_of_file_and_continues():
 
 
 if __name__ == "__main__":
-    save(Path(sys.argv[1]).absolute())
+    files.save(Path(sys.argv[1]), OPT, step(step(start())))
