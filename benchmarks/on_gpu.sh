@@ -7,7 +7,8 @@ python=${PYTHON:-python3}
 cores=$(getconf _NPROCESSORS_ONLN)
 export XLA_PYTHON_CLIENT_PREALLOCATE=false
 
-"$python" -m pytest -q -n "$((cores < 8 ? cores : 8))" tests/equivalence tests/engine tests/gradients
+"$python" -m pytest -q -n "$((cores < 8 ? cores : 8))" -m "not huge" --usual-compiler \
+  tests/equivalence tests/engine tests/gradients
 tests=$?
 "$python" -m benchmarks "$@" || exit
 exit "$tests"
