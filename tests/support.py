@@ -1,10 +1,15 @@
 """What tests in several folders share."""
 
-import importlib
+import contextlib
+import importlib.util
+import io
 import os
+import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -28,6 +33,23 @@ def require(module):
         missing(error.name)
 
 
+def require_cuda_compiler():
+    if importlib.util.find_spec("jax_cuda13_plugin") is None or shutil.which("nvcc") is None:
+        missing("The cuda-compile extra, or nvcc,")
+
+
+@contextlib.contextmanager
+def torch_in_double():
+    """NAdam and ASGD keep their scalars in torch's default dtype, whatever the parameters' is."""
+    torch = require("torch")
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
 def assert_same_bits(found, expected):
     assert jax.tree.structure(found) == jax.tree.structure(expected)
     for (path, a), b in zip(jax.tree.leaves_with_path(found), jax.tree.leaves(expected), strict=True):
@@ -46,3 +68,12 @@ def run_python(*args, cwd=ROOT, env=None, timeout=300):
     )
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+def run_example(name, *args, cwd):
+    """Runs a script of examples/ in this process, which saves its imports, and returns what it printed."""
+    argv = [str(ROOT / "examples" / f"{name}.py"), *map(str, args)]
+    printed = io.StringIO()
+    with mock.patch("sys.argv", argv), contextlib.chdir(cwd), contextlib.redirect_stdout(printed):
+        runpy.run_path(argv[0], run_name="__main__")
+    return printed.getvalue()

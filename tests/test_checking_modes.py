@@ -192,8 +192,6 @@ WHILE_RUNNING = [jax.debug_nans, jax.debug_infs]
 def earlier_objects_frozen():
     """The check for leaked tracers collects garbage after every trace. This spares it older objects."""
     gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @contextlib.contextmanager
@@ -206,7 +204,8 @@ def under(part, modes):
 
 
 def compiled(step):
-    return jax.jit(lambda *args: step(*args), compiler_options={"xla_backend_optimization_level": 0})
+    """The new function makes JAX trace the step again, under the modes that are on now."""
+    return jax.jit(lambda *args: step(*args))
 
 
 @functools.cache

@@ -68,6 +68,7 @@ def test_all_experts_share_the_gradients_of_one(model):
         np.testing.assert_array_equal(shared[task - 1]["up"].value, shared[task]["up"].value)
 
 
+@pytest.mark.usual_compiler
 def test_a_step_holds_one_gradient_for_each_layer_and_copies_no_weight():
     opt, params = fo.adamw(), [experts(8), experts(8)]
     loss = loss_of(lambda p, h, task: layer(p[1], layer(p[0], h, task), task))

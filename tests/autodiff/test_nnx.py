@@ -1,8 +1,5 @@
 """`fo.grad` in the place of `nnx.grad`, which is the oracle."""
 
-import subprocess
-import sys
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -127,10 +124,3 @@ def test_other_arguments_reach_the_loss_as_they_are():
 def test_a_diff_state_needs_a_module():
     with pytest.raises(TypeError, match=r"Argument 0 is float32\[8, 3\]; expected an NNX module"):
         fo.grad(jnp.sum, nnx.DiffState(0, nnx.Param))(X)
-
-
-def test_flax_is_not_imported_for_other_users():
-    code = (
-        "import sys, functional_optim as fo; fo.grad(lambda w: w * w)(1.0); assert 'flax' not in sys.modules"
-    )
-    subprocess.run([sys.executable, "-c", code], check=True)

@@ -91,6 +91,7 @@ def test_a_table_that_is_split_between_devices():
     assert listed(grad) == [2, 5, 23, 30]
 
 
+@pytest.mark.usual_compiler
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_a_cast_table_gets_rows_of_its_own_dtype_and_is_never_allocated(dtype):
     table = jax.ShapeDtypeStruct((100_000, 8), "float32" if dtype == "bfloat16" else "bfloat16")

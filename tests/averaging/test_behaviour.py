@@ -36,6 +36,7 @@ def test_frozen_leaves_are_not_copied():
     assert whole["a"].tolist() == [2] * 4
 
 
+@pytest.mark.usual_compiler
 @pytest.mark.parametrize("interval", [1, 3])
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_the_average_is_sharded_like_the_parameters_and_updated_in_place(axis_type, interval, x32):

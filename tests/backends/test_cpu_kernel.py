@@ -38,6 +38,7 @@ def step_on_both_paths(params, grads, **options):
     return [opt.step(params, grads, state) for opt in opts]
 
 
+@pytest.mark.usual_compiler
 @pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "complex128"])
 def test_both_paths_agree_at_every_size(dtype):
     sizes = SIZES + [1] * 32 * (dtype == "float32")  # more leaves than one call takes
@@ -48,6 +49,7 @@ def test_both_paths_agree_at_every_size(dtype):
     chex.assert_trees_all_close(kernel, xla, rtol=bound, atol=bound)
 
 
+@pytest.mark.usual_compiler
 @pytest.mark.parametrize("moment_dtype", [None, "bfloat16"])
 @pytest.mark.parametrize("master_weights", [False, True])
 def test_both_paths_round_alike(master_weights, moment_dtype, x32):
@@ -94,6 +96,7 @@ def test_a_nonfinite_element_is_found_anywhere(dtype):
         assert_same_bits(new, params)
 
 
+@pytest.mark.usual_compiler
 def test_the_kernel_works_in_place():
     opt, params = fo.adamw(max_grad_norm=1.0), [jax.ShapeDtypeStruct((1 << 18,), "float32")] * 8
     grads = [fo.Maybe(param, jax.ShapeDtypeStruct((), bool)) for param in params]
@@ -101,6 +104,7 @@ def test_the_kernel_works_in_place():
     assert lowered.compile().memory_analysis().temp_size_in_bytes < 1 << 16
 
 
+@pytest.mark.usual_compiler
 @pytest.mark.parametrize("fused", [None, False])
 @pytest.mark.parametrize("key", ["{layer:02}.{name}", "{name}{layer}"], ids=["by layer", "by kind"])
 def test_gradients_are_freed_as_the_backward_pass_goes(key, fused, x32):
@@ -200,6 +204,7 @@ print(*map(float, jax.jit(run)()))
 """
 
 
+@pytest.mark.usual_compiler
 @pytest.mark.huge
 def test_a_leaf_of_over_2_to_the_31_elements():
     if os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") < 20e9:

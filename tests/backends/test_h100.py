@@ -1,21 +1,18 @@
 """What the step compiles to for an H100. No GPU is needed, only XLA's CUDA plugin and a CUDA toolkit."""
 
-import importlib.util
 import json
-import shutil
 
 import pytest
 
-from tests.support import missing, run_python
+from tests.support import require_cuda_compiler, run_python
 
-pytestmark = pytest.mark.h100
+pytestmark = [pytest.mark.h100, pytest.mark.usual_compiler]
 
 CUBLAS_WORKSPACE = 32 << 20
 
 
 def run(*args):
-    if importlib.util.find_spec("jax_cuda13_plugin") is None or shutil.which("nvcc") is None:
-        missing("The cuda-compile extra, or nvcc,")
+    require_cuda_compiler()
     return run_python(*args, timeout=600)
 
 

@@ -160,6 +160,7 @@ def test_half_precision_state_over_replicas_of_a_sharded_model(kind):
     assert_close(train(opt, params, state, put)[0], expected, 1e-6)
 
 
+@pytest.mark.usual_compiler
 @both_kinds
 def test_no_device_ever_holds_a_whole_slot(kind, monkeypatch):
     programs, jit = [], jax.jit

@@ -53,16 +53,17 @@ def test_it_matches_parameters_that_torch_is_not_given():
     np.testing.assert_allclose(params["b"], b.detach(), rtol=1e-12)
 
 
+@pytest.mark.usual_compiler
 def test_a_compiled_step_does_not_compute_their_gradients():
     params = {"base": jnp.ones((512, 512)), "lora": jnp.ones(512)}
 
-    def flops(opt):
+    def products(opt):
         def step(p, state):
             return opt.step(p, fo.grad(lambda p: jnp.tanh(p["base"] @ p["base"] + p["lora"]).sum())(p), state)
 
         return jax.jit(step).lower(params, opt.init(params)).compile().as_text().count(" dot(")
 
-    assert (flops(fo.sgd(frozen="base")), flops(fo.sgd())) == (1, 3)
+    assert (products(fo.sgd(frozen="base")), products(fo.sgd())) == (1, 3)
 
 
 def test_extend_starts_training_what_was_frozen():

@@ -166,3 +166,53 @@ def test_rows_from_a_batch_that_an_explicit_axis_shards(options, spec):
         found = jax.jit(lambda *args: step(*args, out_sharding=jax.P("d")))(table, ids)
     assert found[0].sharding.is_equivalent_to(table.sharding, 2)
     chex.assert_trees_all_close(jax.device_get(found), expected, rtol=1e-13)
+
+
+@both_paths
+def test_an_absent_slice_keeps_every_bit(fused):
+    params = {"w": jnp.array([[-0.0, np.nan, np.inf, 1e-310], [1, 2, 3, 4]])}
+    opt = fo.adamw(stacked={"w": 0}, fused=fused)
+    state = opt.step(params, {"w": jnp.ones((2, 4))}, opt.init(params))[1]
+    for grad in (fo.Maybe(params["w"], jnp.array([False, True])), fo.Rows([1, -1], params["w"][::-1])):
+        new, after = opt.step(params, {"w": grad}, state)
+        assert_same_bits(*jax.tree.map(lambda x: x[0], [(new, after.slots), (params, state.slots)]))
+        assert opt.step_counts(params, after)["w"].tolist() == [1, 2]
+
+
+W = {"w": jnp.ones((4, 3))}
+
+
+def step(grad, made_with=None, **options):
+    opt = fo.adamw(**options)
+    return opt.step(W, {"w": grad}, (opt if made_with is None else fo.adamw(stacked=made_with)).init(W))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: step(None, stacked={"w": 2}), r"'w' has shape \(4, 3\)"),
+        (lambda: step(None, stacked={"v": 0}), "'v'.* matches no parameter"),
+        (lambda: step(fo.Maybe(W["w"], jnp.ones(3, bool)), stacked={"w": 0}), r"'w' has shape \(3,\)"),
+        (lambda: step(fo.Maybe(W["w"], jnp.ones(4, bool))), "'w'.*not declared stacked"),
+        (lambda: step(fo.Maybe(W["w"], jnp.ones(4, bool)), stacked={"w": 1}), r"'w'.*only along \(1,\)"),
+        (lambda: step(None, made_with={}, stacked={"w": 0}), "(?s)(?=.*'w').*stacked"),
+        (lambda: step(None, made_with={"w": 1}, stacked={"w": 0}), "(?s)(?=.*'w').*stacked"),
+        (lambda: step(None, made_with={"w": 0}), "(?s)(?=.*'w').*stacked"),
+        (lambda: step(W["w"], lr=jnp.ones(3), stacked={"w": 0}), "'w'"),
+    ],
+)
+def test_bad_input_names_the_leaf(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+def test_a_state_for_another_axis_of_the_same_length_is_refused():
+    square = {"w": jnp.ones((3, 3))}
+    with pytest.raises(ValueError, match="stacked"):
+        fo.adamw(stacked={"w": 0}).step(square, square, fo.adamw(stacked={"w": 1}).init(square))
+
+
+def test_float_indices_are_refused_by_name():
+    opt, params = fo.sparse_adam(), {"table": jnp.ones((3, 2))}
+    with pytest.raises(TypeError, match="indices of the Rows at 'table' are float"):
+        opt.step(params, {"table": fo.Rows(jnp.zeros(1), jnp.ones((1, 2)))}, opt.init(params))

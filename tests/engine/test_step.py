@@ -9,7 +9,7 @@ import pytest
 
 import functional_optim as fo
 from tests.engine.optimizers import both_paths, matrices, train
-from tests.support import assert_same_bits, run_python
+from tests.support import assert_same_bits
 
 
 @both_paths
@@ -130,13 +130,3 @@ def test_a_users_rule_gets_absence_groups_and_schedules():
     assert params == {"a": -1.25, "b": -0.375}
     assert state.slots["exp_avg"] == {"a": 0.75, "b": 0.875}
     assert_same_bits(state.steps, np.array([2, 3], np.int32))
-
-
-def test_importing_the_package_loads_no_framework_and_starts_no_backend():
-    run_python(
-        "-c",
-        "import sys, jax, functional_optim as fo\n"
-        "fo.adamw(fused=True)\n"
-        "assert not {'torch', 'flax', 'equinox', 'dp_accounting'} & sys.modules.keys()\n"
-        "jax.config.update('jax_num_cpu_devices', 2)  # raises once a backend is up",
-    )

@@ -1,6 +1,5 @@
 """Runs one program of life-cycle operations in PyTorch and here, and compares after each operation."""
 
-import contextlib
 import dataclasses
 import functools
 
@@ -10,7 +9,7 @@ from hypothesis import strategies as st
 
 import functional_optim as fo
 from functional_optim.testing.snapshot import first_difference, jax_snapshot, torch_snapshot
-from tests.support import require
+from tests.support import require, torch_in_double
 
 torch = require("torch")
 
@@ -92,17 +91,6 @@ def iterations(count, seed=0):
         yield "backward", [name for name in SHAPES if rng.random() < 0.7]
         yield ("step",)
         yield "zero_grad", bool(rng.random() < 0.7)
-
-
-@contextlib.contextmanager
-def torch_in_double():
-    """NAdam and ASGD keep their scalars in torch's default dtype, whatever the parameters' is."""
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)
 
 
 @functools.partial(jax.jit, static_argnums=1)

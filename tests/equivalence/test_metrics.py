@@ -63,6 +63,7 @@ def test_a_loop_with_overflows(scaled, hold):
             np.testing.assert_allclose(params[name], tensor.detach(), rtol=0, atol=1e-12)
 
 
+@pytest.mark.usual_compiler
 def test_metrics_add_no_pass_over_clipped_gradients():
     opt, params = fo.adamw(max_grad_norm=1.0, fused=False), jnp.ones(10**5)
     plain, measured = (

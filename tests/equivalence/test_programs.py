@@ -28,6 +28,7 @@ def test_float64(case, flags, program):
     Lockstep(case, flags=flags).run(program)
 
 
+@pytest.mark.usual_compiler
 @pytest.mark.parametrize("case", ONE_OF_EACH, ids=str)
 @settings(max_examples=5)
 @given(program=programs)
@@ -43,6 +44,7 @@ def test_complex(case):
     )
 
 
+@pytest.mark.usual_compiler
 @pytest.mark.parametrize("case", ONE_OF_EACH, ids=str)
 def test_a_long_run(case):
     Lockstep(case, flags=True).run(iterations(150))

@@ -30,6 +30,7 @@ def test_the_accelerators_program():
         Tables(SPARSE_CASES[1]).run(iterations(12))
 
 
+@pytest.mark.usual_compiler
 def test_float32(x32):
     Tables(SPARSE_CASES[0], np.float32).run(iterations(12))
 
@@ -93,9 +94,3 @@ def test_what_torch_refuses_is_refused_by_name(name, options, sparse):
     grads = {"table": fo.Rows([0, 1, 2], params["table"])} if sparse else params
     with pytest.raises((TypeError, ValueError), match="'table'"):
         opt.step(params, grads, opt.init(params))
-
-
-def test_float_indices_are_refused_by_name():
-    opt, params = fo.sparse_adam(), {"table": jnp.ones((3, 2))}
-    with pytest.raises(TypeError, match="indices of the Rows at 'table' are float"):
-        opt.step(params, {"table": fo.Rows(jnp.zeros(1), jnp.ones((1, 2)))}, opt.init(params))

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 import functional_optim as fo
 from functional_optim.backends.choice import pretend
 from functional_optim.jax_compat.lowering import Target
-from tests.support import assert_same_bits, require
+from tests.support import require
 
 torch = require("torch")
 
@@ -34,6 +34,7 @@ def test_the_programs_for_other_devices(target):
         Stacks(ADAMW).run(iterations(12))
 
 
+@pytest.mark.usual_compiler
 def test_float32(x32):
     Stacks(ADAMW, np.float32).run(iterations(12))
 
@@ -90,47 +91,3 @@ def test_layers_unfreeze_one_by_one_at_their_own_rates_in_one_program():
     np.testing.assert_allclose(params["layers"], torch.stack(layers).detach(), rtol=0, atol=1e-12)
     assert opt.step_counts(params, state)["layers"].tolist() == [2, 4, 6]
     assert step._cache_size() == 1
-
-
-@pytest.mark.parametrize("fused", [None, False])
-def test_an_absent_slice_keeps_every_bit(fused):
-    params = {"w": jnp.array([[-0.0, np.nan, np.inf, 1e-310], [1, 2, 3, 4]])}
-    opt = fo.adamw(stacked={"w": 0}, fused=fused)
-    state = opt.step(params, {"w": jnp.ones((2, 4))}, opt.init(params))[1]
-    for grad in (fo.Maybe(params["w"], jnp.array([False, True])), fo.Rows([1, -1], params["w"][::-1])):
-        new, after = opt.step(params, {"w": grad}, state)
-        assert_same_bits(*jax.tree.map(lambda x: x[0], [(new, after.slots), (params, state.slots)]))
-        assert opt.step_counts(params, after)["w"].tolist() == [1, 2]
-
-
-W = {"w": jnp.ones((4, 3))}
-
-
-def step(grad, made_with=None, **options):
-    opt = fo.adamw(**options)
-    return opt.step(W, {"w": grad}, (opt if made_with is None else fo.adamw(stacked=made_with)).init(W))
-
-
-@pytest.mark.parametrize(
-    ("call", "message"),
-    [
-        (lambda: step(None, stacked={"w": 2}), r"'w' has shape \(4, 3\)"),
-        (lambda: step(None, stacked={"v": 0}), "'v'.* matches no parameter"),
-        (lambda: step(fo.Maybe(W["w"], jnp.ones(3, bool)), stacked={"w": 0}), r"'w' has shape \(3,\)"),
-        (lambda: step(fo.Maybe(W["w"], jnp.ones(4, bool))), "'w'.*not declared stacked"),
-        (lambda: step(fo.Maybe(W["w"], jnp.ones(4, bool)), stacked={"w": 1}), r"'w'.*only along \(1,\)"),
-        (lambda: step(None, made_with={}, stacked={"w": 0}), "(?s)(?=.*'w').*stacked"),
-        (lambda: step(None, made_with={"w": 1}, stacked={"w": 0}), "(?s)(?=.*'w').*stacked"),
-        (lambda: step(None, made_with={"w": 0}), "(?s)(?=.*'w').*stacked"),
-        (lambda: step(W["w"], lr=jnp.ones(3), stacked={"w": 0}), "'w'"),
-    ],
-)
-def test_bad_input_names_the_leaf(call, message):
-    with pytest.raises(ValueError, match=message):
-        call()
-
-
-def test_a_state_for_another_axis_of_the_same_length_is_refused():
-    square = {"w": jnp.ones((3, 3))}
-    with pytest.raises(ValueError, match="stacked"):
-        fo.adamw(stacked={"w": 0}).step(square, square, fo.adamw(stacked={"w": 1}).init(square))

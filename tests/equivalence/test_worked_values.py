@@ -65,6 +65,7 @@ def test_asgd_sees_a_new_learning_rate_one_step_late():
     assert ours == theirs == 1 - 0.5 - 0.5 - 0.25
 
 
+@pytest.mark.usual_compiler
 @pytest.mark.parametrize("fused", [None, False])
 @pytest.mark.parametrize(("grad", "expected"), [(0.0, 1.0), (1e-3, 0.999023)])
 def test_float16_adam_stays_finite_like_torchs_fused_path(grad, expected, fused):
@@ -76,6 +77,7 @@ def test_float16_adam_stays_finite_like_torchs_fused_path(grad, expected, fused)
     assert param.item() == tensor.item() == pytest.approx(expected, abs=1e-6)
 
 
+@pytest.mark.usual_compiler
 @pytest.mark.parametrize("fused", [None, False])
 @pytest.mark.parametrize("name", ["Adam", "AdamW"])
 def test_float32_is_as_near_to_float64_as_torchs_float32(name, fused, x32):

@@ -1,21 +1,19 @@
 """The framework examples learn, and leave their third head alone."""
 
 import re
-import runpy
 
 import pytest
 
-from tests.support import ROOT, require
+from tests.support import require, run_example
 
 
 @pytest.mark.parametrize(
     ("name", "package"),
     [("nnx", "flax"), ("linen", "flax"), ("equinox", "equinox"), ("optax", "optax"), ("orbax", "orbax")],
 )
-def test_example(name, package, capsys, x32):
+def test_example(name, package, tmp_path, x32):
     require(package)
-    runpy.run_path(str(ROOT / "examples" / f"with_{name}.py"), run_name="__main__")
-    printed = capsys.readouterr().out
+    printed = run_example(f"with_{name}", cwd=tmp_path)
     counts = set(re.findall(r"^(trunk|heads)\D?(\d?)\S*: (\d+) steps", printed, re.MULTILINE))
     assert counts == {("trunk", "", "100"), ("heads", "0", "75"), ("heads", "1", "25"), ("heads", "2", "0")}
     if name == "orbax":

@@ -12,7 +12,7 @@ import pytest
 import functional_optim as fo
 from tests.frameworks import models
 from tests.frameworks.models import BATCHES, linen, nnx
-from tests.support import assert_same_bits, require, run_python
+from tests.support import assert_same_bits, require
 
 serialization = require("flax.serialization")
 ocp = require("orbax.checkpoint")
@@ -197,6 +197,7 @@ def test_update_takes_and_returns_what_flaxs_does():
         run.step(START, metric=1.0)
 
 
+@pytest.mark.usual_compiler
 @pytest.mark.parametrize("jit", [nnx.jit, jax.jit])
 def test_a_donated_nnx_step_is_in_place(jit):
     def step(model, optimizer, grads):
@@ -260,7 +261,3 @@ def test_fp8_scales_are_overwritten_unless_absent_or_skipped(x32):
     assert jax.tree.all(jax.tree.map(np.allclose, found, expected))
     for idle in (None, fo.mask(grads, jnp.array(False)), fo.accumulate(None, grads, weight=jnp.nan)):
         assert_same_bits(ours.apply_gradients(grads=idle).params, params)
-
-
-def test_flax_is_imported_only_on_request():
-    assert run_python("-c", "import sys, functional_optim; print('flax' in sys.modules)") == "False\n"

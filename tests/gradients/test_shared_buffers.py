@@ -44,6 +44,7 @@ def test_sharing_changes_no_result(name):
         np.testing.assert_allclose(found, expected, rtol=1e-15, equal_nan=False)
 
 
+@pytest.mark.usual_compiler
 def test_the_norm_reads_a_shared_buffer_once():
     def norm(value, index):
         return fo.grad_norm([zeroed_while_absent(value, index == i) for i in range(16)])
@@ -54,6 +55,7 @@ def test_the_norm_reads_a_shared_buffer_once():
     assert bytes_read(norm) < 1.1 * bytes_read(lambda value, index: fo.grad_norm(fo.Maybe(value, index == 0)))
 
 
+@pytest.mark.usual_compiler
 def test_a_switchs_experts_still_share_their_gradient_at_the_step(x32):
     experts, opt = [jnp.ones((128, 128))] * 16, fo.adamw()
 

@@ -16,17 +16,6 @@ torch = require("torch")
 nn = torch.nn
 
 
-@contextlib.contextmanager
-def default_dtype(dtype):
-    """torch keeps NAdam's and ASGD's scalars in its default dtype."""
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)
-
-
 def make_model(seed=0, bias=True):
     """Its layers are not in alphabetical order, and two have the same square shape."""
     torch.manual_seed(seed)
@@ -119,3 +108,14 @@ def assert_moments(state, model, optimizer):
         np.testing.assert_array_equal(
             state.slots["exp_avg"][name], expected if id(param) in held else None, name
         )
+
+
+def saved(model, optimizer):
+    return copy.deepcopy({"model": model.state_dict(), "optimizer": optimizer.state_dict()})
+
+
+def trained(groups=lambda model: model.named_parameters(), kind=torch.optim.AdamW, steps=3, **options):
+    model = make_model()
+    optimizer = kind(groups(model), **options)
+    train_torch(model, optimizer, range(steps))
+    return model, optimizer

@@ -2,12 +2,9 @@
 
 import argparse
 import copy
-import io
 import pickle
 import warnings
-import zipfile
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -17,25 +14,14 @@ from functional_optim import interop
 from tests.support import assert_same_bits, require
 
 torch = require("torch")
-opacus = require("opacus")
 dcp = require("torch.distributed.checkpoint")
 state_dicts = require("torch.distributed.checkpoint.state_dict")
 
 from tests.interop import runs  # noqa: E402
+from tests.interop.runs import saved, trained  # noqa: E402
 
 nn = torch.nn
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
-
-
-def trained(steps=8):
-    model = runs.make_model()
-    optimizer = torch.optim.AdamW(model.named_parameters())
-    runs.train_torch(model, optimizer, range(steps))
-    return model, optimizer
-
-
-def saved(model, optimizer):
-    return copy.deepcopy({"model": model.state_dict(), "optimizer": optimizer.state_dict()})
 
 
 def assert_is_run(found, model, optimizer):
@@ -58,7 +44,7 @@ def test_what_the_optimizer_does_not_hold_stays_out_of_the_clipping_norm():
 
 
 def test_a_held_parameter_without_requires_grad_is_mentioned_and_can_be_frozen():
-    model, optimizer = trained()
+    model, optimizer = trained(steps=8)
     model["trunk"].requires_grad_(False)
     with pytest.warns(UserWarning, match="'trunk.weight', 'trunk.bias' have requires_grad=False"):
         interop.from_torch(model, optimizer)
@@ -81,7 +67,7 @@ def test_requires_grad_tells_which_parameters_a_file_without_names_trains():
 
 
 def test_a_module_does_not_stand_in_for_weights_that_the_file_lacks():
-    optimizer = trained()[1]
+    optimizer = trained(steps=8)[1]
     with pytest.raises(ValueError, match="no model's state_dict"):
         interop.from_checkpoint({"optimizer": optimizer.state_dict()}, model=runs.make_model(seed=1))
 
@@ -137,7 +123,7 @@ def test_state_that_is_keyed_by_name_and_a_distributed_checkpoints_folder(tmp_pa
 
 
 def test_a_distributed_checkpoint_with_plain_ids_and_ones_that_are_refused(tmp_path):
-    run = trained()
+    run = trained(steps=8)
     dcp.save(saved(*run), checkpoint_id=tmp_path / "ids")
     assert_is_run(interop.from_checkpoint(tmp_path / "ids"), *run)
     (shard,) = (tmp_path / "ids").glob("*.distcp")
@@ -159,17 +145,17 @@ def test_wrappers_inside_a_model_are_seen_through():
     model["trunk"] = nn.DataParallel(model["trunk"]).cpu()
     optimizer = torch.optim.AdamW(model.named_parameters())
     runs.train_torch(model, optimizer, range(8))
-    assert_is_run(interop.from_torch(model, optimizer), *trained())
+    assert_is_run(interop.from_torch(model, optimizer), *trained(steps=8))
     for guide in (model, runs.make_model(seed=1)):
-        assert_is_run(interop.from_checkpoint(saved(model, optimizer), model=guide), *trained())
-    layout = interop.Layout(interop.from_torch(*trained())[0])
-    assert_is_run(found := interop.from_checkpoint(saved(model, optimizer), layout=layout), *trained())
+        assert_is_run(interop.from_checkpoint(saved(model, optimizer), model=guide), *trained(steps=8))
+    layout = interop.Layout(interop.from_torch(*trained(steps=8))[0])
+    assert_is_run(found := interop.from_checkpoint(saved(model, optimizer), layout=layout), *trained(steps=8))
     written = interop.to_checkpoint(*found, saved(model, optimizer))
     runs.assert_equal_trees(written, saved(model, optimizer))
 
 
 def test_two_sets_of_weights():
-    model, optimizer = trained()
+    model, optimizer = trained(steps=8)
     average = torch.optim.swa_utils.AveragedModel(runs.make_model(seed=1))
     own, other, rest = model.state_dict(), average.module.state_dict(), {"optimizer": optimizer.state_dict()}
     for weights in ({"model": own, "model_ema": other}, {"net": own, "model": average.state_dict()}):
@@ -218,106 +204,6 @@ def test_a_tied_weight_that_was_saved_as_two_copies():
     assert separate["model"]["head.weight"].equal(file["model"]["head.weight"])
     with pytest.raises(ValueError, match="are tied, but have different values"):
         interop.from_checkpoint(separate, model=build())
-
-
-@pytest.mark.filterwarnings("ignore:Secure RNG", "ignore:Full backward hook", "ignore:Optimal order")
-def test_an_opacus_checkpoint_keeps_its_budget_in_both_directions(tmp_path):
-    require("dp_accounting")
-
-    def private_run():
-        model, engine = nn.Linear(3, 1), opacus.PrivacyEngine(accountant="rdp")
-        loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.randn(40, 3)), batch_size=8)
-        settings = {"data_loader": loader, "noise_multiplier": 1.1, "max_grad_norm": 1.0}
-        return engine, *engine.make_private(
-            module=model, optimizer=torch.optim.Adam(model.parameters()), **settings
-        )
-
-    def train(model, optimizer, loader):
-        for (x,) in loader:
-            optimizer.zero_grad()
-            model(x).square().mean().backward()
-            optimizer.step()
-
-    engine, model, optimizer, loader = private_run()
-    train(model, optimizer, loader)
-    optimizer.noise_multiplier = 0.9
-    train(model, optimizer, loader)
-    engine.save_checkpoint(path=tmp_path / "old.pt", module=model, optimizer=optimizer)
-    with pytest.warns(UserWarning, match="privacy budget, spent in 10 steps"):
-        interop.from_checkpoint(tmp_path / "old.pt")
-    with pytest.warns(UserWarning, match="not private"):
-        live = interop.from_torch(model, optimizer)
-    with pytest.raises(ValueError, match="lacks 'max_grad_norm', 'expected_batch_size'"):
-        interop.from_checkpoint(tmp_path / "old.pt", private={"key": jax.random.key(0)})
-
-    private = {"key": jax.random.key(0), "max_grad_norm": 1.0, "expected_batch_size": 8}
-    params, dp, state = interop.from_checkpoint(tmp_path / "old.pt", private=private)
-    assert set(params) == {"weight", "bias"}
-    assert_same_bits((params, state.inner), live[::2])
-    assert dp.epsilon(state, 1e-5) == pytest.approx(engine.get_epsilon(1e-5), rel=1e-5)
-
-    @jax.jit
-    def step(params, state):
-        backward = dp.forward(
-            lambda p, x: (p["weight"] @ x + p["bias"]).sum(), params, np.ones((8, 3), "f"), state
-        )[1]
-        return dp.step(params, backward(None), state)
-
-    for _ in range(5):
-        params, state = step(params, state)
-    interop.save_checkpoint(tmp_path / "new.pt", params, dp, state, like=tmp_path / "old.pt")
-    resumed, *objects, _ = private_run()
-    resumed.load_checkpoint(path=tmp_path / "new.pt", module=objects[0], optimizer=objects[1])
-    train(model, optimizer, loader)
-    assert resumed.accountant.history == engine.accountant.history
-    np.testing.assert_array_equal(objects[0]._module.bias.detach(), params["bias"])
-
-
-def file_of(extra=None, **options):
-    torch.save(saved(*trained(1)) | (extra or {}), content := io.BytesIO(), **options)
-    return content.getvalue()
-
-
-def with_a_flipped_bit():
-    content = bytearray(file_of())
-    with zipfile.ZipFile(io.BytesIO(content)) as archive:
-        content[content.index(archive.read("archive/data/0"))] ^= 1
-    return content
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (lambda: b"", "is empty"),
-        (lambda: b"hello world\n", "is no file of torch.save: it starts with b'hello"),
-        (lambda: b"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
-        (lambda: file_of()[:-10], "is cut short"),
-        (lambda: file_of(_use_new_zipfile_serialization=False)[:300], "is damaged or cut short"),
-        (with_a_flipped_bit, "is damaged.*Bad CRC"),
-        (lambda: file_of({"args": argparse.Namespace()}), "holds more than .*: argparse.Namespace"),
-        (lambda: file_of({"best": np.float64(1)}), "holds more than .*: numpy._core.multiarray.scalar"),
-        (lambda: file_of({"model": nn.Linear(1, 1)}), "holds more than .*: torch.nn.modules.linear.Linear"),
-    ],
-)
-def test_a_damaged_or_refused_file_is_named_with_the_cause(content, message, tmp_path):
-    (tmp_path / "run.pt").write_bytes(content())
-    with pytest.raises(ValueError, match=f"run.pt {message}"):
-        interop.from_checkpoint(tmp_path / "run.pt")
-
-
-def test_sound_files_in_every_form_give_one_result(tmp_path):
-    expected = interop.from_torch(*trained(1))[::2]
-    contents = [file_of(_use_new_zipfile_serialization=False), file_of({"args": argparse.Namespace()})]
-    with torch.utils.serialization.config.patch("save.compute_crc32", False):
-        contents.append(file_of())
-    for index, content in enumerate(contents):
-        (path := tmp_path / f"run {index}.pt").write_bytes(content)
-        with torch.serialization.safe_globals([argparse.Namespace]):
-            found = interop.from_checkpoint(str(path))
-            torch.save(interop.to_checkpoint(*found, path), path)  # no tensor may still be a view of it
-            interop.save_checkpoint(path, *found, like=path)
-            assert_same_bits(interop.from_checkpoint(path)[::2], expected)
-        assert_same_bits(found[::2], expected)
 
 
 def test_sparse_adam_crosses_through_objects_and_state_dicts():

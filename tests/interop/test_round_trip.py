@@ -9,7 +9,7 @@ import pytest
 
 import functional_optim as fo
 from functional_optim import interop
-from tests.support import assert_same_bits, require
+from tests.support import assert_same_bits, require, torch_in_double
 
 torch = require("torch")
 
@@ -34,7 +34,7 @@ OPTIMIZERS = {
 
 @pytest.fixture(autouse=True)
 def double():
-    with runs.default_dtype(torch.float64):
+    with torch_in_double():
         yield
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import functional_optim as fo
 from functional_optim import interop
-from tests.support import assert_same_bits, require
+from tests.support import assert_same_bits, require, torch_in_double
 
 torch = require("torch")
 linen, nnx = require("flax.linen"), require("flax.nnx")
@@ -66,7 +66,7 @@ def test_a_stack_keeps_each_layers_count_and_rate(kind, axis):
         optimizer = getattr(torch.optim, kind)(groups)
         return model, optimizer, torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 9, 1e-3)
 
-    with runs.default_dtype(torch.float64):
+    with torch_in_double():
         run, unbroken = make(), make()
         train_layers(*unbroken[:2], range(9), unbroken[2])
         train_layers(*run[:2], range(2), run[2])  # the last layer has not stepped

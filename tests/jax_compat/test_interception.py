@@ -1,8 +1,5 @@
 """What differentiation assumes of JAX's traces, and of primitives that are defined outside it."""
 
-import subprocess
-import sys
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +10,7 @@ from functional_optim.jax_compat import linear_maps
 from functional_optim.jax_compat.control_flow import rerun
 from functional_optim.jax_compat.interception import differentiation, has_tangent, intercepted
 from functional_optim.jax_compat.primitives import name_of
+from tests.support import run_python
 
 X = np.array([1.0, 2.0])
 
@@ -87,11 +85,11 @@ def test_a_linear_map_runs_forward_and_is_transposed_by_its_rule():
     assert seen == [[0]]  # nothing reads the second result
 
 
-def test_the_import_needs_none_of_this():
+def test_the_package_still_imports_if_jax_drops_these_names():
     code = """
 import jax, optax, jax.extend.core
 del jax.core.Trace, jax.interpreters.partial_eval.dce_rules, jax.interpreters.ad.zeros_like_aval
 del jax.extend.core.set_current_trace, jax.extend.core.jaxprs_in_params, jax.ref.AbstractRef
 import functional_optim
 """
-    subprocess.run([sys.executable, "-c", code], check=True)
+    run_python("-c", code)

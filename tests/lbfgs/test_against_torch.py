@@ -55,6 +55,7 @@ def test_torchs_own_configurations():
         assert_as_close_as_torch_is_to_itself(PROBLEMS["network"], options, 1)
 
 
+@pytest.mark.usual_compiler
 def test_float32(x32):
     start = {name: value.astype(np.float32) for name, value in PROBLEMS["rosenbrock"].start.items()}
     problem = PROBLEMS["rosenbrock"]._replace(start=start)

@@ -66,6 +66,7 @@ def test_a_stream_of_micro_batches_with_a_step_after_every_second(opt, gradients
     assert (grads.value, grads.present) == (0, False)
 
 
+@pytest.mark.usual_compiler
 def test_accumulation_allocates_at_most_one_more_gradient_tree(x32):
     params = jax.device_put([np.ones((256, 256), np.float32)] * 6, jax.devices("cpu")[0])
     tree_bytes, opt = sum(w.nbytes for w in params), fo.adamw()

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import functional_optim as fo
-from tests.support import require
+from tests.support import require, torch_in_double
 
 torch = require("torch")
 
@@ -92,9 +92,7 @@ def test_adding_a_parameter_in_mid_run(name):
     opt = make(lr=0.05)
     state = opt.init(params)
     step = jax.jit(lambda opt, params, state, *batch: opt.step(params, fo.grad(loss)(params, *batch), state))
-    default = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)  # the dtype of NAdam's mu_product
-    try:
+    with torch_in_double():
         for count, x in enumerate(XS[:, 0]):
             if count == 5:  # the newcomer lands in the middle of the flattening order
                 tensors |= tensors_of({"head2": PARAMS["head2"]})
@@ -107,8 +105,6 @@ def test_adding_a_parameter_in_mid_run(name):
             reference.step()
             reference.zero_grad()
             params, state = step(opt, params, state, x, task)
-    finally:
-        torch.set_default_dtype(default)
     assert_same(opt, params, state, reference, tensors)
 
 

@@ -1,22 +1,17 @@
 """The example that compares ways of clearing gradients with PyTorch's."""
 
-import runpy
-import sys
-
 import pytest
 
-from tests.support import ROOT, require
+from tests.support import require, run_example
 
 torch = require("torch")
 require("matplotlib")
 
 
-def test_the_example_measures_both_sides_and_plots(x32, tmp_path, monkeypatch, capsys):
-    script = str(ROOT / "examples" / "gradient_memory.py")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", [script, "--layers=8", "--width=64", "--batch=16"])
-    runpy.run_path(script, run_name="__main__")
-    rows = [line.replace("x", "").split() for line in capsys.readouterr().out.splitlines()[1:5]]
+@pytest.mark.usual_compiler
+def test_the_example_measures_both_sides_and_plots(x32, tmp_path):
+    printed = run_example("gradient_memory", "--layers=8", "--width=64", "--batch=16", cwd=tmp_path)
+    rows = [line.replace("x", "").split() for line in printed.splitlines()[1:5]]
     peaks = {" ".join(row[:2]): (float(row[2]), float(row[4])) for row in rows}
     ours, theirs = peaks["None, early"]
     assert 3 < ours < peaks["zeros, early"][0]

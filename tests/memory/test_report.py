@@ -11,7 +11,7 @@ import pytest
 import functional_optim as fo
 from tests.support import require
 
-pytestmark = pytest.mark.usefixtures("x32")
+pytestmark = [pytest.mark.usefixtures("x32"), pytest.mark.usual_compiler]
 OPT = fo.adamw()
 PARAMS = {name: jax.ShapeDtypeStruct((64, 64), jnp.float32) for name in ("first", "second")}
 BATCH = jax.ShapeDtypeStruct((8, 64), jnp.float32)

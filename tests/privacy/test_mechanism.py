@@ -95,6 +95,7 @@ def test_a_frozen_leaf_gets_no_noise_no_decay_and_no_share_of_the_norm(declared)
     assert dp.optimizer.step_counts(params, state.inner) == {"v": 0, "w": 1}
 
 
+@pytest.mark.usual_compiler
 @pytest.mark.parametrize("bound", [1.0, {"w": 1.0, "b": 1.0}], ids=["flat", "per layer"])
 def test_no_example_can_poison_the_batch_or_pass_the_bound(x32, bound):
     dp = private(max_grad_norm=bound, expected_batch_size=1)

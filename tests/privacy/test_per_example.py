@@ -1,7 +1,5 @@
 """Per-example gradients in all their forms, against plain `vmap` of `grad`."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,7 +18,7 @@ def check(loss, params, batch):
     """Compares losses, gradients and the clipped sum, and returns the gradients as `backward` gave them."""
     dp = private(max_grad_norm=0.5, expected_batch_size=1)
 
-    @functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})  # compiles sooner
+    @jax.jit
     def both(params, batch, state):
         mean, backward = dp.forward(loss, params, batch, state)
         grads = backward()

@@ -205,6 +205,7 @@ def test_a_warm_up_by_step_with_a_decay_by_epoch(decay):
 LONG = 50_000
 
 
+@pytest.mark.usual_compiler
 @pytest.mark.parametrize(
     ("case", "tolerance"),
     [

@@ -65,6 +65,7 @@ def compiled(function, counts=COUNTS):
     return jax.jit(jax.vmap(function))(np.array(counts, np.int32))
 
 
+@pytest.mark.usual_compiler
 @pytest.mark.parametrize("x64", [False, True])
 @pytest.mark.parametrize("name", [*TRACED, *ON_HOST])
 def test_a_function_gives_pythons_value(name, x64):
@@ -92,6 +93,7 @@ def test_a_scheduled_clipping_norm(x32):
     assert -param == pytest.approx(600 * TOKENS / 1e10, rel=1e-6)
 
 
+@pytest.mark.usual_compiler
 @pytest.mark.parametrize(
     "factor", [lambda n: 0.999999, lambda n: 1 - 1e-8, lambda n: 1 - 1 / (n + 1) ** 2, lambda n: n / (n + 1)]
 )

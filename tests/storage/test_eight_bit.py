@@ -48,6 +48,7 @@ def test_bytes_on_gpt2_small(dtype, master, most):
     assert [state.slots["exp_avg"][i].dtype for i in (0, 2)] == [jnp.int8, jnp.float32]  # a matrix, a bias
 
 
+@pytest.mark.usual_compiler
 def test_a_deep_mlps_whole_step_holds_under_twice_its_parameters():
     params = [[jax.ShapeDtypeStruct(shape, "float32") for shape in ((1024, 1024), (1024,))]] * 24
     opt, batch = fo.adamw(moment_dtype=jnp.int8), jax.ShapeDtypeStruct((256, 1024), "float32")
@@ -74,6 +75,7 @@ def test_each_rule_stays_near_its_float32_run(make):
     assert np.linalg.norm(found - expected) < 0.02 * np.linalg.norm(expected)
 
 
+@pytest.mark.usual_compiler
 @pytest.mark.parametrize("rule", ["adam", "sgd"])
 def test_the_kernel_and_xla_store_the_same_at_every_shape(rule):
     shapes = [(70_001,), (130, 33), (600, 8), (40, 12, 3, 3), (2, 33_000), (4096, 1), (5,)]
