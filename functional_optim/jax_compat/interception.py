@@ -35,7 +35,7 @@ class Observer(Protocol):
         """Returns the results, which `run(operands)` would give."""
 
     def alias(self, values: Sequence[Any], copies: Sequence[Any]) -> None:
-        """Hears that `copies` stand for `values` from here on."""
+        """Is called when JAX replaces `values` with `copies`, which are new objects with the same values."""
 
     def shard_map(self, control: Control, body: Callable[..., Any], operands: Sequence[Any]) -> list[Any]:
         """Returns the results of a `shard_map`, whose `body` is intercepted as well."""
@@ -49,14 +49,19 @@ def intercepted(observer: Observer) -> Iterator[None]:
 
 
 def differentiation() -> Any:
-    """A name for the differentiation that is running, to be taken in the function that `jax.vjp` calls."""
+    """A token that identifies the running differentiation. Call this in the function given to `jax.vjp`."""
     with core.take_current_trace() as trace:
         return trace.tag
 
 
 def has_tangent(value: Any, differentiation: Any) -> bool:
-    """Whether a value moves under a differentiation."""
+    """Whether a value carries a tangent of this differentiation."""
     return isinstance(value, jax.core.Tracer) and getattr(value._trace, "tag", None) is differentiation
+
+
+def without_tangent(value: Any) -> Any:
+    """Removes the tangent that `has_tangent` found. Unlike `stop_gradient`, it keeps an outer `grad`'s."""
+    return value.primal
 
 
 @functools.cache

@@ -8,7 +8,12 @@ from functional_optim.gradients.autodiff.reach import Reach
 from functional_optim.gradients.autodiff.tape import Tape
 from functional_optim.jax_compat import linear_maps
 from functional_optim.jax_compat.control_flow import rerun
-from functional_optim.jax_compat.interception import differentiation, has_tangent, intercepted
+from functional_optim.jax_compat.interception import (
+    differentiation,
+    has_tangent,
+    intercepted,
+    without_tangent,
+)
 from functional_optim.jax_compat.primitives import name_of
 from tests.support import run_python
 
@@ -83,6 +88,13 @@ def test_a_linear_map_runs_forward_and_is_transposed_by_its_rule():
     assert jax.vmap(f)(X[None]).tolist() == [[1, 4]]
     assert jax.linear_transpose(f, X)(X)[0].tolist() == [10, 20]
     assert seen == [[0]]  # nothing reads the second result
+
+
+def test_removing_a_tangent_keeps_the_outer_one():
+    def inner(x):
+        return x * without_tangent(x)
+
+    assert jax.value_and_grad(jax.grad(inner))(3.0) == (3, 1)
 
 
 def test_the_package_still_imports_if_jax_drops_these_names():

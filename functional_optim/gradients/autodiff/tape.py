@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from functional_optim.gradients.autodiff.custom_rules import Rule
 from functional_optim.gradients.autodiff.decisions import on_any_device, run_deciding
+from functional_optim.gradients.autodiff.missing_derivatives import NO_DERIVATIVE, blocked_operands
 from functional_optim.gradients.autodiff.plans import (
     IDLE,
     NO_GRADIENT,
@@ -21,8 +22,15 @@ from functional_optim.gradients.autodiff.plans import (
     step_of,
     with_results,
 )
+from functional_optim.gradients.autodiff.reach import Reach
 from functional_optim.jax_compat.control_flow import Control, rerun
-from functional_optim.jax_compat.interception import Operation, differentiation, has_tangent, intercepted
+from functional_optim.jax_compat.interception import (
+    Operation,
+    differentiation,
+    has_tangent,
+    intercepted,
+    without_tangent,
+)
 from functional_optim.jax_compat.jaxprs import carries_gradient
 from functional_optim.jax_compat.primitives import collective_axes, is_ref
 
@@ -52,6 +60,7 @@ class Tape:
         self._counter = itertools.count(NO_GRADIENT + 1)
         self._numbers: dict[int, tuple[Callable[[], Any], int]] = {}
         self._steps: list[Step] = []
+        self._blocked: dict[int, Exception] = {}  # the operands that lost their tangents, and JAX's errors
         self._inputs = tuple(map(self._number, inputs))
 
     @contextlib.contextmanager
@@ -65,12 +74,35 @@ class Tape:
             _thread.depth -= 1
 
     def plan(self, loss: Any) -> Plan:
-        """The plan that ends in `loss`."""
+        """The plan that ends in `loss`. Raises JAX's error if the loss needs a derivative that is missing."""
         outputs = self._known([loss])
-        return Plan(self._inputs, outputs, tuple(self._steps))
+        plan = Plan(self._inputs, outputs, tuple(self._steps))
+        if self._blocked and (reached := Reach(plan._replace(inputs=tuple(self._blocked))).inputs):
+            raise list(self._blocked.values())[reached[0]]
+        return plan
 
     def operation(self, operation: Operation, operands: Sequence[Any], run: Callable[..., Any]) -> list[Any]:
-        """Runs an operation, and writes it down."""
+        """Runs an operation, and records it.
+
+        An operation without a derivative is an error only if the loss depends on it, which is not known yet.
+        So it runs again without the tangents that flow into it, and `plan` decides.
+        """
+        try:
+            return self._record(operation, operands, run)
+        except NO_DERIVATIVE as error:
+            marks = blocked_operands(operation)
+            blocked = [
+                i for i, x in enumerate(operands) if marks[i] and has_tangent(x, self._differentiation)
+            ]
+            if not blocked:
+                raise
+            operands = list(operands)
+            for i in blocked:
+                operands[i] = jnp.copy(without_tangent(operands[i]))  # a copy has an id of its own
+                self._blocked[self._number(operands[i])] = error
+        return self._record(operation, operands, run)
+
+    def _record(self, operation: Operation, operands: Sequence[Any], run: Callable[..., Any]) -> list[Any]:
         self.axes |= collective_axes(operation)
         numbers = self._known(operands)
         if not any(numbers):

@@ -1,0 +1,149 @@
+"""A loss function: checking its arguments and result, and running its forward pass under the tape."""
+
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from functional_optim.base.dtypes import is_numeric
+from functional_optim.base.messages import describe
+from functional_optim.base.paths import Flat, flatten
+from functional_optim.base.patterns import check_pattern, first_matches
+from functional_optim.base.types import Pattern, PyTree
+from functional_optim.gradients.autodiff.backward import Backward, Outline
+from functional_optim.gradients.autodiff.nnx_modules import lifted, position_and_filter
+from functional_optim.gradients.autodiff.tape import Tape
+from functional_optim.jax_compat.jaxprs import is_differentiable
+
+
+class _DiffState(Protocol):
+    """An `nnx.DiffState`, described without importing Flax."""
+
+    @property
+    def argnum(self) -> int: ...
+
+
+Argnums: TypeAlias = int | _DiffState | Sequence[int | _DiffState]
+
+
+class Loss:
+    """A function, and what to differentiate it with respect to."""
+
+    def __init__(
+        self,
+        f: Callable[..., Any],
+        argnums: Argnums,
+        has_aux: bool,
+        frozen: Pattern | None,
+        sparse: Pattern | None,
+    ) -> None:
+        if not callable(f):
+            raise TypeError(f"f is {describe(f)}; expected a function.")
+        self.f, self.has_aux, self.several = f, has_aux, isinstance(argnums, tuple | list | range)
+        given = argnums if isinstance(argnums, tuple | list | range) else [argnums]
+        self.argnums = list(map(position_and_filter, given))
+        if not all(isinstance(i, numbers.Integral) and not isinstance(i, bool) for i, _ in self.argnums):
+            raise TypeError(f"argnums is {argnums!r}; expected an integer, an nnx.DiffState, or several.")
+        self.frozen = [] if frozen is None else [check_pattern(frozen)]
+        self.sparse = [] if sparse is None else [check_pattern(sparse)]
+
+    def forward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Backward]:
+        filters = self._filters(len(args))
+        with lifted({**dict(enumerate(args)), **kwargs}, filters) as arguments:
+
+            def loss_of(params: PyTree) -> tuple[Any, Any]:
+                given = arguments.entered(
+                    dict(zip(filters, params if self.several else [params], strict=True))
+                )
+                result = self.f(*(given[i] for i in range(len(args))), **{key: given[key] for key in kwargs})
+                loss, aux = _checked(result, self.has_aux)
+                return loss, arguments.leaving(aux)
+
+            trained = tuple(arguments.trained.values())
+            flat = flatten(trained if self.several else trained[0])
+            positions = self._positions(flat)
+            loss, carried, backward = _differentiate(loss_of, flat, positions, self._sparse(flat, positions))
+            aux = arguments.left(carried)
+        return (loss, aux) if self.has_aux else loss, backward
+
+    def _filters(self, count: int) -> dict[int, Any]:
+        positions = [position for position, _ in self.argnums]
+        if not all(-count <= position < count for position in positions):
+            raise TypeError(
+                f"argnums names the positions {positions}, and the call has {count} positional arguments; "
+                "expected each of those to be passed by position."
+            )
+        filters = {position % count: chosen for position, chosen in self.argnums}
+        if len(filters) < len(positions):
+            raise ValueError(f"argnums names the positions {positions}; expected each argument once.")
+        return filters
+
+    def _positions(self, flat: Flat) -> tuple[int, ...]:
+        frozen = first_matches(self.frozen, flat, "frozen")
+        positions = []
+        for i, leaf in enumerate(flat.leaves):
+            if i in frozen:
+                continue
+            if is_differentiable(leaf):
+                positions.append(i)
+            elif not _is_fixed(leaf):
+                raise TypeError(
+                    f"The parameter {flat.paths[i]!r} is {describe(leaf)}; expected a floating-point or "
+                    "complex array. Name what is not trained in frozen=, or pass it in another argument."
+                )
+        return tuple(positions)
+
+    def _sparse(self, flat: Flat, positions: Sequence[int]) -> frozenset[int]:
+        matched = first_matches(self.sparse, flat, "sparse")
+        for position in matched.keys() & positions:
+            if not getattr(flat.leaves[position], "shape", ()):
+                raise ValueError(
+                    f"sparse= matches {flat.paths[position]!r}, which is a scalar; expected an array."
+                )
+        return frozenset(i for i, position in enumerate(positions) if position in matched)
+
+
+def _is_fixed(leaf: Any) -> bool:
+    """Equinox keeps activation functions among the leaves, and narrow integers are quantised weights."""
+    if not is_numeric(leaf):
+        return callable(leaf)
+    if not hasattr(leaf, "dtype"):  # a Python bool is a module's setting, and means that it was not filtered
+        return False
+    return leaf.dtype == jnp.bool_ or (jnp.issubdtype(leaf.dtype, jnp.integer) and leaf.dtype.itemsize < 4)
+
+
+def _checked(result: Any, has_aux: bool) -> tuple[Any, Any]:
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    if has_aux and not is_pair:
+        raise TypeError(f"The function returned {describe(result)}; expected (loss, aux), as has_aux is set.")
+    loss, aux = result if has_aux else (result, None)
+    if not (
+        is_numeric(loss) and jnp.shape(loss) == () and jnp.issubdtype(jnp.result_type(loss), jnp.floating)
+    ):
+        advice = " For a pair (loss, aux), pass has_aux=True." if is_pair and not has_aux else ""
+        raise TypeError(f"The loss is {describe(loss)}; expected a real floating-point scalar.{advice}")
+    return loss, aux
+
+
+def _differentiate(
+    f: Callable[[PyTree], tuple[Any, Any]], flat: Flat, positions: tuple[int, ...], sparse: frozenset[int]
+) -> tuple[jax.Array, Any, Backward]:
+    """Runs `f`, which returns a loss and anything else, under `jax.vjp` for the leaves at `positions`."""
+    found: dict[str, Any] = {}
+
+    def taped(*values: Any) -> Any:
+        tape, given = Tape(values), dict(zip(positions, values, strict=True))
+        with tape.running():
+            loss, aux = f(flat.rebuild(given.get(i, leaf) for i, leaf in enumerate(flat.leaves)))
+        leaves, found["treedef"] = jax.tree.flatten(aux)
+        traced = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)}
+        found["leaves"] = [None if i in traced else leaf for i, leaf in enumerate(leaves)]
+        found["outline"] = Outline(flat.treedef, positions, sparse, tape.plan(loss), frozenset(tape.axes))
+        return loss, (traced, tape.decisions)
+
+    loss, pull, (traced, decisions) = jax.vjp(taped, *(flat.leaves[i] for i in positions), has_aux=True)
+    aux = found["treedef"].unflatten(traced.get(i, leaf) for i, leaf in enumerate(found["leaves"]))
+    loss = jnp.asarray(loss)
+    return loss, aux, Backward(pull, jax.lax.full_like(loss, 1), decisions, found["outline"])
