@@ -6,7 +6,7 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "functional_optim"
 
-# From the top down. A part may import those in later rows. Only the two in the last row import each other.
+# From the top down. A part may import those in later rows.
 LAYERS = [
     ["__init__"],
     ["testing"],
@@ -16,10 +16,10 @@ LAYERS = [
     ["engine"],
     ["backends"],
     ["gradients"],
-    ["base", "jax_compat"],
+    ["base"],
+    ["jax_compat"],
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
-GROUND = len(LAYERS) - 1
 MODULES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 
 
@@ -52,7 +52,7 @@ def part_of(module):
 
 
 def may_import(part, other):
-    return part == other or DEPTH[part] < DEPTH[other] or DEPTH[part] == DEPTH[other] == GROUND
+    return part == other or DEPTH[part] < DEPTH[other]
 
 
 def test_every_part_has_a_layer():

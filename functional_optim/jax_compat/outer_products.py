@@ -15,7 +15,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functional_optim.base.dtypes import widened
 from functional_optim.jax_compat import cpu_windows
 from functional_optim.jax_compat.jaxprs import bind, evaluate, is_literal, opened
 
@@ -70,8 +69,8 @@ def _as_outer(eqn: Any, args: list[Any]) -> Outer | None:
         shape = eqn.invars[0].aval.shape
         if math.prod(shape[axis] for axis in (*contracted, *batched)) > 1:
             return None
-        left, right = (widened(multiplied_out(arg)).ravel() for arg in args)
-        dtype = np.result_type(left.dtype, right.dtype)
+        left, right = (jnp.ravel(multiplied_out(arg)) for arg in args)
+        dtype = np.float64 if np.float64 in (left.dtype, right.dtype) else np.float32
         return Outer(left.astype(dtype), right.astype(dtype), aval)
     if not isinstance(outer := args[0], Outer) or aval.size != outer.aval.size:
         return None
