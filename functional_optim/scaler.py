@@ -123,6 +123,9 @@ class GradScaler:
 
         This writes the gradients once more. To clip by norm, the optimizer's `max_grad_norm=` is cheaper.
 
+        It checks every gradient that it gets, since it does not know which parameters the optimizer has
+        frozen. Give `fo.grad` the same `frozen=`, or an overflow in an unused gradient will skip the step.
+
         Returns:
             The gradients, in float32 or wider, and the state that `step` must then be given. It records
             that they are unscaled, and whether they had overflowed.

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from functional_optim.base.messages import listing
-from functional_optim.base.paths import PyTree, flatten
+from functional_optim.base.paths import flatten
 from functional_optim.base.sharding import replicated_beside
+from functional_optim.base.types import PyTree
 from functional_optim.engine.cohorts import find_cohorts
 from functional_optim.engine.config import Config
 from functional_optim.engine.resolution import by_leaf, first_entries, resolve
@@ -24,16 +25,15 @@ def extend_state(config: Config, state: State, old_params: PyTree, params: PyTre
     if unused := state.slots.keys() - fresh.slots.keys():
         raise ValueError(f"The state holds {listing(sorted(unused))}, which this optimizer would drop.")
     stored = {name: flatten(tree).by_path() for name, tree in state.slots.items()}
+    has_slots = {path for slots in stored.values() for path in slots}
     # A leaf that was frozen has neither slots nor steps, and starts afresh like a new one.
-    known = not isinstance(state.steps, jax.core.Tracer)
-    counts = by_leaf(np.asarray(state.steps) if known else np.ones(state.steps.shape), old_stacks)
-    carried = {
-        path: (start, stack)
-        for path, start, stack, count in zip(
-            old.paths, first_entries(old_stacks), old_stacks, counts, strict=False
-        )
-        if count.any() or any(path in slots for slots in stored.values())
-    }
+    if isinstance(state.steps, jax.core.Tracer):  # the counts are unknown, so go by which leaves need slots
+        needs_slots = set().union(*(flatten(tree).paths for tree in fresh.slots.values()))
+        has_steps = [path not in needs_slots for path in old.paths]
+    else:
+        has_steps = [count.any() for count in by_leaf(np.asarray(state.steps), old_stacks)]
+    places = zip(old.paths, first_entries(old_stacks), old_stacks, has_steps, strict=False)
+    carried = {path: (start, stack) for path, start, stack, stepped in places if stepped or path in has_slots}
     source = np.full(resolved.starts[-1], -1)
     for path, start, stack in zip(new.paths, resolved.starts, resolved.stacks, strict=False):
         if path in carried:

@@ -3,9 +3,13 @@ the placeholder of `optax.tree_map_params`.
 """
 
 import contextlib
+import inspect
+import traceback
+import warnings
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from functional_optim.backends.interface import MASTERS, SCALE
 from functional_optim.base.dtypes import is_inexact, working_dtype
@@ -13,8 +17,24 @@ from functional_optim.base.paths import flatten
 from functional_optim.base.stacks import Stack
 from functional_optim.base.types import Grads, PyTree
 from functional_optim.engine.config import Config
-from functional_optim.engine.state import State, layout_key
+from functional_optim.engine.state import State, check_layout, layout_key
 from functional_optim.gradients.leaves import Gradient, array_of, is_gradient, is_sparse, value_of
+
+
+def warn_under_multi_steps() -> None:
+    """Warns about `present=` under `optax.MultiSteps`, which passes on only the last micro-batch's flags.
+
+    It is no error, because flags that stay the same throughout a window give the right result. The arguments
+    do not show that the gradients were accumulated, so this looks at the callers.
+    """
+    callers = traceback.walk_stack(inspect.currentframe())
+    if any(frame.f_code is optax.MultiSteps.update.__code__ for frame, _ in callers):
+        warnings.warn(
+            "update got present= through optax.MultiSteps, which passes on only the flags of a window's last "
+            "micro-batch. A parameter that is absent there loses its gradients from the earlier ones. Sum "
+            "the micro-batches with fo.accumulate instead, and take one step on the sum.",
+            stacklevel=3,
+        )
 
 
 def trained_part(model: PyTree, state: State) -> PyTree:
@@ -55,7 +75,10 @@ def stand_in_params(config: Config, grads: Grads, state: State) -> PyTree:
     # and keep the one that gives the paths that the state was made for.
     for otherwise in (None, 0.0):
         params = flat.rebuild(zeros(path, grad, otherwise) for path, grad in flat.by_path().items())
-        if layout_key(flatten(params).paths) in state.layout:
+        if layout_key((found := flatten(params)).paths) in state.layout:
+            for path, leaf, stack in zip(found.paths, found.leaves, check_layout(state, found), strict=True):
+                if stack.axes and not jnp.ndim(leaf):
+                    raise ValueError(missing.format(f"nothing else gives the shape of the stack {path!r}"))
             return params
     raise ValueError(missing.format("the gradients do not have a place for each of them"))
 

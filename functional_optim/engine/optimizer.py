@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
+import numpy as np
 import optax
 
 from functional_optim.base.messages import describe
@@ -88,6 +89,8 @@ class Optimizer(optax.GradientTransformationExtraArgs):
     ) -> "Optimizer":
         if not isinstance(rule, Rule):
             raise TypeError(f"rule is {rule!r}; expected an instance of a subclass of fo.Rule.")
+        if not isinstance(options, Mapping):
+            raise TypeError(f"options is {options!r}; expected a dict, such as {{'lr': 0.001}}.")
         if not isinstance(groups, list | tuple) or not all(isinstance(group, Group) for group in groups):
             raise TypeError(f"groups is {groups!r}; expected a list of fo.Group.")
         if not isinstance(scheduler, Scheduler | None):
@@ -161,7 +164,10 @@ class Optimizer(optax.GradientTransformationExtraArgs):
         grads = grads if updates is _UNSET else updates
         if grads is _UNSET or state is _UNSET:
             raise TypeError("update needs the gradients and the state: call update(grads, state, params).")
-        grads = unzeroed(grads if present is None else lifecycle.mask(grads, present))
+        if present is not None:
+            optax_protocol.warn_under_multi_steps()
+            grads = lifecycle.mask(grads, present)
+        grads = unzeroed(grads)
         if params is None and isinstance(state, State):
             params = optax_protocol.stand_in_params(self._config, grads, state)
         return _step(self, optax_protocol.trained_part(params, state), grads, state, as_updates=True)[:2]
@@ -203,9 +209,9 @@ class Optimizer(optax.GradientTransformationExtraArgs):
             group: A group's pattern or its position in `groups`. By default, the leaves in no group.
         """
         patterns = [member.pattern for member in self._config.members]
-        if isinstance(group, int) and 0 <= group < len(patterns):
-            index = group
-        elif not isinstance(group, int) and (key := group and check_pattern(group)) in patterns:
+        if isinstance(group, int | np.integer) and 0 <= group < len(patterns):
+            index = int(group)
+        elif not isinstance(group, int | np.integer) and (key := group and check_pattern(group)) in patterns:
             index = patterns.index(key)
         else:
             raise ValueError(f"group is {group!r}; expected None, or one of {patterns[:-1]} or its position.")

@@ -93,6 +93,8 @@ def apply_rule(
 
 def _checked(rule: Rule, result: Updated, param: jax.Array, slots: Slots) -> Updated:
     name = type(rule).__name__
+    if not (isinstance(result, tuple | list) and len(result) == 2):
+        raise ValueError(f"{name}.update returned {describe(result)}; expected a pair (param, slots).")
     found, expected = jax.tree.map(jnp.shape, (tuple(result), (param, slots)))
     if found != expected:
         raise ValueError(f"{name}.update returned the shapes {found}; expected {expected}.")

@@ -58,6 +58,8 @@ class Storage(NamedTuple):
 
     def check(self, rule: Rule, options: Options, dtype: np.dtype, slots: Slots) -> None:
         """Raises ValueError if a leaf of `dtype` with these slots cannot be stored in this way."""
+        for name in filter(lambda name: name in MASTERS or name.endswith(SCALE), slots):
+            raise ValueError(f"its slot {name!r} has a name that the engine reserves; expected another name.")
         if self.master_weights == "compact" and dtype.itemsize < 4 and dtype != jnp.bfloat16:
             raise ValueError(
                 f"it is {dtype}; master_weights='compact' expects bfloat16. Give it master_weights=True."

@@ -91,6 +91,19 @@ def test_a_state_from_elsewhere(opt, state, message):
         opt.step({"a": 1.0, "b": 1.0}, None, state())
 
 
+class OwnMaster(fo.Rule):
+    def init(self, param, options):
+        return {"master": jnp.zeros_like(param)}
+
+
+class ForgetsSlots(fo.Rule):
+    def update(self, param, grad, slots, c):
+        return param - grad
+
+
+STACKED, NO_SLOTS = fo.sgd(stacked={"0": 0}), fo.Optimizer(ForgetsSlots(), {})
+
+
 @pytest.mark.parametrize(
     ("build", "error", "message"),
     [
@@ -119,6 +132,10 @@ def test_a_state_from_elsewhere(opt, state, message):
         (lambda: fo.sgd(lambda _: jnp.ones(2)).init(1.0), ValueError, r"schedule's lr has shape \(2,\)"),
         (lambda: fo.sgd().learning_rate(fo.sgd().init(1.0), "head"), ValueError, "group is 'head'"),
         (lambda: fo.adamw().update(1.0, fo.adamw().init(1.0)), ValueError, "params is None"),
+        (lambda: STACKED.update([None], STACKED.init([jnp.ones(2)])), ValueError, "shape of the stack '0'"),
+        (lambda: fo.Optimizer(fo.Rule(), 0.1), TypeError, "options is 0.1; expected a dict"),
+        (lambda: fo.Optimizer(OwnMaster(), {}).init(1.0), ValueError, "'master' has a name that the engine"),
+        (lambda: NO_SLOTS.step(1.0, 1.0, NO_SLOTS.init(1.0)), ValueError, r"expected a pair \(param, slots"),
         (lambda: fo.sgd().step([1.0], fo.sgd().init([1.0]), [1.0]), TypeError, "expected the fo.State"),
     ],
 )

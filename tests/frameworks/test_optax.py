@@ -71,6 +71,8 @@ def test_multi_steps_sees_only_the_flags_of_a_windows_last_batch():
         return float(updates["w"])
 
     update = jax.jit(tx.update)
+    with pytest.warns(UserWarning, match="through optax.MultiSteps"):
+        moved([True])
     assert [moved([True, True]), moved([False, True]), moved([True, False])] == pytest.approx(
         [-0.1, -0.05, 0]
     )

@@ -29,6 +29,12 @@ def test_old_leaves_keep_their_state_and_new_ones_start_afresh(trained, wrap):
     assert extended.scalars["mu_product"][::2].tolist() == [1, 1]
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_leaf_that_was_frozen_starts_afresh(wrap):
+    state = fo.nadam(lr=0.1, master_weights=True, frozen="b").init(OLD)
+    assert_same_bits(wrap(OPT.extend)(state, OLD, OLD), OPT.init(OLD))
+
+
 def test_a_new_group_may_bring_another_rule(trained):
     params, state = trained
     opt = fo.nadam(lr=0.1, master_weights=True, groups=[fo.Group("a", fo.sgd(lr=0.5, momentum=0.9))])
