@@ -14,8 +14,9 @@ from jax.sharding import Mesh, NamedSharding
 
 from functional_optim.backends.interface import SCALE
 from functional_optim.base.messages import describe, listing
-from functional_optim.base.paths import Flat, PyTree, flatten
+from functional_optim.base.paths import Flat, flatten
 from functional_optim.base.sharding import fitted
+from functional_optim.base.types import PyTree
 from functional_optim.engine.optimizer import Optimizer, config_of
 from functional_optim.engine.state import State
 from functional_optim.gradients.leaves import (

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from functional_optim.base.messages import describe, listing
-from functional_optim.base.paths import PyTree
+from functional_optim.base.types import PyTree
 from functional_optim.engine.optimizer import Optimizer, config_of
 from functional_optim.engine.state import State
 from functional_optim.interop import lightning_progress, schedules

@@ -9,12 +9,13 @@ import numpy as np
 
 from functional_optim.base.dtypes import is_numeric
 from functional_optim.base.messages import describe, listing
-from functional_optim.base.paths import PyTree, flatten
-from functional_optim.base.patterns import Pattern, select
-from functional_optim.gradients.slices import Stacked, check_stacked
+from functional_optim.base.paths import flatten
+from functional_optim.base.patterns import select
+from functional_optim.base.types import Pattern, PyTree, Shape, Stacked
+from functional_optim.gradients.slices import check_stacked
 from functional_optim.interop.axis_order import Leaf
 from functional_optim.interop.linking import Rearrangement, link
-from functional_optim.interop.tensor_mapping import Shape, TensorMap, Write
+from functional_optim.interop.tensor_mapping import TensorMap, Write
 from functional_optim.interop.tensors import placed, release, to_tensor, view_of
 from functional_optim.interop.weights import Loaded, Weight, read_weights
 

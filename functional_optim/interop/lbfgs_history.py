@@ -1,5 +1,7 @@
 """Moving a run of LBFGS, whose vectors hold all parameters in torch's order and with torch's axes."""
 
+from __future__ import annotations
+
 import dataclasses
 import inspect
 import itertools
@@ -10,8 +12,7 @@ import jax
 import numpy as np
 
 from functional_optim.base.messages import listing
-from functional_optim.base.paths import PyTree
-from functional_optim.engine.options import evaluate
+from functional_optim.base.types import PyTree
 from functional_optim.interop.layout import (
     Layout,
     filled,
@@ -24,14 +25,18 @@ from functional_optim.interop.optimizer_building import exactly, is_trained
 from functional_optim.interop.optimizer_options import plain
 from functional_optim.interop.optimizer_state import like
 from functional_optim.interop.param_groups import TorchGroup, identify
+from functional_optim.interop.schedule_reading import ReadSchedule, Request
+from functional_optim.interop.schedule_writing import scheduler_writes
 from functional_optim.interop.tensor_mapping import TensorMap
 from functional_optim.interop.tensors import in_place_of, to_tensor, view_of
+from functional_optim.interop.torch_optimizers import TorchOptimizer
+from functional_optim.interop.torch_types import Model, SchedulerSource, Tensor
 from functional_optim.interop.weights import Weight
 from functional_optim.quasi_newton.history import History
-from functional_optim.quasi_newton.iteration import LBFGSState
-from functional_optim.quasi_newton.optimizer import LBFGS, lbfgs
+from functional_optim.quasi_newton.iteration import LBFGSState, with_scheduler
+from functional_optim.quasi_newton.optimizer import LBFGS, lbfgs, unscheduled
 
-_OPTIONS = [field.name for field in dataclasses.fields(LBFGS) if field.name != "frozen"]
+_OPTIONS = [field.name for field in dataclasses.fields(LBFGS) if field.name not in ("frozen", "scheduler")]
 
 
 def is_lbfgs(groups: Sequence[TorchGroup]) -> bool:
@@ -42,11 +47,18 @@ def is_lbfgs(groups: Sequence[TorchGroup]) -> bool:
 class _Group(TorchGroup):
     """LBFGS keeps all its state under its first parameter, so the state's shapes are not that parameter's."""
 
+    record = TorchOptimizer("LBFGS", None, keeps_steps=False)
+
+    @property
+    def saved(self) -> dict[str, Any]:
+        """The optimizer's whole state, which is empty before the first step."""
+        return self.state.get(self.options["params"][0]) or {}
+
     def entries(self) -> list[dict[str, Any]]:
-        return [{} for _ in self.options["params"]]
+        return [{"stepped": True} if self.saved else {} for _ in self.options["params"]]
 
 
-def _only_group(groups: Sequence[TorchGroup], scheduler: Any) -> _Group:
+def _only_group(groups: Sequence[TorchGroup]) -> _Group:
     if len(groups) != 1 or not is_lbfgs(groups):
         raise ValueError(f"The torch optimizer has {len(groups)} group(s); expected the one of an LBFGS.")
     source = groups[0].source
@@ -54,15 +66,11 @@ def _only_group(groups: Sequence[TorchGroup], scheduler: Any) -> _Group:
         raise ValueError(
             f"The optimizer is a {type(source).__name__}; expected one that functional_optim has."
         )
-    if scheduler is not None:
-        raise ValueError(
-            "fo.lbfgs has no scheduler. Pass scheduler=None, and a function of the count as lr=."
-        )
     return _Group(groups[0].source, groups[0].options)
 
 
 class _Reordering:
-    """For each place in our vectors, the place in torch's. Linking tensors to leaves only moves elements."""
+    """Converts between torch's flat vectors and ours, which hold the same elements in another order."""
 
     def __init__(self, mapping: TensorMap, weights: Sequence[Weight], paths: Sequence[str]) -> None:
         sizes = [weight.tensor.numel() * (1 + weight.tensor.is_complex()) for weight in weights]
@@ -76,7 +84,7 @@ class _Reordering:
         self.order = np.concatenate(leaves).astype(np.int64)
         self.size = sum(sizes)
 
-    def ours(self, tensor: Any) -> np.ndarray:
+    def ours(self, tensor: Tensor) -> np.ndarray:
         if tuple(tensor.shape) != (self.size,):
             raise ValueError(
                 f"LBFGS has a vector of shape {tuple(tensor.shape)}; expected {(self.size,)}, the size of "
@@ -84,7 +92,7 @@ class _Reordering:
             )
         return view_of(tensor)[self.order]
 
-    def theirs(self, vector: Any) -> Any:
+    def theirs(self, vector: np.ndarray | jax.Array) -> Tensor:
         result = np.empty_like(vector)
         result[self.order] = vector
         return to_tensor(result)
@@ -93,29 +101,29 @@ class _Reordering:
 def read_lbfgs(
     weights: Sequence[Weight],
     groups: Sequence[TorchGroup],
-    scheduler: Any,
     layout: Layout | None,
     param_names: Sequence[str] | None,
-    count: int | None,
-    options: Mapping[str, Any],
+    request: Request,
 ) -> tuple[PyTree, LBFGS, LBFGSState]:
     """`from_torch` for LBFGS."""
-    group = _only_group(groups, scheduler)
+    group = _only_group(groups)
     held = identify([group], weights, param_names)
     layout = layout_or_flat(layout, weights)
     mapping = mapping_of(layout, weights)
     mapping.check_covers(held)
     params = filled(layout, mapping)
     trained = [path for path, links in mapping.links.items() if is_trained(links, held)]
-    if "frozen" in options:
+    if "frozen" in request.options:
         raise TypeError("from_torch takes no frozen= for LBFGS, whose history covers all that torch trains.")
     frozen = exactly(sorted(mapping.links.keys() - set(trained))) or None
     arguments: dict[str, Any] = {name: plain(group.options[name]) for name in _OPTIONS}
-    opt = lbfgs(**{**arguments, **options}, frozen=frozen)
+    arguments["lr"] = request.first_rate(group, arguments["lr"])
+    schedule = ReadSchedule(request, [group], [[0]])
+    opt = lbfgs(**{**arguments, **request.options}, frozen=frozen, scheduler=schedule.scheduler)
 
-    state, saved = opt.init(params), group.state.get(group.options["params"][0]) or {}
+    state, saved = opt.init(params), group.saved
     new: dict[str, Any] = {
-        "count": count or 0,
+        "count": schedule.count,
         **{name: saved.get(name, 0) for name in ("n_iter", "func_evals")},
     }
     history = state.history
@@ -127,7 +135,11 @@ def read_lbfgs(
     placed: dict[str, Any] = {
         name: in_place_of(getattr(state, name), np.array(value)) for name, value in new.items()
     }
-    return params, opt, state._replace(history=history, **placed)
+    state = state._replace(history=history, **placed)
+    state = with_scheduler(state, schedule.state(state.scheduler, unscheduled(opt, state.count), state.count))
+    if schedule.is_comparable:
+        schedule.check_rate({"lr": opt.learning_rate(state)}, 0)
+    return params, opt, state
 
 
 def _read_history(empty: History, saved: Mapping[str, Any], vectors: _Reordering) -> History:
@@ -141,17 +153,17 @@ def _read_history(empty: History, saved: Mapping[str, Any], vectors: _Reordering
 
 
 def write_lbfgs(
-    run: tuple[PyTree, Any, Any],
-    model: Any,
+    run: tuple[PyTree, LBFGS, LBFGSState],
+    model: Model,
     weights: Sequence[Weight],
     groups: Sequence[TorchGroup],
-    scheduler: Any,
+    scheduler: SchedulerSource | None,
     layout: Layout | None,
     param_names: Sequence[str] | None,
 ) -> None:
     """`to_torch` for LBFGS. `run` is the parameters, the optimizer and its state."""
     params, opt, state = run
-    group = _only_group(groups, scheduler)
+    group = _only_group(groups)
     trained = list(opt.packing(params, state).trained)
     held = identify([group], weights, param_names)
     mapping = mapping_of(Layout(params) if layout is None else layout_or_flat(layout, weights), weights)
@@ -162,13 +174,14 @@ def write_lbfgs(
             f"Only one side trains {listing(sorted(odd))}; expected the same parameters in both."
         )
 
+    lr = plain(opt.learning_rate(state))
     state, first = jax.device_get(state), group.weights[0].tensor
     entry: dict[str, Any] = {"func_evals": int(state.func_evals), "n_iter": int(state.n_iter)}
     if state.n_iter:
         vectors, history = _Reordering(mapping, group.weights, trained), state.history
         dtype = max((weight.tensor.real.dtype for weight in group.weights), key=lambda each: each.itemsize)
 
-        def moved(tensor: Any) -> Any:
+        def moved(tensor: Tensor) -> Tensor:
             return tensor.to(first.device, dtype)
 
         rows = np.arange(history.pairs)[-opt.history_size :] % opt.history_size
@@ -181,9 +194,12 @@ def write_lbfgs(
             "t": float(state.t),
             "prev_loss": float(state.prev_loss),
         }
-    options = {name: plain(evaluate(name, getattr(opt, name), state.count)) for name in _OPTIONS}
-    options["lr"] = like(group.options["lr"], options["lr"])
-    for write in weight_writes(mapping, leaves, model):
+    writes = weight_writes(mapping, leaves, model)
+    if scheduler is not None:
+        writes += scheduler_writes(opt.scheduler, state, scheduler, [group], [opt.lr], [{"lr": lr}])
+    for write in writes:
         write()
-    group.options.update(options)
+    group.options.update(
+        {name: plain(getattr(opt, name)) for name in _OPTIONS}, lr=like(group.options["lr"], lr)
+    )
     group.state[group.options["params"][0]] = entry

@@ -9,12 +9,13 @@ import numpy as np
 
 from functional_optim.base.paths import Flat
 from functional_optim.base.patterns import check_pattern, first_matches
+from functional_optim.base.types import Shape
 from functional_optim.engine.groups import Group
 from functional_optim.engine.optimizer import Optimizer
 from functional_optim.engine.options import fingerprint
 from functional_optim.engine.schedule import Scheduler
 from functional_optim.gradients.slices import check_stacked, stack_axes
-from functional_optim.interop.tensor_mapping import Link, Shape, TensorMap
+from functional_optim.interop.tensor_mapping import Link, TensorMap
 from functional_optim.interop.torch_optimizers import Constructor, by_constructor
 from functional_optim.interop.weights import Weight
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from functional_optim.backends.interface import MASTERS
 from functional_optim.base.messages import listing
-from functional_optim.base.paths import PyTree, flatten
+from functional_optim.base.paths import flatten
+from functional_optim.base.types import PyTree
 from functional_optim.engine.groups import Member
 from functional_optim.engine.optimizer import Optimizer, config_of, from_config
 from functional_optim.engine.state import State

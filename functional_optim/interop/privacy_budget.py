@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from functional_optim.base.messages import listing
-from functional_optim.base.paths import PyTree
+from functional_optim.base.types import PyTree
 from functional_optim.engine.optimizer import Optimizer
 from functional_optim.engine.state import State
 from functional_optim.interop.tensors import in_place_of

@@ -243,36 +243,3 @@ def check_agreement(ours: Mapping[str, Any], theirs: Mapping[str, Any], where: s
                 )
 
 
-def position_writes(
-    scheduler: Any, index: int, shared: Mapping[str, list[Any]], lead: int = 0
-) -> list[Write]:
-    """Prepares to put a torch scheduler where `index` calls of its `step` would have left it.
-
-    Args:
-        scheduler: The scheduler or its state dict.
-        index: The position, or -1 for a part of a `SequentialLR` that still waits for its turn.
-        shared: Lists with a value for each group, for every part that has them.
-        lead: The steps by which torch's clock is ahead in a `SequentialLR` that opens another.
-    """
-    own = fields(scheduler)
-    new: dict[str, Any] = {name: list(values) for name, values in shared.items() if name in own}
-    writes = []
-    if "_milestones" in own:
-        new["last_epoch"] = index + lead
-        starts = [0, *(max(milestone - lead, 0) for milestone in own["_milestones"]), math.inf]
-        first = bisect.bisect_right(own["_milestones"], lead)
-        for i, part in enumerate(own["_schedulers"]):
-            reached = max(min(index, starts[i + 1] - 1) - starts[i], -1)
-            writes += position_writes(part, int(reached), shared, lead + 1 if i == first else 0)
-    elif "_schedulers" in own:
-        writes = [
-            write for part in own["_schedulers"] for write in position_writes(part, index, shared, lead)
-        ]
-    else:
-        new |= {"last_epoch": index, "_step_count": max(index, 0) + 1}
-        if "T_cur" in own:
-            length, within = own["T_0"], max(index, 0)
-            while own["T_mult"] > 1 and within >= length:
-                length, within = length * own["T_mult"], within - length
-            new |= {"T_i": length, "T_cur": within % length}
-    return [*writes, functools.partial(own.update, new)]

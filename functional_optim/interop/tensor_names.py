@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from functional_optim.interop.tensor_mapping import Shape
+from functional_optim.base.types import Shape
 from functional_optim.interop.weights import Weight, class_names, without_wrappers
 
 # Flax's names for a layer's arrays. Equinox uses torch's.

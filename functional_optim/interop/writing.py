@@ -1,5 +1,7 @@
 """From JAX to PyTorch."""
 
+from __future__ import annotations
+
 import collections
 import functools
 from collections.abc import Mapping, Sequence
@@ -11,32 +13,33 @@ import numpy as np
 
 from functional_optim.backends.interface import MASTERS
 from functional_optim.base.messages import listing
-from functional_optim.base.paths import PyTree
+from functional_optim.base.types import PyTree
 from functional_optim.engine.optimizer import Optimizer, config_of
 from functional_optim.engine.resolution import Resolved, resolve
 from functional_optim.engine.slots import read_slots
 from functional_optim.engine.state import State
 from functional_optim.engine.storage import Storage
-from functional_optim.interop import schedules
 from functional_optim.interop.layout import Layout, layout_or_flat, leaves_of, mapping_of, weight_writes
 from functional_optim.interop.lbfgs_history import write_lbfgs
-from functional_optim.interop.optimizer_options import plain, torch_options
+from functional_optim.interop.optimizer_options import torch_options
 from functional_optim.interop.optimizer_state import entry_writes, like
-from functional_optim.interop.param_groups import TorchGroup, groups_of, identify, names_in
+from functional_optim.interop.param_groups import groups_of, identify, names_in
+from functional_optim.interop.schedule_writing import scheduler_writes
 from functional_optim.interop.slice_entries import SliceEntries, current_options
-from functional_optim.interop.tensor_mapping import Link, Write
+from functional_optim.interop.tensor_mapping import Write
 from functional_optim.interop.ties import Tied, doubt_about_ties, tied_weights
+from functional_optim.interop.torch_types import Model, OptimizerSources, SchedulerSource
+from functional_optim.quasi_newton.iteration import LBFGSState
 from functional_optim.quasi_newton.optimizer import LBFGS
-from functional_optim.schedulers import CyclicLR, OneCycleLR, PerEpoch, ReduceLROnPlateau
 
 
 def to_torch(
     params: PyTree,
     opt: Optimizer | LBFGS,
-    state: Any,
-    model: Any,
-    optimizer: Any,
-    scheduler: Any = None,
+    state: State | LBFGSState,
+    model: Model,
+    optimizer: OptimizerSources,
+    scheduler: SchedulerSource | None = None,
     *,
     layout: Layout | None = None,
     param_names: Sequence[str] | None = None,
@@ -89,7 +92,7 @@ def to_torch(
 
     writes: list[Write] = []
     current: list[dict[str, Any]] = []
-    sources: list[Link | None] = []
+    first_rates = []
     is_named = all(names_in(group.options) is not None for group in groups)
     for index, group in enumerate(groups):
         links = [link for w in group.weights for link, _ in mapping.holders[w] if slices.member(link)]
@@ -99,13 +102,14 @@ def to_torch(
             rule = resolved.config.members[owner].rule
             each[link.label] = torch_options(rule, slices.options(link, options[owner]), group, link.label)
         current.append(_common(each, index))
-        sources.append(next(iter(links), None))
+        member = slices.member(links[0]) if links and scheduler is not None else None
+        first_rates.append(slices.options(links[0], member.options)["lr"] if member else None)
         new = {name: like(group.options.get(name), value) for name, value in current[-1].items()}
         if not group.is_live and not is_named:
             new["param_names"] = [w.keys[0] if w.requires_grad is None else w.name for w in group.weights]
         writes.append(functools.partial(group.options.update, new))
     if scheduler is not None:
-        writes += _scheduler_writes(slices, state, scheduler, groups, sources, current)
+        writes += scheduler_writes(resolved.config.scheduler, state, scheduler, groups, first_rates, current)
     writes += entry_writes(state, slots, groups, mapping, slices)
     writes += weight_writes(mapping, values, model)
     for write in writes:
@@ -135,64 +139,3 @@ def _common(each: Mapping[str, dict[str, Any]], index: int) -> dict[str, Any]:
                 f"whose {name} is {other.get(name)}. Make the torch optimizer with the same groups."
             )
     return options
-
-
-def _scheduler_writes(
-    slices: SliceEntries,
-    state: State,
-    scheduler: Any,
-    groups: Sequence[TorchGroup],
-    sources: Sequence[Link | None],
-    current: Sequence[Mapping[str, Any]],
-) -> list[Write]:
-    own = schedules.fields(scheduler)
-    schedules.check_drives(scheduler, groups)
-    ours: Any = slices.resolved.config.scheduler
-    rates = [
-        like(g.options["lr"], new.get("lr", plain(g.options["lr"])))
-        for g, new in zip(groups, current, strict=True)
-    ]
-    if isinstance(ours, ReduceLROnPlateau) != ("min_lrs" in own):
-        raise ValueError(f"The optimizer's scheduler is {ours!r}, and torch's is of another kind.")
-    if isinstance(ours, ReduceLROnPlateau):
-        fields = {name: plain(state.scheduler[name]) for name in schedules.PLATEAU_FIELDS}
-        return [functools.partial(own.update, fields, _last_lr=rates)]
-
-    index = int(state.count)
-    if isinstance(ours, PerEpoch):
-        index = index // ours.steps_per_epoch if ours.steps_per_epoch else int(state.scheduler["epoch"])
-        ours = ours.scheduler
-    index += 0 if ours is None else ours.start
-    bases = []
-    for group, source in zip(groups, sources, strict=True):
-        base = group.options.get("initial_lr", group.options["lr"])
-        member = source and slices.member(source)
-        lr = slices.options(source, member.options)["lr"] if source and member else None
-        is_ours = ours is not None and not isinstance(ours, CyclicLR | OneCycleLR)
-        bases.append(like(base, plain(lr)) if is_ours and lr is not None and not callable(lr) else base)
-    _check_same_schedule(scheduler, index, groups, bases, current)
-    writes = schedules.position_writes(scheduler, index, {"_last_lr": rates, "base_lrs": bases})
-    return writes + [
-        functools.partial(g.options.update, initial_lr=x) for g, x in zip(groups, bases, strict=True)
-    ]
-
-
-def _check_same_schedule(
-    scheduler: Any, index: int, groups: Sequence[TorchGroup], bases: Sequence[Any], current: Sequence[Any]
-) -> None:
-    """Raises if torch's schedule, at our position, does not give our rates."""
-    indices = range(len(groups))
-    try:
-        theirs = schedules.convert(scheduler, [group.options for group in groups], [[i] for i in indices])
-    except schedules.FunctionNotSaved:
-        return
-    options = [{**new, "lr": plain(base)} for new, base in zip(current, bases, strict=True)]
-    moved = theirs.overrides(options, indices, jnp.asarray(index, jnp.int32), theirs.init(options))
-    for i in indices:
-        schedules.check_agreement(
-            current[i],
-            {**moved[i], "initial_lr": bases[i]},
-            f"In group {i} at the scheduler's position {index}",
-            "Make the torch scheduler with the same arguments, "
-            "or pass scheduler=None to write only the rate.",
-        )

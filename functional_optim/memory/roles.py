@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from functional_optim.base.paths import PyTree, flatten
+from functional_optim.base.paths import flatten
+from functional_optim.base.types import PyTree
 from functional_optim.engine.state import State, layout_key
 from functional_optim.gradients.leaves import Maybe, is_gradient, value_of
 

@@ -12,7 +12,8 @@ import numpy as np
 
 from functional_optim.base.dtypes import is_numeric
 from functional_optim.base.messages import describe
-from functional_optim.base.paths import PyTree, flatten
+from functional_optim.base.paths import flatten
+from functional_optim.base.types import PyTree
 from functional_optim.gradients.leaves import check_flag
 from functional_optim.privacy.padding import padded
 

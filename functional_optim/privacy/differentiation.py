@@ -14,7 +14,8 @@ import numpy as np
 
 from functional_optim.base.dtypes import is_numeric
 from functional_optim.base.messages import describe
-from functional_optim.base.paths import Flat, PyTree, flatten
+from functional_optim.base.paths import Flat, flatten
+from functional_optim.base.types import PyTree
 from functional_optim.jax_compat.outer_products import Outer, multiplied_out, replay_factored
 
 

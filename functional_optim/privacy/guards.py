@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from functional_optim.base.messages import describe, listing, suggestion
-from functional_optim.base.paths import Flat, PyTree, flatten
+from functional_optim.base.paths import Flat, flatten
+from functional_optim.base.types import PyTree
 from functional_optim.gradients.leaves import Maybe, is_gradient
 from functional_optim.gradients.rows import Rows
 from functional_optim.privacy.mechanism import Mechanism

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 
 from functional_optim.base.dtypes import widest_float
 from functional_optim.base.messages import listing, suggestion
-from functional_optim.base.paths import PyTree, flatten, lineage
+from functional_optim.base.paths import flatten, lineage
 from functional_optim.base.sharding import keep_shardings
+from functional_optim.base.types import PyTree
 from functional_optim.engine.optimizer import Optimizer
 from functional_optim.engine.state import check_layout
 from functional_optim.engine.step import saturating_add

@@ -13,8 +13,9 @@ import numpy as np
 
 from functional_optim.base.dtypes import widened
 from functional_optim.base.messages import listing
-from functional_optim.base.paths import PyTree, flatten
-from functional_optim.base.patterns import Pattern, check_pattern, select
+from functional_optim.base.paths import flatten
+from functional_optim.base.patterns import check_pattern, select
+from functional_optim.base.types import Pattern, PyTree
 from functional_optim.engine.optimizer import Optimizer, config_of
 from functional_optim.engine.options import ByValue, Range, boolean, known
 from functional_optim.engine.resolution import Resolved, resolve

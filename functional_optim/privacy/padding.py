@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functional_optim.base.paths import PyTree
+from functional_optim.base.types import PyTree
 
 _LEAST_BITS = 32
 _PATTERN = np.random.RandomState(0).random_sample(64).astype(np.float32)  # NumPy never changes this stream

@@ -8,8 +8,8 @@ import numpy as np
 
 from functional_optim.base.dtypes import working_dtype
 from functional_optim.base.messages import describe
-from functional_optim.base.paths import PyTree
 from functional_optim.base.sharding import keep_shardings, replicated_beside
+from functional_optim.base.types import PyTree
 from functional_optim.engine.resolution import Resolved
 from functional_optim.engine.state import State
 from functional_optim.privacy.merging import merge_nearest_rows

@@ -21,7 +21,7 @@ class History(NamedTuple):
         old_dirs: The changes of the gradient.
         old_stps: The steps that brought them about.
         ro: One over the inner product of each pair.
-        H_diag: The scale of the inverse Hessian that the pairs then correct.
+        H_diag: The first estimate of the inverse Hessian, as a multiple of the identity.
         pairs: How many pairs have been stored so far, overwritten ones included.
     """
 

@@ -1,22 +1,27 @@
 """One step of LBFGS on a vector: several iterations, until one of torch's reasons to stop applies."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from functional_optim.base.types import PyTree, Scalar
 from functional_optim.engine.step import saturating_add
 from functional_optim.quasi_newton.history import History, dot
 from functional_optim.quasi_newton.line_search import Point, strong_wolfe
+
+# The prefix of the scheduler's arrays in `layout`. With a field of their own, Orbax and Flax could not
+# restore the states that were saved without it.
+_SCHEDULER = "scheduler_"
 
 
 class LBFGSState(NamedTuple):
     """The state of `fo.lbfgs`, under torch's names. A vector holds all trained leaves, in flattening order.
 
     Attributes:
-        count: The calls of `step` so far. A function in `lr=` follows it.
+        count: The calls of `step` so far. A function in `lr=` and the scheduler follow it.
         n_iter: The iterations in all of them.
         func_evals: The evaluations of the closure in all of them.
         d: The last search direction.
@@ -25,6 +30,7 @@ class LBFGSState(NamedTuple):
         prev_loss: The loss there.
         history: The latest steps and changes of the gradient.
         layout: The format's version, under a key that is a digest of the trained leaves' paths and shapes.
+            It also holds `scheduler`, if that is not empty.
 
     Examples:
         >>> state = fo.lbfgs(history_size=5).init(jnp.zeros(2))
@@ -42,9 +48,21 @@ class LBFGSState(NamedTuple):
     history: History
     layout: dict[str, jax.Array]
 
+    @property
+    def scheduler(self) -> dict[str, jax.Array]:
+        """Whatever the scheduler cannot derive from `count`, as in `fo.State`."""
+        return {
+            key.removeprefix(_SCHEDULER): x for key, x in self.layout.items() if key.startswith(_SCHEDULER)
+        }
+
+
+def with_scheduler(state: LBFGSState, scheduler: Mapping[str, jax.Array]) -> LBFGSState:
+    """Returns `state` with these values in `state.scheduler`."""
+    return state._replace(layout=state.layout | {_SCHEDULER + name: x for name, x in scheduler.items()})
+
 
 class Limits(NamedTuple):
-    """The arguments that shape the program."""
+    """The arguments that are fixed when the step is compiled."""
 
     max_iter: int
     max_eval: int
@@ -67,12 +85,12 @@ def _largest(vector: jax.Array) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def iterate(
-    objective: Callable[..., Any],
+    objective: Callable[[PyTree, jax.Array], tuple[jax.Array, jax.Array]],
     limits: Limits,
-    constants: Any,
+    constants: PyTree,
     x: jax.Array,
     state: LBFGSState,
-    options: Any,
+    options: tuple[Scalar, Scalar, Scalar],
 ) -> tuple[jax.Array, LBFGSState, jax.Array]:
     """Returns the new vector, the new state, and the loss at `x`.
 
@@ -98,19 +116,19 @@ def iterate(
         slope, none = dot(now.grad, d), jnp.zeros_like(now.evaluations)
         descends = ~(slope > -tolerance_change)
 
-        def search() -> Any:
+        def search() -> tuple[jax.Array, ...]:
             start = Point(jnp.zeros_like(t), now.loss, slope, now.grad)
             budget = limits.max_eval - now.evaluations
             found, spent = strong_wolfe(lambda t: evaluate(now.x + t * d), start, d, t, budget)
             return found.t, found.loss, found.grad, spent
 
-        def fixed_step() -> Any:
+        def fixed_step() -> tuple[jax.Array, ...]:
             return t, *evaluate(now.x + t * d), none + 1
 
-        # With no search, the next call of step evaluates the last point, perhaps on another batch.
-        looks = descends if limits.searches else descends & (iterations != limits.max_iter)
+        # Without a line search, torch does not evaluate the last iteration's point. The next step does.
+        evaluates = descends if limits.searches else descends & (iterations != limits.max_iter)
         t, loss, grad, spent = jax.lax.cond(
-            looks, search if limits.searches else fixed_step, lambda: (t, now.loss, now.grad, none)
+            evaluates, search if limits.searches else fixed_step, lambda: (t, now.loss, now.grad, none)
         )
         evaluations = now.evaluations + spent
         stop = ~descends | (iterations == limits.max_iter) | (evaluations >= limits.max_eval)

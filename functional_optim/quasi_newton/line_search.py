@@ -5,17 +5,16 @@ Both phases share one loop, so the program holds one copy of the loss.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
+from functional_optim.base.types import Tree
 from functional_optim.quasi_newton.history import dot
 
 _DECREASE, _CURVATURE = 1e-4, 0.9  # the constants of the two conditions
 _NARROWEST = 1e-9  # torch does not pass its tolerance_change on to the search
-
-Tree = TypeVar("Tree")
 
 
 class Point(NamedTuple):
@@ -31,10 +30,10 @@ class _Search(NamedTuple):
     """The loop's carry.
 
     Attributes:
-        ends: The interval, in no order. While the step is lengthened, the last two points.
+        ends: The interval's two ends, in either order. In the first phase, they are the last two trials.
         low: Whether the second end is the better one.
         narrowing: Whether the first phase is over.
-        hugging: Whether the last trial was allowed to lie near an end.
+        near_end: Whether the last trial was allowed to lie near an end.
         finished: Whether the better end is the result.
         trial: The step length to try next.
         evaluations: The calls of the loss so far.
@@ -43,10 +42,14 @@ class _Search(NamedTuple):
     ends: tuple[Point, Point]
     low: jax.Array
     narrowing: jax.Array
-    hugging: jax.Array
+    near_end: jax.Array
     finished: jax.Array
     trial: jax.Array
     evaluations: jax.Array
+
+
+# A trial's result: the new `ends`, `low` and `narrowing`, and whether it meets both conditions.
+_Outcome: TypeAlias = tuple[tuple[Point, Point], jax.Array, jax.Array, jax.Array]
 
 
 def _choose(condition: jax.Array, chosen: Tree, otherwise: Tree) -> Tree:
@@ -70,14 +73,14 @@ def _with_next_trial(search: _Search) -> _Search:
     shortest, longest = jnp.minimum(a.t, b.t), jnp.maximum(a.t, b.t)
     bounds = _choose(search.narrowing, (shortest, longest), (b.t + 0.01 * (b.t - a.t), b.t * 10))
     trial = _cubic_minimum(a, b, *bounds)
-    # A trial within a tenth of the interval from an end is allowed once in a row, and never at the end.
+    # A trial may lie within a tenth of the interval from an end, but not twice in a row, and not on the end.
     margin = 0.1 * (longest - shortest)
     is_near = search.narrowing & (jnp.minimum(longest - trial, trial - shortest) < margin)
-    is_moved = is_near & (search.hugging | (trial >= longest) | (trial <= shortest))
+    is_moved = is_near & (search.near_end | (trial >= longest) | (trial <= shortest))
     moved = jnp.where(
         jnp.abs(trial - longest) < jnp.abs(trial - shortest), longest - margin, shortest + margin
     )
-    return search._replace(trial=jnp.where(is_moved, moved, trial), hugging=is_near & ~is_moved)
+    return search._replace(trial=jnp.where(is_moved, moved, trial), near_end=is_near & ~is_moved)
 
 
 def strong_wolfe(
@@ -105,14 +108,14 @@ def strong_wolfe(
         is_flat = jnp.abs(new.slope) <= -_CURVATURE * start.slope
         is_last = tried >= budget
 
-        def lengthen() -> Any:
+        def lengthen() -> _Outcome:
             previous = search.ends[1]
             overshot = too_high | ((tried > 1) & (new.loss >= previous.loss))
             found = ~is_last & ~overshot & is_flat
             other = _choose(is_last, start, _choose(found, new, previous))
             return (other, new), ~(other.loss <= new.loss), overshot | (new.slope >= 0), found
 
-        def narrow() -> Any:
+        def narrow() -> _Outcome:
             low, high = _choose(search.low, search.ends[::-1], search.ends)
             is_worse = too_high | (new.loss >= low.loss)
             passed = ~is_flat & (new.slope * (high.t - low.t) >= 0)
@@ -123,7 +126,7 @@ def strong_wolfe(
 
         ends, low, narrowing, found = jax.lax.cond(search.narrowing, narrow, lengthen)
         finished = found | is_last | (narrowing & (jnp.abs(ends[1].t - ends[0].t) * reach < _NARROWEST))
-        search = _Search(ends, low, narrowing, search.hugging, finished, search.trial, tried + 1)
+        search = _Search(ends, low, narrowing, search.near_end, finished, search.trial, tried + 1)
         return jax.lax.cond(finished, lambda search: search, _with_next_trial, search)
 
     no = jnp.zeros_like(start.loss, bool)

@@ -1,7 +1,7 @@
 """The LBFGS object that users hold."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -9,19 +9,16 @@ import jax.numpy as jnp
 from functional_optim.base.messages import describe, listing, suggestion
 from functional_optim.base.patterns import check_pattern
 from functional_optim.base.sharding import keep_shardings, replicated_beside
-from functional_optim.base.types import Hyperparameter, Pattern, PyTree
-from functional_optim.engine.options import NON_NEGATIVE, NUMBER, ByValue, evaluate, one_of
+from functional_optim.base.types import Hyperparameter, Params, Pattern, PyTree, Scalar
+from functional_optim.engine.options import NON_NEGATIVE, NUMBER, ByValue, Options, evaluate, one_of
+from functional_optim.engine.schedule import Scheduler
 from functional_optim.jax_compat.traced_function import trace_now
 from functional_optim.quasi_newton.history import History
-from functional_optim.quasi_newton.iteration import LBFGSState, Limits, iterate
+from functional_optim.quasi_newton.iteration import LBFGSState, Limits, iterate, with_scheduler
 from functional_optim.quasi_newton.vectors import Closure, Packing
 from functional_optim.schedulers.arguments import scalar, steps
 
 FORMAT_VERSION = 1
-_NOT_OFFERED = {
-    "groups": "It moves all parameters along one direction, so they share their options, as in torch.",
-    "scheduler": "Pass a function of the count as lr=.",
-}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,11 +34,16 @@ class LBFGS(ByValue):
     lr: Hyperparameter
     max_iter: int
     max_eval: int
-    tolerance_grad: float | jax.Array
-    tolerance_change: float | jax.Array
+    tolerance_grad: Scalar
+    tolerance_change: Scalar
     history_size: int
     line_search_fn: Literal["strong_wolfe"] | None
     frozen: Pattern | None
+    scheduler: Scheduler | None = None
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """A pickle from an earlier release lacks `scheduler`."""
+        vars(self).update({"scheduler": None, **state})
 
     def init(self, params: PyTree) -> LBFGSState:
         """Returns the state for `params`. It holds `2 * history_size + 2` copies of the trained leaves."""
@@ -54,11 +56,13 @@ class LBFGS(ByValue):
             history=History.empty(self.history_size, size, dtype),
             layout={packing.key: jnp.full((), FORMAT_VERSION, jnp.int32)},
         )
+        if self.scheduler is not None:
+            state = with_scheduler(state, self.scheduler.init(unscheduled(self, state.count)))
         return replicated_beside(state, packing.params.leaves)
 
     def step(
-        self, params: PyTree, closure: Closure, state: LBFGSState
-    ) -> tuple[PyTree, LBFGSState, jax.Array]:
+        self, params: Params, closure: Closure[Params], state: LBFGSState
+    ) -> tuple[Params, LBFGSState, jax.Array]:
         """Takes up to `max_iter` iterations in one compiled program.
 
         Args:
@@ -79,9 +83,26 @@ class LBFGS(ByValue):
         x = packing.pack(packing.trained)
         objective, constants = trace_now(packing.objective(closure), x)
         limits = Limits(self.max_iter, self.max_eval, self.line_search_fn is not None)
-        options = (evaluate("lr", self.lr, state.count), self.tolerance_grad, self.tolerance_change)
+        options = (self.learning_rate(state), self.tolerance_grad, self.tolerance_change)
         x, state, loss = iterate(objective, limits, constants, x, state, options)
+        if self.scheduler is not None:
+            advanced = self.scheduler.advance(unscheduled(self, state.count), state.count, state.scheduler)
+            state = with_scheduler(state, advanced)
         return packing.tree(keep_shardings(packing.unpack(x), packing.trained)), state, loss
+
+    def learning_rate(self, state: LBFGSState) -> jax.Array | float:
+        """Returns the `lr` that the next step will use, with the scheduler applied."""
+        groups = unscheduled(self, state.count)
+        if self.scheduler is not None:
+            groups = self.scheduler.overrides(groups, [0], state.count, state.scheduler)
+        return groups[0]["lr"]
+
+    def step_scheduler(self, state: LBFGSState, metric: jax.typing.ArrayLike | None = None) -> LBFGSState:
+        """Steps a scheduler that does not follow the count, such as `ReduceLROnPlateau` with its metric."""
+        if self.scheduler is None:
+            raise ValueError("This optimizer has no scheduler to step; pass scheduler= to fo.lbfgs.")
+        groups = unscheduled(self, state.count)
+        return with_scheduler(state, self.scheduler.step(groups, state.count, state.scheduler, metric))
 
     def packing(self, params: PyTree, state: LBFGSState) -> Packing:
         """Returns where each leaf lies in the state's vectors. Raises unless `state` is for `params`."""
@@ -102,17 +123,23 @@ class LBFGS(ByValue):
         return packing
 
 
+def unscheduled(opt: LBFGS, count: jax.Array) -> list[Options]:
+    """The one group that the scheduler sees, with its `lr` at `count`."""
+    return [{"lr": evaluate("lr", opt.lr, count)}]
+
+
 def lbfgs(
     lr: Hyperparameter = 1,
     max_iter: int = 20,
     max_eval: int | None = None,
-    tolerance_grad: float | jax.Array = 1e-7,
-    tolerance_change: float | jax.Array = 1e-9,
+    tolerance_grad: Scalar = 1e-7,
+    tolerance_change: Scalar = 1e-9,
     history_size: int = 100,
     line_search_fn: Literal["strong_wolfe"] | None = None,
     *,
     frozen: Pattern | None = None,
-    **others: Any,
+    scheduler: Scheduler | None = None,
+    **others: object,
 ) -> LBFGS:
     """`torch.optim.LBFGS`. Its `step` takes a closure in place of gradients.
 
@@ -125,7 +152,8 @@ def lbfgs(
         history_size: How many pairs of steps and gradient changes are kept.
         line_search_fn: `"strong_wolfe"`, or `None` for steps of length `lr`.
         frozen: A pattern for the leaves that are not trained. They may have any dtype.
-        **others: Refused, with the reason.
+        scheduler: One of `fo.schedulers`. It advances once with each `step`.
+        **others: Any other keyword is an error.
 
     Examples:
         >>> opt = fo.lbfgs(line_search_fn="strong_wolfe")
@@ -134,12 +162,18 @@ def lbfgs(
         >>> params.round(4).tolist(), float(loss)
         ([3.0, 3.0], 18.0)
     """
-    for name in others:
-        known = [field.name for field in dataclasses.fields(LBFGS)]
-        advice = f" {_NOT_OFFERED[name]}" if name in _NOT_OFFERED else suggestion(name, known)
-        raise (ValueError if name in _NOT_OFFERED else TypeError)(
-            f"lbfgs takes no {name}=; expected only {listing(known)}.{advice}"
+    known = [field.name for field in dataclasses.fields(LBFGS)]
+    if "groups" in others:
+        raise ValueError(
+            "lbfgs takes no groups=. It moves all parameters along one direction, so they share their "
+            "options, as in torch."
         )
+    for name in others:
+        raise TypeError(f"lbfgs takes no {name}=; expected only {listing(known)}.{suggestion(name, known)}")
+    if not isinstance(scheduler, Scheduler | None):
+        raise TypeError(f"scheduler is {scheduler!r}; expected one of fo.schedulers. A function goes in lr=.")
+    if scheduler is not None:
+        scheduler.check([{"lr": lr}])
     max_iter = steps(1)("max_iter", max_iter)
     return LBFGS(
         NON_NEGATIVE("lr", lr),
@@ -150,4 +184,5 @@ def lbfgs(
         steps(1)("history_size", history_size),
         one_of(None, "strong_wolfe")("line_search_fn", line_search_fn),
         None if frozen is None else check_pattern(frozen),
+        scheduler,
     )

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,22 +15,22 @@ from functional_optim.base.messages import describe
 from functional_optim.base.paths import Flat, flatten
 from functional_optim.base.patterns import unfrozen
 from functional_optim.base.sharding import resharded_like
-from functional_optim.base.types import Pattern, PyTree
+from functional_optim.base.types import Grads, Params, Pattern, PyTree, Scalar
 from functional_optim.engine.state import layout_key
 from functional_optim.gradients.alignment import align
 from functional_optim.gradients.lifecycle import densify
 
-Closure: TypeAlias = Callable[[PyTree], tuple[Any, PyTree]]
+Closure: TypeAlias = Callable[[Params], tuple[Scalar, Grads]]
 
 _ADVICE = "expected (loss, grads), as fo.value_and_grad(loss_fn) returns them"
 
 
 @dataclasses.dataclass(frozen=True)
 class Packing:
-    """Where each trained leaf lies in the vector. A complex element takes two places, the real part first."""
+    """Where each trained leaf lies in the vector. A complex element is stored as (real, imaginary)."""
 
     params: Flat
-    trained: dict[str, Any]
+    trained: dict[str, jax.Array]
 
     @classmethod
     def of(cls, params: PyTree, frozen: Pattern | None) -> "Packing":
@@ -46,7 +46,7 @@ class Packing:
 
     @property
     def sizes(self) -> list[int]:
-        """The places that each leaf takes."""
+        """How many of the vector's elements each leaf takes."""
         return [math.prod(np.shape(x)) * (1 + jnp.iscomplexobj(x)) for x in self.trained.values()]
 
     @property
@@ -54,8 +54,8 @@ class Packing:
         """A digest of the trained leaves' paths and shapes."""
         return layout_key([f"{path} {np.shape(leaf)}" for path, leaf in self.trained.items()])
 
-    def pack(self, leaves: Mapping[str, Any]) -> jax.Array:
-        """The vector of arrays that are like the trained leaves, with zeros for those that are missing."""
+    def pack(self, leaves: Mapping[str, jax.Array]) -> jax.Array:
+        """Joins an array for each trained leaf into one vector. A path that is missing gives zeros."""
 
         def flat(path: str, size: int) -> jax.Array:
             if (leaf := leaves.get(path)) is None:
@@ -72,18 +72,18 @@ class Packing:
     def unpack(self, vector: jax.Array) -> dict[str, jax.Array]:
         """Undoes `pack`, with each leaf in the dtype and the explicit sharding of its parameter."""
 
-        def shaped(part: jax.Array, like: Any) -> jax.Array:
+        def shaped(part: jax.Array, like: jax.Array) -> jax.Array:
             part = jax.lax.complex(part[::2], part[1::2]) if jnp.iscomplexobj(like) else part
             return resharded_like(part.reshape(np.shape(like)).astype(jnp.result_type(like)), like)
 
         parts = jnp.split(vector, list(itertools.accumulate(self.sizes[:-1])))
         return dict(zip(self.trained, map(shaped, parts, self.trained.values()), strict=True))
 
-    def tree(self, trained: Mapping[str, Any]) -> PyTree:
+    def tree(self, trained: Mapping[str, jax.Array]) -> PyTree:
         """The parameters, with these in place of the trained leaves."""
         return self.params.rebuild({**self.params.by_path(), **trained}.values())
 
-    def objective(self, closure: Closure) -> Callable[[jax.Array], tuple[jax.Array, jax.Array]]:
+    def objective(self, closure: Closure[PyTree]) -> Callable[[jax.Array], tuple[jax.Array, jax.Array]]:
         """The loss and the packed gradient, as a function of the vector. An absent gradient is zeros."""
         frozen = self.params.by_path().keys() - self.trained.keys()
 
@@ -99,7 +99,7 @@ class Packing:
         return evaluate
 
 
-def _checked_result(result: Any) -> tuple[Any, PyTree]:
+def _checked_result(result: object) -> tuple[Scalar, Grads]:
     if not (isinstance(result, tuple | list) and len(result) == 2):
         raise TypeError(f"The closure returned {describe(result)}, and no gradients; {_ADVICE}.")
     loss, grads = result

@@ -8,8 +8,9 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 import numpy as np
 
+from functional_optim.base.types import Scalar
 from functional_optim.engine.options import NUMBER, Domain
-from functional_optim.schedulers.arguments import LONGEST, Scalar, scalar, steps
+from functional_optim.schedulers.arguments import LONGEST, scalar, steps
 from functional_optim.schedulers.arithmetic import cosine_rise, matched, real
 from functional_optim.schedulers.curve import Curve, Values
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 
 import jax.numpy as jnp
 
+from functional_optim.base.types import Scalar
 from functional_optim.engine.options import BELOW_ONE, NON_NEGATIVE, Domain, Options, boolean, one_of
 from functional_optim.engine.user_functions import call
 from functional_optim.schedulers.arguments import (
@@ -15,7 +16,6 @@ from functional_optim.schedulers.arguments import (
     POSITIVE,
     ForEachGroup,
     PerGroup,
-    Scalar,
     function,
     optional,
     scalar,

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 
 from functional_optim.base.dtypes import is_numeric, widest_float
 from functional_optim.base.messages import describe
+from functional_optim.base.types import Scalar
 from functional_optim.engine.options import BELOW_ONE, NON_NEGATIVE, NUMBER, Domain, Options, one_of
 from functional_optim.engine.step import saturating_add
-from functional_optim.schedulers.arguments import Checked, ForEachGroup, PerGroup, Scalar, scalar, steps
+from functional_optim.schedulers.arguments import Checked, ForEachGroup, PerGroup, scalar, steps
 from functional_optim.schedulers.arithmetic import real
 
 _HUGE = 1e37

@@ -8,8 +8,9 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 import numpy as np
 
+from functional_optim.base.types import Scalar
 from functional_optim.engine.options import NON_NEGATIVE, NUMBER, Domain, Range
-from functional_optim.schedulers.arguments import FRACTION, Scalar, scalar, several, steps
+from functional_optim.schedulers.arguments import FRACTION, scalar, several, steps
 from functional_optim.schedulers.arithmetic import matched, power, real, times
 from functional_optim.schedulers.curve import Curve, Values
 

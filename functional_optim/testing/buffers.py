@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from functional_optim.base.paths import PyTree, flatten
+from functional_optim.base.paths import flatten
+from functional_optim.base.types import PyTree
 from functional_optim.interop.layout import Layout, filled, mapping_of
 from functional_optim.interop.tensors import to_numpy
 from functional_optim.interop.weights import class_names

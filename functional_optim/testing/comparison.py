@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from functional_optim.base.messages import describe, listing
-from functional_optim.base.paths import PyTree
+from functional_optim.base.types import PyTree
 from functional_optim.engine.options import NON_NEGATIVE
 from functional_optim.interop.layout import Layout, filled, layout_or_flat, leaves_of, mapping_of
 from functional_optim.interop.param_groups import as_list, groups_of, identify

@@ -10,7 +10,8 @@ import jax
 import numpy as np
 import optax
 
-from functional_optim.base.paths import PyTree, flatten
+from functional_optim.base.paths import flatten
+from functional_optim.base.types import PyTree
 from functional_optim.engine.optimizer import Optimizer, config_of
 from functional_optim.engine.resolution import resolve
 from functional_optim.engine.state import State

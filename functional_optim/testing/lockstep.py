@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from functional_optim.base.dtypes import is_inexact
-from functional_optim.base.paths import PyTree
+from functional_optim.base.types import PyTree
 from functional_optim.interop.optimizer_options import plain, torch_options
 from functional_optim.interop.param_groups import TorchGroup
 from functional_optim.interop.slice_entries import current_options

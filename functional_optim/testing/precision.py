@@ -11,7 +11,7 @@ import numpy as np
 from functional_optim.backends.interface import MASTERS
 from functional_optim.base.dtypes import is_inexact, working_dtype
 from functional_optim.base.messages import describe
-from functional_optim.base.paths import PyTree
+from functional_optim.base.types import PyTree
 from functional_optim.engine.state import State
 from functional_optim.interop.tensor_mapping import TensorMap
 from functional_optim.interop.tensors import is_tensor, to_numpy

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from functional_optim.base.messages import listing
-from functional_optim.base.paths import PyTree
+from functional_optim.base.types import PyTree
 from functional_optim.interop.layout import Layout, mapping_of
 from functional_optim.interop.param_groups import TorchGroup, as_list, groups_of, inner_optimizer
 from functional_optim.interop.tensor_mapping import Link

@@ -84,5 +84,31 @@ def test_bad_input():
         interop.to_torch(*run, model, torch.optim.Adam(model.parameters()))
     with pytest.raises(ValueError, match="Only one side trains 'fixed.bias'"):
         interop.to_torch(*run, model, torch.optim.LBFGS(model.parameters()))
-    with pytest.raises(ValueError, match="has no scheduler"):
-        interop.from_torch(model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1))
+    with pytest.raises(ValueError, match="Pass count="):
+        interop.from_torch(*train(model, optimizer, 1), lr=lambda count: 0.5**count)
+
+
+@pytest.mark.parametrize(
+    ("make", "metric"),
+    [
+        (lambda o: torch.optim.lr_scheduler.StepLR(o, 1, 0.5), ()),
+        (lambda o: torch.optim.lr_scheduler.MultiplicativeLR(o, lambda i: 0.9**i), ()),
+        (lambda o: torch.optim.lr_scheduler.ReduceLROnPlateau(o, factor=0.5, patience=0), (1.0,)),
+    ],
+    ids=["closed form", "recursion", "plateau"],
+)
+def test_a_scheduler_goes_on_in_jax_and_comes_back(make, metric):
+    def run(steps, objects=None):
+        model, optimizer, scheduler = objects or (*(pair := start()), make(pair[1]))
+        for _ in range(steps):
+            train(model, optimizer, 1)
+            scheduler.step(*metric)
+        return model, optimizer, scheduler
+
+    params, opt, state = interop.from_torch(*run(2), layout=LAYOUT, interval="step")
+    params, state, _ = opt.step(params, closure, state)
+    state = opt.step_scheduler(state, *metric) if metric else state
+    interop.to_torch(params, opt, state, *(fresh := run(0)), layout=LAYOUT)
+    found, expected = run(1, fresh), run(4)
+    torch.testing.assert_close(found[0].state_dict(), expected[0].state_dict(), rtol=0, atol=1e-10)
+    assert found[2].get_last_lr() == pytest.approx(expected[2].get_last_lr(), rel=1e-12)

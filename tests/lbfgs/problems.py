@@ -116,3 +116,11 @@ CASES = [
     ("far bowl", {**WOLFE, "lr": 0.1, "max_iter": 1, "max_eval": 20}, 3),
     ("far bowl", {**WOLFE, "lr": 0.1, "max_eval": 2}, 3),
 ]
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_enable_x64", True)
+    for name, *arguments in CASES:
+        ours = distance(*(run(PROBLEMS[name], *arguments)[0] for run in (our_run, torch_run)))
+        own = sensitivity(PROBLEMS[name], *arguments)
+        print(f"{name:10}  sensitivity {own[-1]:.1e}  our distance / sensitivity {max(ours / own):.1f}")

@@ -51,6 +51,23 @@ def test_the_rate_may_follow_the_count():
     assert opt.step(PARAMS, towards(1.0), state)[1].t == 0.125
 
 
+def test_a_scheduler_under_scan():
+    scheduler = fo.schedulers.MultiplicativeLR(lambda index: 0.5)
+    opt = fo.lbfgs(0.1, max_iter=1, history_size=1, scheduler=scheduler)
+
+    def step(carry, _):
+        params, state, _ = opt.step(carry[0], towards(1.0), carry[1])
+        return (params, state), state.t
+
+    assert jax.lax.scan(step, (PARAMS, opt.init(PARAMS)), length=3)[1][1:].tolist() == [0.05, 0.025]
+
+
+def test_an_optimizer_that_was_pickled_without_a_scheduler():
+    old = fo.lbfgs()
+    del vars(old)["scheduler"]
+    assert pickle.loads(pickle.dumps(old)) == fo.lbfgs()
+
+
 def test_at_a_minimum_only_the_counts_change():
     params = {"w": jnp.ones((4, 2)), "b": jnp.zeros(3)}
     one = jnp.int32(1)
