@@ -22,12 +22,15 @@ import functional_optim as fo
 
 REPLICAS, HEADS, WIDTH, ROWS = 4, 5, 16, 32
 
+Params = dict[str, Any]  # "trunk" is an array, and "heads" a list of arrays
+Batch = dict[str, jax.Array]
+
 
 def optimizer(steps: int) -> fo.Optimizer:
     return fo.adamw(weight_decay=0.1, max_grad_norm=1.0, scheduler=fo.schedulers.OneCycleLR(0.05, steps))
 
 
-def first_params() -> dict[str, Any]:
+def first_params() -> Params:
     rng = np.random.default_rng(0)
     return {"trunk": rng.normal(size=(WIDTH, WIDTH)) / 8, "heads": list(rng.normal(size=(HEADS, WIDTH)) / 8)}
 
@@ -39,13 +42,13 @@ def batch_at(step: int) -> dict[str, np.ndarray]:
     return {"x": x, "y": np.tanh(x[np.arange(REPLICAS), :, task]), "task": task}
 
 
-def loss_fn(params: dict[str, Any], batch: dict[str, jax.Array]) -> jax.Array:
+def loss_fn(params: Params, batch: Batch) -> jax.Array:
     hidden = jnp.tanh(batch["x"] @ params["trunk"])
     heads = [functools.partial(jnp.dot, b=head) for head in params["heads"]]
     return jnp.mean((jax.lax.switch(batch["task"], heads, hidden) - batch["y"]) ** 2)
 
 
-def train(directory: Path, steps: int, save_every: int) -> Iterator[tuple[int, float, Any, fo.State]]:
+def train(directory: Path, steps: int, save_every: int) -> Iterator[tuple[int, float, Params, fo.State]]:
     """Trains from the last checkpoint in `directory`, and yields the step, loss, parameters and state."""
     mesh = jax.make_mesh((REPLICAS,), ("data",))
     replicated, split = jax.NamedSharding(mesh, jax.P()), jax.NamedSharding(mesh, jax.P("data"))
@@ -55,13 +58,13 @@ def train(directory: Path, steps: int, save_every: int) -> Iterator[tuple[int, f
         return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), tree)
 
     @jax.shard_map(mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P())
-    def gradients(params: Any, batch: Any) -> tuple[jax.Array, Any]:
+    def gradients(params: Params, batch: Batch) -> tuple[jax.Array, Any]:
         params = jax.lax.pcast(params, "data", to="varying")
         loss, grads = fo.value_and_grad(loss_fn)(params, jax.tree.map(lambda x: x[0], batch))
         return jax.lax.pmean(loss, "data"), fo.distributed.all_reduce(grads, "data")
 
-    @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def train_step(params: Any, state: fo.State, batch: Any) -> tuple[Any, fo.State, jax.Array]:
+    @jax.jit(donate_argnums=(0, 1))
+    def train_step(params: Params, state: fo.State, batch: Batch) -> tuple[Params, fo.State, jax.Array]:
         loss, grads = gradients(params, batch)
         return *opt.step(params, grads, state), loss
 
@@ -83,7 +86,10 @@ def train(directory: Path, steps: int, save_every: int) -> Iterator[tuple[int, f
 
 
 def connect(processes: int, process_id: int, port: int) -> None:
-    """Joins processes on this machine, which share four CPU devices. On a cluster, no argument is needed."""
+    """Joins processes on this machine, which share four CPU devices.
+
+    On a cluster, call `jax.distributed.initialize()` with no arguments instead.
+    """
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", REPLICAS // processes)
     if processes > 1:
@@ -108,9 +114,7 @@ def main() -> None:
     connect(args.processes, args.process_id, args.port)
     for step, loss, _, state in train(args.directory, args.steps, save_every=50):
         if jax.process_index() == 0 and (step == 1 or step % 50 == 0):
-            print(
-                f"step {step:3}  loss {loss:.4f}  steps of each head and the trunk {state.steps}", flush=True
-            )
+            print(f"step {step:3}  loss {loss:.4f}  steps of the heads and trunk {state.steps}", flush=True)
     if jax.process_index() == 0:
         print(f"Finished. Delete {args.directory}/ to train again.")
 

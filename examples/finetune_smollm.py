@@ -1,8 +1,8 @@
 """Moves a fine-tuning run from transformers' Trainer to a scanned Flax NNX model, and back.
 
 Trainer fine-tunes SmolLM2 on Python's reference manual, in full and with LoRA. JAX goes on from its folder,
-and Trainer resumes from ours. Each step is compared with a Trainer run that was never broken. It needs about
-10 GB of memory.
+and Trainer resumes from ours. Each step is compared with a Trainer run that was not interrupted. It needs
+about 10 GB of memory.
 
     python examples/finetune_smollm.py                    # downloads HuggingFaceTB/SmolLM2-135M-Instruct
     python examples/finetune_smollm.py --tiny --float64   # a small random model, with no download
@@ -14,7 +14,6 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +37,7 @@ Observer = Callable[[int, torch.nn.Module], None]
 
 
 class Attention(nnx.Module):
-    def __init__(self, config: Any, rank: int, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: transformers.LlamaConfig, rank: int, rngs: nnx.Rngs) -> None:
         dense = functools.partial(nnx.Linear, use_bias=False, rngs=rngs)
         adapted = (
             functools.partial(nnx.LoRALinear, lora_rank=rank, use_bias=False, rngs=rngs) if rank else dense
@@ -56,11 +55,8 @@ class Attention(nnx.Module):
             first, second = jnp.split(y, 2, axis=-1)
             return y * cos[:, None, None] + jnp.concatenate([-second, first], -1) * sin[:, None, None]
 
-        query, key, value = (
-            rotated(heads(self.q_proj(x))),
-            rotated(heads(self.k_proj(x))),
-            heads(self.v_proj(x)),
-        )
+        query, key = rotated(heads(self.q_proj(x))), rotated(heads(self.k_proj(x)))
+        value = heads(self.v_proj(x))
         scores = jnp.einsum("bqghd,bkgd->bghqk", query, key[..., 0, :]) * self.head_dim**-0.5
         weights = jax.nn.softmax(scores, where=jnp.tri(x.shape[1], dtype=bool))
         return self.o_proj(jnp.einsum("bghqk,bkgd->bqghd", weights, value[..., 0, :]).reshape(x.shape))
@@ -69,18 +65,15 @@ class Attention(nnx.Module):
 class MLP(nnx.Module):
     def __init__(self, width: int, inner: int, rngs: nnx.Rngs) -> None:
         dense = functools.partial(nnx.Linear, use_bias=False, rngs=rngs)
-        self.gate_proj, self.up_proj, self.down_proj = (
-            dense(width, inner),
-            dense(width, inner),
-            dense(inner, width),
-        )
+        self.gate_proj, self.up_proj = dense(width, inner), dense(width, inner)
+        self.down_proj = dense(inner, width)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
 class Layer(nnx.Module):
-    def __init__(self, config: Any, rank: int, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: transformers.LlamaConfig, rank: int, rngs: nnx.Rngs) -> None:
         norm = functools.partial(nnx.RMSNorm, config.hidden_size, epsilon=config.rms_norm_eps, rngs=rngs)
         self.input_layernorm, self.post_attention_layernorm = norm(), norm()
         self.self_attn = Attention(config, rank, rngs)
@@ -94,7 +87,7 @@ class Layer(nnx.Module):
 class Llama(nnx.Module):
     """Each parameter of `layers` is one array for all the layers. The head is tied to the embedding."""
 
-    def __init__(self, config: Any, rank: int, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: transformers.LlamaConfig, rank: int, rngs: nnx.Rngs) -> None:
         self.embed_tokens = nnx.Embed(config.vocab_size, config.hidden_size, dtype=float, rngs=rngs)
         keys = jax.random.split(rngs(), config.num_hidden_layers)
         self.layers = nnx.vmap(lambda key: Layer(config, rank, nnx.Rngs(key)))(keys)
@@ -106,7 +99,7 @@ class Llama(nnx.Module):
 
 
 def continue_in_jax(
-    old: Path, new: Path, model: Any, rank: int, batches: np.ndarray, observe: Observer
+    old: Path, new: Path, model: torch.nn.Module, rank: int, batches: np.ndarray, observe: Observer
 ) -> None:
     """Trains on `batches` from the Trainer's folder `old`, and saves the folder `new`."""
     graph, like = nnx.split(nnx.eval_shape(lambda: Llama(model.config, rank, nnx.Rngs(0))))
@@ -121,7 +114,7 @@ def continue_in_jax(
         logits = nnx.merge(graph, params)(tokens, cos, sin)
         return optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], tokens[:, 1:]).mean()
 
-    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    @jax.jit(donate_argnums=(0, 1))
     def train_step(params: nnx.State, state: fo.State, tokens: jax.Array) -> tuple[nnx.State, fo.State]:
         return opt.step(params, fo.grad(loss_fn)(params, tokens), state)
 
@@ -132,7 +125,7 @@ def continue_in_jax(
     interop.save_checkpoint(new, params, opt, state, like=old, model=model, layout=layout)
 
 
-def load_model(tiny: bool, rank: int, dtype: torch.dtype) -> Any:
+def load_model(tiny: bool, rank: int, dtype: torch.dtype) -> torch.nn.Module:
     torch.manual_seed(0)
     if tiny:
         config = transformers.LlamaConfig(
@@ -155,7 +148,7 @@ def load_model(tiny: bool, rank: int, dtype: torch.dtype) -> Any:
 
 
 def train_in_torch(
-    model: Any,
+    model: torch.nn.Module,
     batches: np.ndarray,
     folder: Path,
     observe: Observer,
@@ -165,16 +158,20 @@ def train_in_torch(
     """Runs Trainer over `batches`, with its own clipping, groups and schedule."""
 
     class Watcher(transformers.TrainerCallback):
-        def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        def on_step_end(
+            self,
+            args: object,
+            state: transformers.TrainerState,
+            control: transformers.TrainerControl,
+            **_: object,
+        ) -> None:
             observe(state.global_step, model)
             control.should_save = state.global_step == save_at
 
-    def loss_fn(
-        outputs: Any, labels: torch.Tensor, **_: Any
-    ) -> torch.Tensor:  # the model's own is in float32
-        return torch.nn.functional.cross_entropy(
-            outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
-        )
+    def loss_fn(outputs: transformers.utils.ModelOutput, labels: torch.Tensor, **_: object) -> torch.Tensor:
+        """The model's own loss would round the logits to float32."""
+        logits = outputs["logits"][:, :-1]
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels[:, 1:].flatten())
 
     recipe = {"learning_rate": 2e-4, "weight_decay": 0.1, "lr_scheduler_type": "cosine_warmup_with_min_lr"}
     arguments = transformers.TrainingArguments(

@@ -14,7 +14,6 @@ import itertools
 import os
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # silences the profiler that counts torch's bytes
 
@@ -33,8 +32,11 @@ WAYS = {
     "zeros, late": (False, False),
 }
 
+Params = list[jax.Array]
+Grads = list[jax.Array | None] | None
 
-def loss_fn(params: list[jax.Array], x: jax.Array) -> jax.Array:
+
+def loss_fn(params: Params, x: jax.Array) -> jax.Array:
     for weight in params:
         x = jnp.tanh(x @ weight)
     return jnp.mean(x**2)
@@ -43,7 +45,7 @@ def loss_fn(params: list[jax.Array], x: jax.Array) -> jax.Array:
 def jax_peak(opt: fo.Optimizer, layers: int, width: int, batch: int, set_to_none: bool, early: bool) -> float:
     """The bytes of a step, as a multiple of the parameters'. Nothing is allocated."""
 
-    def step(params: Any, state: fo.State, grads: Any, x: jax.Array) -> tuple[Any, fo.State, Any]:
+    def step(params: Params, state: fo.State, grads: Grads, x: jax.Array) -> tuple[Params, fo.State, Grads]:
         _, backward = fo.forward(loss_fn, params, x)
         grads = backward(grads if early else opt.zero_grad(grads, set_to_none))
         params, state = opt.step(params, grads, state)

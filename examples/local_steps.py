@@ -1,7 +1,7 @@
 """Local steps with periodic averaging, as in PyTorch's `PostLocalSGDOptimizer`.
 
 Each replica trains alone, with optimizer state of its own, and the parameters are averaged after each round.
-That is one exchange in `LOCAL_STEPS`, in place of one at every step.
+So the replicas communicate once in `LOCAL_STEPS` steps, and not at every step.
 
     python examples/local_steps.py
 """
@@ -16,30 +16,32 @@ import functional_optim as fo
 
 LOCAL_STEPS = 8
 
+PyTree = Any
+
 
 def local_training(
-    opt: fo.Optimizer, loss_fn: Callable[[Any, Any], jax.Array], mesh: jax.sharding.Mesh
-) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    opt: fo.Optimizer, loss_fn: Callable[[PyTree, PyTree], jax.Array], mesh: jax.sharding.Mesh
+) -> tuple[jax.stages.Wrapped, jax.stages.Wrapped]:
     """Returns `init(params)` and `train_round(params, states, batches)`, over the mesh axis `"data"`.
 
     The states have a leading axis of replicas. The batches have that axis, and then one of local steps.
     """
     shared, own = jax.P(), jax.P("data")
 
-    def stacked(tree: Any) -> Any:
+    def stacked(tree: PyTree) -> PyTree:
         return jax.tree.map(lambda x: x[None], tree)
 
-    def step(carry: tuple[Any, fo.State], batch: Any) -> tuple[tuple[Any, fo.State], jax.Array]:
+    def step(carry: tuple[PyTree, fo.State], batch: PyTree) -> tuple[tuple[PyTree, fo.State], jax.Array]:
         params, state = carry
         loss, grads = fo.value_and_grad(loss_fn)(params, batch)
         return opt.step(params, grads, state), loss
 
     @jax.shard_map(mesh=mesh, in_specs=shared, out_specs=own)
-    def init(params: Any) -> fo.State:
+    def init(params: PyTree) -> fo.State:
         return stacked(opt.init(params))
 
     @jax.shard_map(mesh=mesh, in_specs=(shared, own, own), out_specs=(shared, own, shared))
-    def train_round(params: Any, states: fo.State, batches: Any) -> tuple[Any, fo.State, jax.Array]:
+    def train_round(params: PyTree, states: fo.State, batches: PyTree) -> tuple[PyTree, fo.State, jax.Array]:
         state, batches = jax.tree.map(lambda x: x[0], (states, batches))
         params = jax.lax.pcast(params, "data", to="varying")
         (params, state), losses = jax.lax.scan(step, (params, state), batches)

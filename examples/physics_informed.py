@@ -9,7 +9,7 @@ weights, in float64. The plot goes to physics_informed.png.
 import argparse
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,9 @@ TIMES = np.linspace(0, 1, 48)
 ADAM = {"lr": 3e-3}
 LBFGS: dict[str, Any] = {"max_iter": 20, "history_size": 50, "line_search_fn": "strong_wolfe"}
 
+Layers = list[list[jax.Array]]
+Array = TypeVar("Array", jax.Array, torch.Tensor)
+
 
 def initial_layers() -> list[list[np.ndarray]]:
     """A kernel and a bias for each layer."""
@@ -33,7 +36,7 @@ def initial_layers() -> list[list[np.ndarray]]:
     return [[rng.normal(size=(m, n)) / np.sqrt(m), rng.normal(size=n) / 2] for m, n in sizes]
 
 
-def network(layers: Any, t: Any, tanh: Callable[[Any], Any]) -> Any:
+def network(layers: list[list[Array]], t: Array, tanh: Callable[[Array], Array]) -> Array:
     """The solution at each time of `t`, for arrays or for tensors."""
     x = 4 * t[:, None] - 2
     for kernel, bias in layers[:-1]:
@@ -41,7 +44,7 @@ def network(layers: Any, t: Any, tanh: Callable[[Any], Any]) -> Any:
     return (x @ layers[-1][0] + layers[-1][1])[:, 0]
 
 
-def residual_loss(u: Any, speed: Any, acceleration: Any) -> Any:
+def residual_loss(u: Array, speed: Array, acceleration: Array) -> Array:
     """How far a curve is from solving the equation, and from its initial conditions."""
     residual = (acceleration + 2 * DAMPING * speed) / FREQUENCY**2 + u
     return (residual**2).mean() + 0.1 * ((u[0] - 1) ** 2 + (speed[0] / FREQUENCY) ** 2)
@@ -49,29 +52,30 @@ def residual_loss(u: Any, speed: Any, acceleration: Any) -> Any:
 
 def with_jax(adam_steps: int, lbfgs_steps: int) -> tuple[list[tuple[int, float]], np.ndarray]:
     """Returns the loss after each number of gradient evaluations, and the solution."""
+    times = jnp.asarray(TIMES)
 
     @fo.value_and_grad
-    def closure(layers: Any) -> jax.Array:
-        def derivative(f: Any) -> Any:
+    def closure(layers: Layers) -> jax.Array:
+        def derivative(f: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], jax.Array]:
             return lambda t: jax.jvp(f, (t,), (jnp.ones_like(t),))[1]
 
         def u(t: jax.Array) -> jax.Array:
             return network(layers, t, jnp.tanh)
 
-        return residual_loss(u(TIMES), derivative(u)(TIMES), derivative(derivative(u))(TIMES))
+        return residual_loss(u(times), derivative(u)(times), derivative(derivative(u))(times))
 
     adam, lbfgs = fo.adam(**ADAM), fo.lbfgs(**LBFGS)
 
     @jax.jit
-    def adam_step(layers: Any, state: fo.State) -> Any:
+    def adam_step(layers: Layers, state: fo.State) -> tuple[Layers, fo.State, jax.Array]:
         loss, grads = closure(layers)
         return *adam.step(layers, grads, state), loss
 
     @jax.jit
-    def lbfgs_step(layers: Any, state: fo.LBFGSState) -> Any:
+    def lbfgs_step(layers: Layers, state: fo.LBFGSState) -> tuple[Layers, fo.LBFGSState, jax.Array]:
         return lbfgs.step(layers, closure, state)
 
-    layers, curve = initial_layers(), []
+    layers, curve = jax.device_put(initial_layers()), []
     state = adam.init(layers)
     for step in trange(adam_steps, desc="JAX, Adam"):
         layers, state, loss = adam_step(layers, state)
@@ -81,7 +85,7 @@ def with_jax(adam_steps: int, lbfgs_steps: int) -> tuple[list[tuple[int, float]]
         evaluations = adam_steps + int(history.func_evals)
         layers, history, loss = lbfgs_step(layers, history)
         curve.append((evaluations, float(loss)))
-    return curve, np.asarray(network(layers, TIMES, jnp.tanh))
+    return curve, np.asarray(network(layers, times, jnp.tanh))
 
 
 def with_torch(adam_steps: int, lbfgs_steps: int) -> tuple[list[tuple[int, float]], np.ndarray]:
@@ -90,7 +94,7 @@ def with_torch(adam_steps: int, lbfgs_steps: int) -> tuple[list[tuple[int, float
     params, t = list(itertools.chain(*layers)), torch.tensor(TIMES, requires_grad=True)
     adam, lbfgs = torch.optim.Adam(params, **ADAM), torch.optim.LBFGS(params, **LBFGS)
 
-    def closure() -> Any:
+    def closure() -> torch.Tensor:
         adam.zero_grad()
         u = network(layers, t, torch.tanh)
         (speed,) = torch.autograd.grad(u.sum(), t, create_graph=True)

@@ -6,9 +6,7 @@ Three runs get three budgets, each with the noise that just spends it. The plot 
 """
 
 import argparse
-import functools
 import secrets
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,13 +33,13 @@ def init_params(key: jax.Array) -> Params:
     return {"hidden": hidden, "bias": jnp.zeros(32), "out": jnp.zeros((32, 10))}
 
 
-def logits(params: Params, pixels: Any) -> jax.Array:
+def logits(params: Params, pixels: jax.Array | np.ndarray) -> jax.Array:
     """Each image is centred by its own mean: a statistic of the whole data would cost privacy."""
     x = (pixels - pixels.mean(-1, keepdims=True)) / 8
     return jnp.tanh(x @ params["hidden"] + params["bias"]) @ params["out"]
 
 
-def example_loss(params: Params, example: Any) -> jax.Array:
+def example_loss(params: Params, example: tuple[jax.Array, jax.Array]) -> jax.Array:
     """The cross-entropy of one image."""
     pixels, label = example
     return -jax.nn.log_softmax(logits(params, pixels))[label]
@@ -60,8 +58,10 @@ def train(target: float, epochs: int, data: Data, test: Data, key: jax.Array) ->
         expected_batch_size=SAMPLE_RATE * len(data[1]),
     )
 
-    @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def train_step(params: Params, state: privacy.PrivateState, batch: privacy.Batch) -> Any:
+    @jax.jit(donate_argnums=(0, 1))
+    def train_step(
+        params: Params, state: privacy.PrivateState, batch: privacy.Batch
+    ) -> tuple[Params, privacy.PrivateState]:
         _, backward = dp.forward(example_loss, params, batch, state)
         return dp.step(params, backward(None), state)
 

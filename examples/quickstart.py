@@ -1,12 +1,13 @@
 """Trains one trunk and three heads on scikit-learn's digits, a task at a time, inside `lax.scan`.
 
 Halfway through, the task "large" stops appearing. With its gradient absent, its head stays where it is, as
-in PyTorch. With zeros in its place, which is what `jax.grad` gives, momentum and weight decay move it on.
+in PyTorch. With zeros in its place, which is what `jax.grad` gives, momentum and weight decay keep
+moving it.
 """
 
 import argparse
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -22,24 +23,23 @@ TASKS = {"digit": 10, "odd": 2, "large": 2}  # each task's number of classes
 STEPS, CHUNK, BATCH, WIDTH = 3000, 100, 64, 128
 IDLE_FROM = STEPS // 2
 
+Params = dict[str, dict[str, jax.Array]]
+Carry = tuple[Params, fo.State]
+Batch = tuple[jax.Array, jax.Array, jax.Array]  # the task's index, the images and their digits
+
 opt = fo.adamw(lr=3e-3, weight_decay=0.1, max_grad_norm=1.0, groups=[fo.Group("*.bias", weight_decay=0.0)])
 
 
-def init_params(key: jax.Array) -> dict[str, Any]:
+def init_params(key: jax.Array) -> Params:
     def dense(key: jax.Array, inputs: int, outputs: int) -> dict[str, jax.Array]:
         return {"kernel": jax.random.normal(key, (inputs, outputs)) / inputs**0.5, "bias": jnp.zeros(outputs)}
 
-    trunk, *heads = jax.random.split(key, 1 + len(TASKS))
-    return {
-        "trunk": dense(trunk, 64, WIDTH),
-        **{
-            task: dense(key, WIDTH, classes)
-            for (task, classes), key in zip(TASKS.items(), heads, strict=True)
-        },
-    }
+    first, *others = jax.random.split(key, 1 + len(TASKS))
+    heads = {task: dense(key, WIDTH, TASKS[task]) for task, key in zip(TASKS, others, strict=True)}
+    return {"trunk": dense(first, 64, WIDTH), **heads}
 
 
-def logits(params: Any, task: str, images: jax.Array) -> jax.Array:
+def logits(params: Params, task: str, images: jax.Array) -> jax.Array:
     features = jax.nn.relu(images @ params["trunk"]["kernel"] + params["trunk"]["bias"])
     return features @ params[task]["kernel"] + params[task]["bias"]
 
@@ -48,7 +48,7 @@ def labels(task: str, digits: jax.Array) -> jax.Array:
     return {"digit": digits, "odd": digits % 2, "large": digits // 5}[task]
 
 
-def loss_fn(params: Any, task_index: jax.Array, images: jax.Array, digits: jax.Array) -> jax.Array:
+def loss_fn(params: Params, task_index: jax.Array, images: jax.Array, digits: jax.Array) -> jax.Array:
     def task_loss(task: str) -> jax.Array:
         scores = jax.nn.log_softmax(logits(params, task, images))
         return -jnp.take_along_axis(scores, labels(task, digits)[:, None], axis=1).mean()
@@ -56,9 +56,11 @@ def loss_fn(params: Any, task_index: jax.Array, images: jax.Array, digits: jax.A
     return jax.lax.switch(task_index, [functools.partial(task_loss, task) for task in TASKS])
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def train_chunk(value_and_grad: Any, carry: Any, batches: Any) -> tuple[Any, Any]:
-    def train_step(carry: Any, batch: Any) -> tuple[Any, Any]:
+@jax.jit(static_argnums=0, donate_argnums=1)
+def train_chunk(
+    value_and_grad: Callable, carry: Carry, batches: Batch
+) -> tuple[Carry, tuple[jax.Array, jax.Array]]:
+    def train_step(carry: Carry, batch: Batch) -> tuple[Carry, tuple[jax.Array, jax.Array]]:
         params, state = carry
         loss, grads = value_and_grad(loss_fn)(params, *batch)
         params, state = opt.step(params, grads, state)
@@ -68,8 +70,8 @@ def train_chunk(value_and_grad: Any, carry: Any, batches: Any) -> tuple[Any, Any
 
 
 def train(
-    name: str, value_and_grad: Any, images: np.ndarray, digits: np.ndarray
-) -> tuple[Any, Any, np.ndarray]:
+    name: str, value_and_grad: Callable, images: np.ndarray, digits: np.ndarray
+) -> tuple[Params, fo.State, np.ndarray]:
     """Returns the parameters, the state, and the idle head's kernel after each step."""
     rng = np.random.default_rng(0)
     params = init_params(jax.random.key(0))

@@ -2,12 +2,10 @@
 
 Here the experts are two arrays, and `lax.ragged_dot` routes the images. In PyTorch they are a `ModuleList`.
 With `stacked=` and `sparse=`, an expert that gets no image is skipped, so the two runs agree. Without them,
-it steps on zeros, and the runs part.
+it steps on zeros, and the runs diverge.
 """
 
 import argparse
-import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,8 +23,10 @@ EXPERTS, TOP, WIDTH, BATCH = 16, 2, 32, 16
 SHAPES = {"router": (64, EXPERTS), "experts.up": (EXPERTS, 64, WIDTH), "experts.down": (EXPERTS, WIDTH, 10)}
 OPTIONS = {"lr": 3e-3, "weight_decay": 0.1}
 
+Params = dict[str, jax.Array]
 
-def logits(params: Any, images: jax.Array) -> jax.Array:
+
+def logits(params: Params, images: jax.Array) -> jax.Array:
     gates, chosen = jax.lax.top_k(jax.nn.softmax(images @ params["router"]), TOP)
     order, sizes = jnp.argsort(chosen.ravel()), jnp.bincount(chosen.ravel(), length=EXPERTS)
     hidden = jnp.tanh(jax.lax.ragged_dot(images[order // TOP], params["experts.up"], sizes))
@@ -34,12 +34,14 @@ def logits(params: Any, images: jax.Array) -> jax.Array:
     return jnp.einsum("bk,bkc->bc", gates, scores[jnp.argsort(order)].reshape(-1, TOP, 10))
 
 
-def loss_fn(params: Any, images: jax.Array, digits: jax.Array) -> jax.Array:
+def loss_fn(params: Params, images: jax.Array, digits: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits(params, images), digits).mean()
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=(2, 3))
-def train_step(sparse: str | None, opt: fo.Optimizer, params: Any, state: fo.State, *batch: Any) -> Any:
+@jax.jit(static_argnums=0, donate_argnums=(2, 3))
+def train_step(
+    sparse: str | None, opt: fo.Optimizer, params: Params, state: fo.State, *batch: jax.Array
+) -> tuple[Params, fo.State]:
     return opt.step(params, fo.grad(loss_fn, sparse=sparse)(params, *batch), state)
 
 
@@ -67,7 +69,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--plot", default="stacked_experts.png", help="where to save the plot")
     args, rng = parser.parse_args(), np.random.default_rng(0)
-    jax.config.update("jax_enable_x64", True)  # so that rounding does not tip the router's choices
+    jax.config.update("jax_enable_x64", True)  # so that rounding does not change the router's choices
     images, digits = load_digits(return_X_y=True)
     images, test_images, digits, test_digits = train_test_split(
         (images - images.mean(0)) / 8, digits, random_state=0

@@ -8,19 +8,24 @@ import optax
 
 import functional_optim as fo
 
+Params = dict[str, Any]  # "trunk" is an array, and "heads" a list of arrays
+
 OPT = fo.adamw(lr=optax.cosine_decay_schedule(0.05, 100), weight_decay=0.1)
 CHAIN = optax.chain(optax.clip_by_global_norm(1.0), OPT)
 
 
-def loss_fn(params: dict[str, Any], x: jax.Array, task: jax.Array) -> jax.Array:
+def loss_fn(params: Params, x: jax.Array, task: jax.Array) -> jax.Array:
     heads = [lambda h, head=head: h @ head for head in params["heads"]]
     return jnp.mean((jax.lax.switch(task, heads, jax.nn.relu(x @ params["trunk"])) - x[:, task]) ** 2)
 
 
 @jax.jit
-def train_step(params: Any, state: Any, x: jax.Array, task: jax.Array) -> tuple[Any, Any, jax.Array]:
+def train_step(
+    params: Params, state: optax.OptState, x: jax.Array, task: jax.Array
+) -> tuple[Params, optax.OptState, jax.Array]:
     loss, grads = fo.value_and_grad(loss_fn)(params, x, task)
-    dense, present = fo.densify(grads, params)  # optax's own links take plain arrays; the flags go past them
+    # optax's transformations need plain arrays. They ignore present=, which tells ours which are absent.
+    dense, present = fo.densify(grads, params)
     updates, state = CHAIN.update(dense, state, params, present=present)
     return optax.apply_updates(params, updates), state, loss
 

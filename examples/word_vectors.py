@@ -5,10 +5,8 @@ The text is `pydoc_data.topics`, which comes with Python. Each step touches only
 
 import argparse
 import collections
-import functools
 import re
 from pydoc_data.topics import topics
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,18 +23,22 @@ SHOWN = [
     *("integer", "float", "decimal", "complex", "digits", "precision"),
 ]
 
+Params = dict[str, jax.Array]
+Carry = tuple[Params, fo.State]
+Batch = tuple[jax.Array, jax.Array]  # the words and their contexts
+
 opt = fo.sparse_adam(lr=0.01)
 
 
-def loss_fn(params: Any, words: jax.Array, contexts: jax.Array) -> jax.Array:
+def loss_fn(params: Params, words: jax.Array, contexts: jax.Array) -> jax.Array:
     """The first context of each word is a real neighbour, and the others are drawn at random."""
     scores = jnp.einsum("bd,bkd->bk", params["words"][words], params["contexts"][contexts])
     return jnp.mean(jax.nn.softplus(-scores[:, 0]) + jax.nn.softplus(scores[:, 1:]).sum(1))
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def train_chunk(carry: Any, batches: Any) -> tuple[Any, jax.Array]:
-    def train_step(carry: Any, batch: Any) -> tuple[Any, jax.Array]:
+@jax.jit(donate_argnums=0)
+def train_chunk(carry: Carry, batches: Batch) -> tuple[Carry, jax.Array]:
+    def train_step(carry: Carry, batch: Batch) -> tuple[Carry, jax.Array]:
         params, state = carry
         loss, grads = fo.value_and_grad(loss_fn, sparse="*")(params, *batch)  # each leaf gets fo.Rows
         return opt.step(params, grads, state), loss

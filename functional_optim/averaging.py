@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from functional_optim.base.messages import describe, listing
 from functional_optim.base.paths import flatten
 from functional_optim.base.patterns import check_pattern, unfrozen
 from functional_optim.base.sharding import keep_shardings, replicated_beside
-from functional_optim.base.types import Hyperparameter, Pattern, PyTree
+from functional_optim.base.types import Params, Pattern, PyTree, Scalar, Schedule
 from functional_optim.engine.options import ByValue
 from functional_optim.engine.step import saturating_add
 from functional_optim.engine.user_functions import call
@@ -50,7 +50,7 @@ class Averager(ByValue):
         >>> for_evaluation = averager.averaged_params(average, params)
     """
 
-    decay: Hyperparameter | None
+    decay: Scalar | Schedule | None
     start_step: int
     interval: int
     frozen: Pattern | None
@@ -74,7 +74,7 @@ class Averager(ByValue):
             return _update(dataclasses.replace(self, decay=None), self.decay, average, own)
         return _update(self, None, average, own)
 
-    def averaged_params(self, average: Average, params: PyTree) -> PyTree:
+    def averaged_params(self, average: Average, params: Params) -> Params:
         """Returns `params` with the averages in place of their values, in their dtypes, for evaluation."""
         own, flat = self._checked(average, params), flatten(params)
         means = flatten(average.params).by_path()
@@ -83,7 +83,7 @@ class Averager(ByValue):
             for path, leaf in flat.by_path().items()
         )
 
-    def _checked(self, average: Average, params: PyTree) -> dict[str, Any]:
+    def _checked(self, average: Average, params: PyTree) -> dict[str, jax.Array]:
         """The leaves of `params` that are averaged, after checking that `average` was made for them."""
         if not isinstance(average, Average):
             raise TypeError(f"average is {describe(average)}; expected the fo.Average that init returned.")
@@ -104,8 +104,11 @@ class Averager(ByValue):
         return own
 
 
-def _weight(decay: Any, n_averaged: jax.Array) -> Any:
-    """The share of the newest parameters. In float32, `1 - 0.9999` would be wrong in its fourth digit."""
+def _weight(decay: Scalar | Schedule | None, n_averaged: jax.Array) -> Scalar:
+    """The weight of the newest parameters.
+
+    `1 - decay` is computed before rounding, since in float32 `1 - 0.9999` is wrong in its fourth digit.
+    """
     if decay is None:
         return 1 / (n_averaged.astype(widest_float()) + 1)
     if callable(decay):
@@ -114,7 +117,9 @@ def _weight(decay: Any, n_averaged: jax.Array) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
-def _update(averager: Averager, decay: jax.Array | None, average: Average, params: dict[str, Any]) -> Average:
+def _update(
+    averager: Averager, decay: jax.Array | None, average: Average, params: dict[str, jax.Array]
+) -> Average:
     weight = _weight(averager.decay if decay is None else decay, average.n_averaged)
     due = (average.count >= averager.start_step) & (average.count % averager.interval == 0)
 
@@ -129,7 +134,7 @@ def _update(averager: Averager, decay: jax.Array | None, average: Average, param
     means = stored.by_path()
     if averager.interval == 1:
         means = jax.tree.map(mixed, means, params)
-    else:  # a loop that runs once or not at all skips the work, and unlike a branch it copies nothing
+    else:  # a loop that runs once or not at all skips the work, without the copy that lax.cond makes
         turns = due.astype(jnp.int32)
         means = jax.lax.fori_loop(0 * turns, turns, lambda _, old: jax.tree.map(mixed, old, params), means)
     means = keep_shardings(means, params)
@@ -140,13 +145,15 @@ def _update(averager: Averager, decay: jax.Array | None, average: Average, param
     )
 
 
-def _averager(decay: Any, start_step: int, interval: int, frozen: Pattern | None) -> Averager:
+def _averager(
+    decay: Scalar | Schedule | None, start_step: int, interval: int, frozen: Pattern | None
+) -> Averager:
     pattern = None if frozen is None else check_pattern(frozen)
     return Averager(decay, steps(0)("start_step", start_step), steps(1)("interval", interval), pattern)
 
 
 def ema(
-    decay: Hyperparameter = 0.999, *, start_step: int = 0, interval: int = 1, frozen: Pattern | None = None
+    decay: Scalar | Schedule = 0.999, *, start_step: int = 0, interval: int = 1, frozen: Pattern | None = None
 ) -> Averager:
     """An exponential moving average: `AveragedModel` with `get_ema_multi_avg_fn(decay)`.
 

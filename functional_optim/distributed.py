@@ -1,22 +1,23 @@
-"""What JAX's sharding lacks for an optimizer: state spread over replicas, and averaging absent gradients.
+"""Splitting an optimizer's state over replicas, and averaging gradients that only some replicas have.
 
-State that is sharded like its parameters needs nothing from here: `opt.init` makes it so.
+State that is sharded like its parameters needs nothing from here: `opt.init` already shards it that way.
 """
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding
+from jax.typing import ArrayLike
 
 from functional_optim.backends.interface import SCALE
 from functional_optim.base.messages import describe, listing
 from functional_optim.base.paths import Flat, flatten
 from functional_optim.base.sharding import fitted
-from functional_optim.base.types import PyTree
+from functional_optim.base.types import Grads, PyTree
 from functional_optim.engine.optimizer import Optimizer, config_of
 from functional_optim.engine.state import State
 from functional_optim.gradients.leaves import (
@@ -45,8 +46,8 @@ def init_sharded(
 
     Args:
         opt: The optimizer.
-        params: The parameters, outside `jit`. For `jax.ShapeDtypeStruct`s, the result holds such outlines
-            too, with their shardings.
+        params: The parameters, outside `jit`. For `jax.ShapeDtypeStruct`s, the result holds
+            `jax.ShapeDtypeStruct`s too, with their shardings.
         axis_name: The mesh axis, or several.
         mesh: By default, the mesh of the parameters, or else that of `jax.set_mesh`.
 
@@ -77,7 +78,7 @@ def init_sharded(
         slots = flatten(tree)
         return slots.rebuild(for_slot(name, path, slot.shape) for path, slot in slots.by_path().items())
 
-    def init(leaves: list[Any]) -> State:
+    def init(leaves: list[jax.Array]) -> State:
         pieces = [_split(placements[path], shapes[path], axes) for path in flat.paths]
         return opt.init(flat.rebuild(map(_constrained, leaves, pieces)))
 
@@ -98,20 +99,20 @@ def init_sharded(
         return jax.jit(init, out_shardings=shardings)(flat.leaves)
 
 
-def _names(axis_name: Any) -> tuple[Hashable, ...]:
+def _names(axis_name: Hashable | Sequence[Hashable]) -> tuple[Hashable, ...]:
     return tuple(axis_name) if isinstance(axis_name, list | tuple) else (axis_name,)
 
 
-def _mesh_of(params: Flat) -> Any:
+def _mesh_of(params: Flat) -> Mesh:
     for leaf in params.leaves:
         if isinstance(sharding := getattr(leaf, "sharding", None), NamedSharding):
-            return sharding.mesh
+            return cast(Mesh, sharding.mesh)
     if (mesh := jax.sharding.get_mesh()).empty:
         raise ValueError("The parameters are on no mesh; expected a NamedSharding on them, or mesh=.")
     return mesh
 
 
-def _placement(path: str, leaf: Any, mesh: Any) -> NamedSharding:
+def _placement(path: str, leaf: object, mesh: Mesh) -> NamedSharding:
     sharding = getattr(leaf, "sharding", None)
     if isinstance(sharding, NamedSharding) and sharding.mesh.abstract_mesh == mesh.abstract_mesh:
         return NamedSharding(mesh, sharding.spec)
@@ -121,7 +122,7 @@ def _placement(path: str, leaf: Any, mesh: Any) -> NamedSharding:
 
 
 def _split(sharding: NamedSharding, shape: tuple[int, ...], axes: Sequence[Hashable]) -> NamedSharding:
-    """Adds each of `axes` that `sharding` does not use to the first dimension that has room for it."""
+    """Adds each of `axes` that `sharding` does not use to the first dimension that it divides evenly."""
     sizes, explicit = sharding.mesh.shape, sharding.mesh.explicit_axes
     spec = [() if entry is None else _names(entry) for entry in sharding.spec]
     spec += [()] * (len(shape) - len(spec))
@@ -143,7 +144,7 @@ def _constrained(array: jax.Array, sharding: NamedSharding) -> jax.Array:
     return jax.sharding.reshard(array, jax.P(*spec))
 
 
-def all_reduce(grads: PyTree, axis_name: Hashable | Sequence[Hashable], *, mean: bool = True) -> PyTree:
+def all_reduce(grads: Grads, axis_name: Hashable | Sequence[Hashable], *, mean: bool = True) -> Grads:
     """Averages gradients over replicas, as DDP does with `find_unused_parameters=True`.
 
     A leaf that is present on any replica is present on all, and one that is present on none stays absent.
@@ -196,5 +197,5 @@ def all_reduce(grads: PyTree, axis_name: Hashable | Sequence[Hashable], *, mean:
     return flat.rebuild(map(reduced, flat.paths))
 
 
-def _varying(value: Any) -> frozenset[Any]:
+def _varying(value: ArrayLike) -> frozenset[str]:
     return jax.typeof(value).manual_axis_type.varying

@@ -9,17 +9,6 @@ import pytest
 
 from tests.test_reference import MODULES, public
 
-PENDING = (
-    "averaging",
-    "quasi_newton",
-    "memory",
-    "distributed",
-    "schedulers",
-    "interop",
-    "testing",
-    "privacy",
-)
-
 
 def annotations(node):
     """The name and annotation of each public argument, result and field in a definition."""
@@ -42,7 +31,7 @@ def test_no_public_signature_has_a_bare_any(module):
         for value in public(module).values()
         if inspect.isclass(value) or inspect.isfunction(value)
         for owner in getattr(value, "__mro__", [value])
-        if owner.__module__.startswith("functional_optim") and owner.__module__.split(".")[1] not in PENDING
+        if owner.__module__.startswith("functional_optim")
         for name, annotation in annotations(ast.parse(textwrap.dedent(inspect.getsource(owner))).body[0])
         if annotation is not None
     }

@@ -10,8 +10,11 @@ from typing import ClassVar, NamedTuple, assert_type
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+import torch
 
 import functional_optim as fo
+from functional_optim import interop, privacy, schedulers, testing
 from functional_optim.rules import BELOW_ONE, NON_NEGATIVE, Coefficients, Domain, Options, Slots, tuple_of
 
 Params = dict[str, jax.Array]
@@ -97,6 +100,53 @@ def scaling(opt: fo.Optimizer, params: Params, x: jax.Array) -> None:
     grads, scaler_state = scaler.unscale(grads, scaler_state)
     params, state, scaler_state = scaler.step(opt, params, grads, state, scaler_state)
     scaler.step(opt, params, grads, scaler_state, state)  # type: ignore[arg-type]
+
+
+def scheduling(first: schedulers.Scheduler) -> schedulers.Scheduler:
+    parts = [first, schedulers.LambdaLR([warm_up, decay]), schedulers.SWALR([0.1, np.float32(0.2)])]
+    schedulers.StepLR("30")  # type: ignore[arg-type]
+    schedulers.PerEpoch(warm_up)  # type: ignore[arg-type]
+    return schedulers.PerEpoch(schedulers.SequentialLR(parts, milestones=[10, 20]), steps_per_epoch=5)
+
+
+def averaging_and_lbfgs(params: Params, x: jax.Array) -> None:
+    opt, averager = fo.lbfgs(scheduler=schedulers.StepLR(3)), fo.ema(decay)
+    params, state, loss = opt.step(params, lambda p: fo.value_and_grad(loss_fn)(p, x), opt.init(params))
+    state, average = opt.step_scheduler(state, loss), averager.update(averager.init(params), params)
+    assert_type(averager.averaged_params(average, params), Params)
+    opt.step(params, params, state)  # type: ignore[arg-type]
+    averager.update(params, average)  # type: ignore[arg-type]
+
+
+def privately(params: Params, x: jax.Array, key: jax.Array) -> None:
+    dp = privacy.make_private(
+        fo.sgd(), noise_multiplier=1, max_grad_norm={"w": 1.0}, sample_rate=0.1, expected_batch_size=8
+    )
+    state, grads = dp.init(params, key), None
+    for batch in dp.batches(x, state, physical_batch_size=8):
+        loss, backward = dp.forward(loss_fn, params, batch, state)
+        (loss, logs), backward = dp.forward(loss_and_logs, params, batch, state, has_aux=True)
+        assert_type((loss, logs), tuple[jax.Array, dict[str, float]])
+        params, state = dp.step(params, backward(dp.zero_grad(grads)), state)
+    dp.epsilon(state.inner, 1e-5)  # type: ignore[arg-type]
+
+
+def porting(model: torch.nn.Linear, optimizer: torch.optim.AdamW, key: jax.Array) -> None:
+    def torch_loss(model: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
+        return (x @ model.weight).sum()
+
+    layout = interop.Layout({"w": np.ones((2, 2))}, names={"w": "weight"}, axes={"w": (1, 0)})
+    params, opt, state = interop.from_torch(model.state_dict(), [optimizer], layout=layout, max_grad_norm=1)
+    params, state = opt.step(params, params, state)
+    interop.to_torch(params, opt, state, model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 3))
+    assert_type(interop.from_checkpoint("run.pt", layout=layout)[1], fo.Optimizer)
+    assert_type(interop.from_checkpoint("run.pt", private={"key": key})[2], privacy.PrivateState)
+    assert_type(interop.from_checkpoint("run.pt", constructor=fo.lbfgs)[1], fo.LBFGS)
+    testing.compare(model, optimizer, torch_loss, loss_fn, optax.adam(0.1), [], state=state).plot("a.png")
+    testing.assert_equivalent(
+        model, optimizer, torch_loss, loss_fn, opt, [], value_and_grad=fo.value_and_grad
+    )
+    testing.assert_equivalent(model, optimizer, torch_loss, loss_fn, opt)  # type: ignore[call-arg]
 
 
 class Lion(fo.Rule):

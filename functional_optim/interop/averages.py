@@ -1,19 +1,23 @@
 """Moving averaged weights to and from `AveragedModel`, and Lightning's two averaging callbacks."""
 
+from __future__ import annotations
+
 import copy
 import warnings
 from collections.abc import Mapping, MutableMapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from functional_optim.averaging import Average, Averager
 from functional_optim.base.messages import describe, listing
 from functional_optim.base.paths import flatten
-from functional_optim.interop.checkpoint_parts import nodes_in, open_checkpoint
+from functional_optim.interop.checkpoint_parts import Checkpoint, nodes_in, open_checkpoint
 from functional_optim.interop.layout import Layout, layout_or_flat
 from functional_optim.interop.tensors import in_place_of, is_tensor
-from functional_optim.interop.weights import class_names, read_weights
+from functional_optim.interop.torch_types import Model, Module, Tensor
+from functional_optim.interop.weights import is_module, read_weights
+from functional_optim.schedulers.arguments import optional, steps
 
 _PREFIX = "module."  # of the weights in the state dict of an AveragedModel
 
@@ -27,7 +31,7 @@ def _holders(content: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
-def _holder(content: Mapping[str, Any], key: str | None) -> tuple[Any, Any]:
+def _holder(content: Mapping[str, Any], key: str | None) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The dict that holds `n_averaged`, and the averaged weights under the model's own names."""
     holders = _holders(content)
     if key not in holders and (key is not None or len(holders) != 1):
@@ -41,20 +45,20 @@ def _holder(content: Mapping[str, Any], key: str | None) -> tuple[Any, Any]:
     holder = holders[next(iter(holders)) if key is None else key]
     if "average_model_state" in holder:
         return holder, holder["average_model_state"]
-    if holder is content.get("averaging_state"):
+    if "averaging_state" in content and holder is content["averaging_state"]:
         return holder, content["state_dict"]
     return holder, {name.removeprefix(_PREFIX): x for name, x in holder.items() if name.startswith(_PREFIX)}
 
 
-def _is_live(source: Any) -> bool:
-    if "Module" in class_names(source) and not hasattr(source, "n_averaged"):
+def _is_live(source: object) -> TypeGuard[Module]:
+    if is_module(source) and not hasattr(source, "n_averaged"):
         raise TypeError(f"The averaged model is {describe(source)}; expected an AveragedModel.")
-    return "Module" in class_names(source)
+    return is_module(source)
 
 
 def average_from_torch(
     averager: Averager,
-    source: Any,
+    source: Module | Checkpoint,
     *,
     layout: Layout | None = None,
     key: str | None = None,
@@ -79,8 +83,7 @@ def average_from_torch(
     """
     if not isinstance(averager, Averager):
         raise TypeError(f"averager is {describe(averager)}; expected the result of fo.ema or fo.swa.")
-    if count is not None and not (isinstance(count, int) and 0 <= count < 2**31):
-        raise ValueError(f"count is {count!r}; expected a number of calls.")
+    count = optional(steps(0))("count", count)
     if _is_live(source):
         n_averaged, weights = int(source.n_averaged), source.module
     else:
@@ -102,7 +105,11 @@ def average_from_torch(
 
 
 def average_to_torch(
-    average: Average, target: Any, *, layout: Layout | None = None, key: str | None = None
+    average: Average,
+    target: Module | MutableMapping[str, Any],
+    *,
+    layout: Layout | None = None,
+    key: str | None = None,
 ) -> None:
     """Writes an average into an `AveragedModel`, its `state_dict()`, or a checkpoint's dict.
 
@@ -145,7 +152,7 @@ def average_to_torch(
             callback["latest_update_step"] = int(average.count)
 
 
-def _write_weights(average: Average, weights: Any, layout: Layout | None) -> None:
+def _write_weights(average: Average, weights: Model, layout: Layout | None) -> None:
     if layout is None:
         Layout(average.params).write(average.params, weights)
         return
@@ -155,13 +162,16 @@ def _write_weights(average: Average, weights: Any, layout: Layout | None) -> Non
     layout.write(old.rebuild({**old.by_path(), **new}.values()), weights)
 
 
-def record_average(content: dict[str, Any], average: Average | None, layout: Layout | None) -> None:
-    """Brings the averaging in a checkpoint up to the run that was just written into it."""
+def record_average(
+    content: dict[str, Any], average: Average | None, layout: Layout | None, key: str | None
+) -> None:
+    """Writes `average` into a checkpoint that has just received the run, or warns that it is missing."""
     if average is not None:
-        average_to_torch(average, content, layout=layout)
+        average_to_torch(average, content, layout=layout, key=key)
     elif any(int(holder["n_averaged"]) for holder in _holders(content).values()):
         warnings.warn(
-            "The averaged weights stay as they are in like, and lack the steps since. Pass average=.",
+            "The averaged weights stay as they are in the checkpoint like=, so they miss the steps taken in "
+            "JAX. Pass average= to update them.",
             stacklevel=4,
         )
     for holder in _holders(content).values():

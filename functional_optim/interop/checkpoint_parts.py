@@ -1,5 +1,7 @@
 """Opening a checkpoint of any kind, and finding the model, the optimizer and the scheduler in it."""
 
+from __future__ import annotations
+
 import collections
 import copy
 import dataclasses
@@ -14,9 +16,10 @@ from functional_optim.interop.param_groups import is_optimizer_state
 from functional_optim.interop.schedules import Resumed
 from functional_optim.interop.tensor_files import load_file
 from functional_optim.interop.tensors import is_tensor
+from functional_optim.interop.torch_types import Module, Tensor
 from functional_optim.interop.trainer_folders import TrainerFolder
 from functional_optim.interop.transformers_names import adapter_keys, restore_names
-from functional_optim.interop.weights import Loaded, class_names
+from functional_optim.interop.weights import Loaded, is_module
 
 Checkpoint: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
 
@@ -70,7 +73,7 @@ def _unshared(node: Any) -> Any:
     return type(node)(map(_unshared, node)) if type(node) in (list, tuple) else node
 
 
-def tensors_in(node: Any) -> Iterator[Any]:
+def tensors_in(node: object) -> Iterator[Tensor]:
     """Yields the tensors at any depth."""
     if is_tensor(node):
         yield node
@@ -79,25 +82,25 @@ def tensors_in(node: Any) -> Iterator[Any]:
             yield from tensors_in(child)
 
 
-def _is_scheduler_state(node: Any) -> bool:
+def _is_scheduler_state(node: object) -> bool:
     return isinstance(node, Mapping) and ("_last_lr" in node or {"last_epoch", "base_lrs"} <= node.keys())
 
 
-def _is_model_state(node: Any) -> bool:
+def _is_model_state(node: object) -> bool:
     if not isinstance(node, Mapping):
         return False
     values = [value for key, value in node.items() if not str(key).endswith("_extra_state")]
     return all(map(is_tensor, values)) and any(x.is_floating_point() or x.is_complex() for x in values)
 
 
-_TESTS: dict[str, Callable[[Any], bool]] = {
+_TESTS: dict[str, Callable[[object], bool]] = {
     "optimizer": is_optimizer_state,
     "model": _is_model_state,
     "scheduler": _is_scheduler_state,
 }
 
 
-def nodes_in(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+def nodes_in(node: object, key: str = "") -> Iterator[tuple[str, Any]]:
     """Yields each container under its dotted key, down to the state dicts."""
     yield key, node
     if isinstance(node, Mapping | list | tuple) and not any(test(node) for test in _TESTS.values()):
@@ -130,19 +133,19 @@ def find_parts(saved: Saved, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments for `from_torch` or `to_torch`, with the checkpoint's parts filled in."""
     nodes, parts = dict(nodes_in(saved.content)), dict(arguments)
     weights = parts.pop("weights", None)
-    if weights is not None and not ("Module" in class_names(parts.get("model")) or "model" not in parts):
+    if weights is not None and "model" in parts and not is_module(parts["model"]):
         raise TypeError(
-            f"weights is {weights!r}, and model is no module; expected only one of them to name values."
+            f"weights is {weights!r}, and model is no module. Both say where the values are; expected only "
+            "one of them."
         )
     for part, test in _TESTS.items():
         given, found = parts.get(part), {key: node for key, node in nodes.items() if test(node)}
-        is_guide = "Module" in class_names(given) or (
-            part == "scheduler" and not isinstance(given, dict | str | None)
-        )
+        # A live module or scheduler does not replace the saved part. It supplies what a state dict lacks.
+        is_live = is_module(given) or (part == "scheduler" and not isinstance(given, dict | str | None))
         name, key = ("weights", weights) if part == "model" and weights is not None else (part, given)
         if isinstance(key, str) and key not in nodes:
             raise ValueError(f"{name} is {key!r}; expected a key of the checkpoint: {listing(found)}.")
-        if not isinstance(key, str) and part in parts and not is_guide:
+        if not isinstance(key, str) and part in parts and not is_live:
             continue
         if isinstance(key, str):
             keys = [key]
@@ -160,7 +163,7 @@ def find_parts(saved: Saved, arguments: Mapping[str, Any]) -> dict[str, Any]:
                 f"The checkpoint has no {part}'s state_dict; its keys are {listing(saved.content)}. "
                 f"Pass one as {part}=."
             )
-        if keys and not is_guide:
+        if keys and not is_live:
             parts[part] = nodes[keys[0]]
         elif keys:
             parts[part] = (
@@ -180,7 +183,7 @@ def find_parts(saved: Saved, arguments: Mapping[str, Any]) -> dict[str, Any]:
     return parts
 
 
-def _loaded(saved: Saved, module: Any, state_dict: dict[str, Any]) -> Loaded:
+def _loaded(saved: Saved, module: Module, state_dict: dict[str, Tensor]) -> Loaded:
     keys, folder = adapter_keys(module, state_dict), saved.folder
     if keys is None and not (folder and folder.has_module_names and folder.progress):
         is_converted = restore_names(module, state_dict, folder is not None and not folder.has_module_names)

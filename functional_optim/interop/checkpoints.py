@@ -1,12 +1,15 @@
 """Reading a saved run, and writing one that the program which saved it can resume."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack, overload
 
+from functional_optim.averaging import Average
 from functional_optim.base.messages import describe, listing
 from functional_optim.base.types import PyTree
 from functional_optim.engine.optimizer import Optimizer, config_of
@@ -20,13 +23,19 @@ from functional_optim.interop.checkpoint_parts import (
     open_checkpoint,
     tensors_in,
 )
+from functional_optim.interop.layout import Layout
 from functional_optim.interop.privacy_budget import record_budget, with_budget
 from functional_optim.interop.reading import from_torch
 from functional_optim.interop.tensor_files import replacing
 from functional_optim.interop.tensors import mark_mapped
+from functional_optim.interop.ties import Tied
+from functional_optim.interop.torch_types import Module
 from functional_optim.interop.weights import Loaded
 from functional_optim.interop.writing import to_torch
 from functional_optim.privacy import PrivateOptimizer, PrivateState
+from functional_optim.quasi_newton.iteration import LBFGSState
+from functional_optim.quasi_newton.optimizer import LBFGS
+from functional_optim.schedulers.arguments import optional, steps
 
 # The files that one checkpoint of a run may have and another lack.
 _SHARDS = re.compile(
@@ -34,9 +43,41 @@ _SHARDS = re.compile(
 )
 
 
+class WriteArguments(TypedDict, total=False):
+    """The keyword arguments of `to_checkpoint` and `save_checkpoint`."""
+
+    layout: Layout | None
+    param_names: Sequence[str] | None
+    tied: Tied
+    weights: str | None
+    model: Module | str
+    optimizer: str
+    scheduler: str | None
+    average: Average | None
+    key: str | None
+
+
+@overload
 def from_checkpoint(
-    checkpoint: Checkpoint, *, private: Mapping[str, Any] | None = None, **arguments: Any
-) -> tuple[PyTree, Any, Any]:
+    checkpoint: Checkpoint, *, constructor: Callable[..., LBFGS], **arguments: Any
+) -> tuple[PyTree, LBFGS, LBFGSState]: ...
+
+
+@overload
+def from_checkpoint(
+    checkpoint: Checkpoint, *, private: None = None, **arguments: Any
+) -> tuple[PyTree, Optimizer, State]: ...
+
+
+@overload
+def from_checkpoint(
+    checkpoint: Checkpoint, *, private: Mapping[str, object], **arguments: Any
+) -> tuple[PyTree, PrivateOptimizer, PrivateState]: ...
+
+
+def from_checkpoint(
+    checkpoint: Checkpoint, *, private: Mapping[str, object] | None = None, **arguments: Any
+) -> tuple[PyTree, Optimizer | PrivateOptimizer | LBFGS, State | PrivateState | LBFGSState]:
     """`from_torch` for a saved run. The model, the optimizer and the scheduler are found at any depth.
 
     A Trainer's folder also gives its schedule and its `max_grad_norm`, and a Lightning file the interval of
@@ -49,7 +90,7 @@ def from_checkpoint(
             and the sample rate default to the last ones used. The results are then a `PrivateOptimizer`, and
             a `PrivateState` that holds the budget spent.
         **arguments: As for `from_torch`. A string in `weights=`, `model=`, `optimizer=` or `scheduler=` is
-            the dotted key of the part to use. A module in `model=` tells the order of the parameters, their
+            the dotted key of the part to use. A module in `model=` gives the order of the parameters, their
             ties and their kinds of layer. The values are still the checkpoint's, apart from the base of a
             PEFT adapter. Likewise a scheduler in `scheduler=` defines the schedule, at the checkpoint's
             position.
@@ -78,10 +119,10 @@ def from_checkpoint(
 
 def to_checkpoint(
     params: PyTree,
-    opt: Optimizer | PrivateOptimizer,
-    state: State | PrivateState,
+    opt: Optimizer | PrivateOptimizer | LBFGS,
+    state: State | PrivateState | LBFGSState,
     like: Checkpoint,
-    **arguments: Any,
+    **arguments: Unpack[WriteArguments],
 ) -> dict[str, Any]:
     """Returns a copy of the checkpoint `like` that holds this run, ready for `torch.save`.
 
@@ -96,7 +137,8 @@ def to_checkpoint(
         like: A checkpoint of the same model and optimizer, at any step. It is not changed.
         **arguments: As for `to_torch`. `weights=`, `model=`, `optimizer=` and `scheduler=` take keys, and
             `model=` also a module, as in `from_checkpoint`. `scheduler=None` leaves the saved one where it
-            is. `average=` takes an `fo.Average`, for a checkpoint that holds averaged weights.
+            is. `average=` takes an `fo.Average`, for a checkpoint that holds averaged weights, and `key=`
+            chooses among several of those.
 
     Examples:
         >>> import torch
@@ -117,12 +159,12 @@ def to_checkpoint(
 def save_checkpoint(
     path: str | os.PathLike[str],
     params: PyTree,
-    opt: Optimizer | PrivateOptimizer,
-    state: State | PrivateState,
+    opt: Optimizer | PrivateOptimizer | LBFGS,
+    state: State | PrivateState | LBFGSState,
     *,
     like: Checkpoint,
     steps_per_epoch: int | None = None,
-    **arguments: Any,
+    **arguments: Unpack[WriteArguments],
 ) -> None:
     """Saves this run in the form of `like`, so that the program which saved that resumes from `path`.
 
@@ -149,8 +191,7 @@ def save_checkpoint(
     """
     import torch
 
-    if steps_per_epoch is not None and not (isinstance(steps_per_epoch, int) and steps_per_epoch > 0):
-        raise ValueError(f"steps_per_epoch is {steps_per_epoch!r}; expected a number of steps.")
+    steps_per_epoch = optional(steps(1))("steps_per_epoch", steps_per_epoch)
     path, saved = Path(path).expanduser(), open_checkpoint(like, mapped=os.name == "posix")
     is_folder = saved.path is not None and saved.path.is_dir()
     _check_target(path, saved.path if is_folder else None)
@@ -162,7 +203,7 @@ def save_checkpoint(
             lightning_progress.move_counters(saved.content, int(state.count), steps_per_epoch)
     with replacing(path) as new:
         if saved.folder is not None:
-            scheduler = config_of(opt).scheduler
+            scheduler = opt.scheduler if isinstance(opt, LBFGS) else config_of(opt).scheduler
             saved.folder.write(
                 new, int(state.count), scheduler is not None and not schedules.is_plateau(scheduler)
             )
@@ -190,23 +231,27 @@ def _check_target(path: Path, like_folder: Path | None) -> None:
 
 
 def _update(
-    saved: Saved, params: PyTree, opt: Any, state: Any, arguments: Mapping[str, Any]
-) -> tuple[Optimizer, State]:
+    saved: Saved,
+    params: PyTree,
+    opt: Optimizer | PrivateOptimizer | LBFGS,
+    state: State | PrivateState | LBFGSState,
+    arguments: Mapping[str, Any],
+) -> tuple[Optimizer | LBFGS, State | LBFGSState]:
     """Puts the run into `saved`. Returns the optimizer and the state, or those inside private ones."""
     parts = find_parts(saved, arguments)
-    average = parts.pop("average", None)
+    average, key = parts.pop("average", None), parts.pop("key", None)
     for name in parts.keys() & arguments.keys() & {"model", "optimizer", "scheduler"}:
         if not (isinstance(arguments[name], str | None) or isinstance(parts[name], Loaded)):
             raise TypeError(f"{name} is {describe(arguments[name])}; expected a key of the checkpoint.")
     opt, state = record_budget(saved.content, opt, state)
     to_torch(params, opt, state, **parts)
-    record_average(saved.content, average, parts.get("layout"))
+    record_average(saved.content, average, parts.get("layout"), key)
     return opt, state
 
 
 @contextlib.contextmanager
 def _naming(saved: Saved) -> Iterator[None]:
-    """Puts the file's name before the message of a refusal."""
+    """Puts the file's name at the start of the message of a TypeError or a ValueError."""
     try:
         yield
     except (TypeError, ValueError) as error:

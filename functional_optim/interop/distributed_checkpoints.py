@@ -36,7 +36,7 @@ class _MetadataUnpickler(pickle.Unpickler):
 class _Values(dcp.DefaultLoadPlanner):
     """Fills a flat dict, and loads what is not a tensor with `weights_only`."""
 
-    def load_bytes(self, read_item: Any, value: io.BytesIO) -> None:
+    def load_bytes(self, read_item: dcp.ReadItem, value: io.BytesIO) -> None:
         self.state_dict[read_item.dest_index.fqn] = torch.load(value, weights_only=True)
 
 
@@ -71,7 +71,10 @@ def load_folder(folder: Path) -> dict[str, Any]:
 
 
 def _with_lists(node: Any) -> Any:
-    """A list was saved under integer keys, and a dict's keys as strings. An empty dict was not saved."""
+    """Restores the containers that torch changed when it flattened them.
+
+    It saves a list under integer keys and a dict's keys as strings, and it leaves out an empty dict.
+    """
     if not isinstance(node, dict):
         return node
     children = {key: _with_lists(child) for key, child in node.items()}

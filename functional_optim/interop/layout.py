@@ -1,11 +1,14 @@
 """How a torch model's tensors map to a JAX tree."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Mapping, MutableMapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from functional_optim.base.dtypes import is_numeric
 from functional_optim.base.messages import describe, listing
@@ -16,7 +19,8 @@ from functional_optim.gradients.slices import check_stacked
 from functional_optim.interop.axis_order import Leaf
 from functional_optim.interop.linking import Rearrangement, link
 from functional_optim.interop.tensor_mapping import TensorMap, Write
-from functional_optim.interop.tensors import placed, release, to_tensor, view_of
+from functional_optim.interop.tensors import chosen_sharding, placed, release, to_tensor, view_of
+from functional_optim.interop.torch_types import Model
 from functional_optim.interop.weights import Loaded, Weight, read_weights
 
 OneOrSeveral: TypeAlias = str | tuple[str, ...]
@@ -27,7 +31,7 @@ class Layout:
 
     A leaf is paired with the tensor of the same name, where Flax's `kernel`, `embedding` and `scale` are
     torch's `weight`. A leaf whose path lacks a number of torch's, as `layers.up` does of `layers.0.up`, is
-    the stack of those tensors. A layer with no namesake is paired by shape, but only if no other layer has
+    the stack of those tensors. A layer whose name torch lacks is paired by shape, if no other layer has
     that shape. A `kernel` gets Flax's order of axes. Whatever stays ambiguous is an error.
 
     Args:
@@ -70,7 +74,7 @@ class Layout:
         self._like = flat._replace(leaves=list(map(_outline, flat.leaves)))  # keeps no array alive
         self._is_flat_dict = isinstance(like, dict) and all(path in like for path in flat.paths)
         self._names = dict(_checked_names(*pair) for pair in (names or {}).items())
-        self._axes = {glob: tuple(order) for glob, order in (axes or {}).items()}
+        self._axes: dict[Pattern, Shape] = {glob: tuple(order) for glob, order in (axes or {}).items()}
         self._stacked = dict(check_stacked(stacked))
         self._rearrange = dict(rearrange or {})
         for glob, order in self._axes.items():
@@ -80,11 +84,11 @@ class Layout:
             if not callable(function):
                 raise TypeError(f"rearrange has {glob!r}: {function!r}; expected one function of an array.")
 
-    def read(self, model: Any) -> PyTree:
+    def read(self, model: Model) -> PyTree:
         """Returns the tree, filled with copies of the parameters or buffers of a module or a state dict."""
         return filled(self, mapping_of(self, read_weights(model)))
 
-    def write(self, tree: PyTree, model: Any) -> None:
+    def write(self, tree: PyTree, model: Model) -> None:
         """Copies a tree into a module or a state dict. After an error, nothing has been written."""
         mapping = mapping_of(self, read_weights(model))
         for write in weight_writes(mapping, leaves_of(mapping, tree), model):
@@ -101,7 +105,7 @@ class Layout:
         return f"Layout({listing(self._like.paths, most=3)}{arguments})"
 
 
-def _checked_names(ours: Any, theirs: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _checked_names(ours: OneOrSeveral, theirs: OneOrSeveral) -> tuple[tuple[str, ...], tuple[str, ...]]:
     paths, names = (tuple(side) if isinstance(side, tuple | list) else (side,) for side in (ours, theirs))
     if min(len(paths), len(names)) != 1 or not all(isinstance(name, str) for name in (*paths, *names)):
         raise ValueError(
@@ -111,8 +115,8 @@ def _checked_names(ours: Any, theirs: Any) -> tuple[tuple[str, ...], tuple[str, 
     return paths, names
 
 
-def _outline(leaf: Any) -> jax.ShapeDtypeStruct:
-    sharding = getattr(leaf, "sharding", None) if getattr(leaf, "committed", True) else None
+def _outline(leaf: ArrayLike) -> jax.ShapeDtypeStruct:
+    sharding = chosen_sharding(leaf)
     concrete = sharding is not None and not isinstance(
         getattr(sharding, "mesh", None), jax.sharding.AbstractMesh
     )
@@ -128,7 +132,9 @@ def layout_or_flat(layout: Layout | None, weights: Sequence[Weight]) -> Layout:
     return layout
 
 
-def _first_of(layout: Layout, argument: str, values: Mapping[Any, Shape]) -> dict[str, tuple[Pattern, Shape]]:
+def _first_of(
+    layout: Layout, argument: str, values: Mapping[Pattern, Shape]
+) -> dict[str, tuple[Pattern, Shape]]:
     """For each path that a pattern matches, the first such pattern and its value."""
     found: dict[str, tuple[Pattern, Shape]] = {}
     for pattern, value in values.items():
@@ -165,7 +171,7 @@ def mapping_of(layout: Layout, weights: Sequence[Weight]) -> TensorMap:
 def filled(layout: Layout, mapping: TensorMap) -> PyTree:
     """The layout's tree, with copies of the linked tensors."""
 
-    def leaf(path: str, like: Any) -> jax.Array:
+    def leaf(path: str, like: jax.ShapeDtypeStruct) -> jax.Array:
         array = mapping.leaf(path, lambda weight: view_of(weight.tensor))
         weights = [weight for link in mapping.links[path] for weight in link.weights]
         for weight in weights:
@@ -175,7 +181,7 @@ def filled(layout: Layout, mapping: TensorMap) -> PyTree:
     return layout._like.rebuild(map(leaf, layout._like.paths, layout._like.leaves))
 
 
-def leaves_of(mapping: TensorMap, tree: PyTree) -> dict[str, Any]:
+def leaves_of(mapping: TensorMap, tree: PyTree) -> dict[str, jax.Array]:
     """The leaves of `tree` under their paths, after checking that these are the layout's."""
     leaves, paths = flatten(tree).by_path(), mapping.shapes.keys()
     if leaves.keys() != paths:
@@ -186,7 +192,7 @@ def leaves_of(mapping: TensorMap, tree: PyTree) -> dict[str, Any]:
     return leaves
 
 
-def weight_writes(mapping: TensorMap, leaves: Mapping[str, Any], model: Any) -> list[Write]:
+def weight_writes(mapping: TensorMap, leaves: Mapping[str, jax.Array], model: Model | Loaded) -> list[Write]:
     """Prepares to copy `leaves` into a module's tensors, or to put them in a state dict under every name."""
     model = model.state_dict if isinstance(model, Loaded) else model
     if isinstance(model, Mapping) and not isinstance(model, MutableMapping):

@@ -53,7 +53,7 @@ def _epoch(loop: Mapping[str, Any]) -> _Epoch:
 
 
 def settings(checkpoint: Mapping[str, Any], parts: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of `from_torch` that `parts` leaves open and the counters settle."""
+    """The arguments of `from_torch` that follow from the counters, apart from those that `parts` has."""
     if len(checkpoint.get("optimizer_states", ())) != 1:  # global_step sums over the optimizers
         return {}
     steps, scheduler = checkpoint["global_step"], parts.get("scheduler")
@@ -77,8 +77,7 @@ def settings(checkpoint: Mapping[str, Any], parts: Mapping[str, Any]) -> dict[st
         elif not isinstance(given, Scheduler):
             raise ValueError(
                 f"The scheduler has been stepped {position} times in {steps} steps, and the file shows no "
-                "epoch "
-                'that fits. Say when the scheduler is stepped: steps_per_epoch=, or interval="epoch".'
+                'epoch that fits. Say when the scheduler is stepped: steps_per_epoch=, or interval="epoch".'
             )
     return {name: value for name, value in found.items() if name not in parts}
 

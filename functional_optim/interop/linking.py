@@ -3,9 +3,10 @@
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from functional_optim.base.messages import listing
 from functional_optim.base.paths import Flat
@@ -17,7 +18,7 @@ from functional_optim.interop.tensor_mapping import Link, Piece, TensorMap
 from functional_optim.interop.tensor_names import Source, TensorNames
 from functional_optim.interop.weights import Weight
 
-Rearrangement: TypeAlias = Callable[[np.ndarray], Any]
+Rearrangement: TypeAlias = Callable[[np.ndarray], ArrayLike]
 
 
 def link(
@@ -188,9 +189,9 @@ def _check_squares(leaves: Mapping[str, Leaf], mapping: TensorMap, names: Mappin
         is_square = not _is_oblong(link.form.source) and link.form.source[0] > 1
         if is_square and leaves[link.path].axes is None and kind(link) in corrected:
             raise ValueError(
-                f"The leaf {link.path!r} is square, and axes gives {corrected[kind(link)]!r}, which is of "
-                "the same kind, an unusual order. Give this one its order too: (1, 0) to transpose, or (0, "
-                "1)."
+                f"The leaf {link.path!r} is square, so its shape does not show the order of its axes, and "
+                f"axes= has an unusual order for {corrected[kind(link)]!r}, which is of the same kind. Give "
+                "this one its order too: (1, 0) to transpose, or (0, 1)."
             )
 
 

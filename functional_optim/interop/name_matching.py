@@ -19,7 +19,12 @@ _RANGE = r"(?<![^.])(?:\*|(-?\d*):(-?\d*)(?::([1-9]\d*))?)(?![^.])"
 
 
 class Partner(NamedTuple):
-    """What a leaf stands for: several sources if it fuses them. The leaves at `sharers` split one."""
+    """The torch tensors that a leaf stands for.
+
+    Attributes:
+        sources: One source, or several if the leaf fuses them.
+        sharers: If the source is split between several leaves, the paths of all of them.
+    """
 
     sources: tuple[Source, ...]
     sharers: tuple[str, ...] = ()

@@ -59,7 +59,7 @@ class Blueprint:
         extra = stack_axes(check_stacked(self._engine.pop("stacked", None)), tree)
         self._frozen: list[str] = []
         self._stacked: dict[Shape, list[str]] = collections.defaultdict(list)
-        parts: dict[Any, Part] = {}
+        parts: dict[tuple[bool, tuple[int, ...], bool, Shape, bytes], Part] = {}
         for index, (path, links) in enumerate(mapping.links.items()):
             if index in chosen or not is_trained(links, held):
                 self._frozen.append(path)
@@ -139,7 +139,7 @@ def _check_can_share(links: Sequence[Link], held: Mapping[Weight, int], kinds: S
                     )
 
 
-def _can_vary(name: str, *values: Any) -> bool:
+def _can_vary(name: str, *values: object) -> bool:
     items = [item for value in values for item in (value if isinstance(value, tuple) else [value])]
     return name != "ns_steps" and all(isinstance(x, int | float) and not isinstance(x, bool) for x in items)
 

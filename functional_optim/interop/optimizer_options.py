@@ -3,12 +3,12 @@
 import functools
 import inspect
 import numbers
-from collections.abc import Mapping
 from typing import Any
 
 from functional_optim.base.messages import listing
 from functional_optim.engine.constructor import TORCH_ONLY, Common
 from functional_optim.engine.optimizer import config_of
+from functional_optim.engine.options import Options
 from functional_optim.engine.rule import Rule
 from functional_optim.interop.param_groups import TorchGroup
 from functional_optim.interop.tensors import is_tensor
@@ -43,9 +43,9 @@ def plain(value: Any) -> Any:
 
 
 def translate(
-    groups: list[TorchGroup], constructor: Constructor | None, overrides: Mapping[str, Any]
+    groups: list[TorchGroup], constructor: Constructor | None, overrides: Options
 ) -> list[tuple[Constructor, dict[str, Any]]]:
-    """Returns each group's constructor and the options to call it with, less the engine's."""
+    """Returns each group's constructor and its rule's options. The engine's options are left out."""
     results = []
     decaying = {id(group.source) for group in groups if plain(group.options.get("weight_decay"))}
     coupled = {id(group.source) for group in groups if not group.options.get("decoupled_weight_decay")}
@@ -95,9 +95,7 @@ def _rule_of(constructor: Constructor) -> type[Rule]:
     return type(config_of(constructor()).members[-1].rule)
 
 
-def _recognized(
-    group: TorchGroup, decays: bool, is_decoupled: bool, overrides: Mapping[str, Any]
-) -> Constructor:
+def _recognized(group: TorchGroup, decays: bool, is_decoupled: bool, overrides: Options) -> Constructor:
     constructor = (by_class(group.source) if group.is_live else group.record).constructor
     if constructor is None:
         found = (
@@ -123,7 +121,7 @@ def _recognized(
     return adam
 
 
-def _of_apex(group: TorchGroup, decays: bool, overrides: Mapping[str, Any]) -> dict[str, Any]:
+def _of_apex(group: TorchGroup, decays: bool, overrides: Options) -> dict[str, Any]:
     options: dict[str, Any] = {"step_count": "per_group" if group.counts_by_group else "per_parameter"}
     if hasattr(group.source, "adam_w_mode"):
         options["adam_w_mode"] = bool(group.source.adam_w_mode)
@@ -137,7 +135,7 @@ def _of_apex(group: TorchGroup, decays: bool, overrides: Mapping[str, Any]) -> d
     return options
 
 
-def torch_options(rule: Rule, options: Mapping[str, Any], group: TorchGroup, path: str) -> dict[str, Any]:
+def torch_options(rule: Rule, options: Options, group: TorchGroup, path: str) -> dict[str, Any]:
     """A leaf's current options as `group` spells them. Raises if torch would take another step with them."""
     kind = group.record
     values = {

@@ -1,5 +1,7 @@
 """Moving each parameter's step count, moments and scalars between torch's entries and a `State`."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
@@ -30,6 +32,7 @@ from functional_optim.interop.tensors import (
     view_of,
 )
 from functional_optim.interop.torch_optimizers import UNKNOWN, slot_shape
+from functional_optim.interop.torch_types import Tensor
 from functional_optim.interop.weights import Weight
 
 _LARGEST_COUNT = np.iinfo(np.int32).max
@@ -125,7 +128,7 @@ def _check_entry(weight: Weight, entry: _Entry, slots: Sequence[str], scalars: S
             )
 
 
-def _common_numbers(link: Link, entries: Sequence[_Entry], member: Member) -> dict[str, Any]:
+def _common_numbers(link: Link, entries: Sequence[_Entry], member: Member) -> dict[str, float]:
     """The count and the scalars, which the tensors that are fused into one leaf must share."""
     each = [
         {
@@ -163,7 +166,7 @@ def _filled_slot(
 
 def entry_writes(
     state: State,
-    slots: Mapping[str, Mapping[str, Any]],
+    slots: Mapping[str, Mapping[str, jax.Array]],
     groups: Sequence[TorchGroup],
     mapping: TensorMap,
     slices: SliceEntries,
@@ -219,7 +222,7 @@ def _common_member(weight: Weight, links: Sequence[Link], slices: SliceEntries) 
     return slices.member(links[0])
 
 
-def _one_number(name: str, values: np.ndarray, weight: Weight, links: Sequence[Link]) -> Any:
+def _one_number(name: str, values: np.ndarray, weight: Weight, links: Sequence[Link]) -> float:
     if len(distinct := np.unique(values).tolist()) > 1:
         raise ValueError(
             f"torch's one tensor {weight.name!r} is {listing(link.label for link in links)}, whose {name} "
@@ -235,7 +238,7 @@ def like(old: Any, value: Any) -> Any:
     return old.new_full(old.shape, value) if is_tensor(old) else value
 
 
-def _scalar(group: TorchGroup, weight: Weight, old: Any, value: float) -> Any:
+def _scalar(group: TorchGroup, weight: Weight, old: object, value: float) -> Tensor:
     import torch
 
     if is_tensor(old):
@@ -247,7 +250,7 @@ def _scalar(group: TorchGroup, weight: Weight, old: Any, value: float) -> Any:
     return torch.tensor(value, dtype=dtype, device=weight.tensor.device if beside else "cpu")
 
 
-def _moment(tensor: Any, weight: Weight, cast: bool) -> Any:
+def _moment(tensor: Tensor, weight: Weight, cast: bool) -> Tensor:
     """A live torch optimizer needs its moments in the parameter's dtype and memory format."""
     import torch
 

@@ -1,5 +1,7 @@
 """The groups of a torch optimizer or of its state dict, with each parameter identified."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
@@ -8,6 +10,7 @@ from typing import Any
 from functional_optim.base.messages import describe, listing
 from functional_optim.interop.parameter_ids import by_names, by_shapes, shape_of
 from functional_optim.interop.torch_optimizers import FUSED_ADAM, UNKNOWN, TorchOptimizer, by_class, by_keys
+from functional_optim.interop.torch_types import OptimizerSources
 from functional_optim.interop.weights import Weight, class_names, identity
 
 # The attribute in which each wrapper keeps its optimizer.
@@ -46,7 +49,7 @@ class TorchGroup:
 
     @functools.cached_property
     def record(self) -> TorchOptimizer:
-        """The facts of its class, or of the one that it looks like. A saved AdamW looks like Adam."""
+        """The record of its class, or of the class that it looks like. A saved AdamW looks like Adam."""
         if self.is_live and (record := by_class(self.source)) is not UNKNOWN:
             return record
         return by_keys({*self.options, *self.state_keys})
@@ -62,7 +65,7 @@ class TorchGroup:
         return [{name: value for name, value in entry.items() if value is not None} for entry in found]
 
 
-def is_optimizer_state(value: Any) -> bool:
+def is_optimizer_state(value: object) -> bool:
     """Whether `value` looks like the result of `optimizer.state_dict()`."""
     return isinstance(value, Mapping) and "param_groups" in value and isinstance(value.get("state"), Mapping)
 
@@ -85,7 +88,7 @@ def as_list(optimizers: Any) -> list[Any]:
     return list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
 
 
-def groups_of(optimizer: Any) -> list[TorchGroup]:
+def groups_of(optimizer: OptimizerSources) -> list[TorchGroup]:
     """Returns the groups of an optimizer, a state dict, or a list of either, with no weights yet."""
     groups = []
     for source in map(inner_optimizer, as_list(optimizer)):

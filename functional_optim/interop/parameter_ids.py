@@ -6,16 +6,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from functional_optim.base.messages import listing, suggestion
+from functional_optim.base.types import Shape
 from functional_optim.interop.tensors import is_tensor
 from functional_optim.interop.torch_optimizers import FACTORS, SCALARS
 from functional_optim.interop.weights import Weight, by_any_name, unwrapped, without_wrappers
 
-Shape = tuple[int, ...] | None
-
 _ADVICE = (
     "Pass param_names=, the parameters' names in the order of the ids, which run on from group to group."
 )
-_MOST_TRIALS = 200_000  # for one tensor: the readings so far, times the groups
+_MOST_TRIALS = 200_000  # for one tensor: the possible assignments so far, times the groups
 
 
 def by_names(names: Sequence[str], weights: Sequence[Weight]) -> list[Weight]:
@@ -41,19 +40,19 @@ def by_names(names: Sequence[str], weights: Sequence[Weight]) -> list[Weight]:
     return list(readings.pop())
 
 
-def shape_of(entry: Mapping[str, Any]) -> Shape:
-    """The shape of the parameter that a state entry belongs to, if it tells."""
+def shape_of(entry: Mapping[str, Any]) -> Shape | None:
+    """The shape of the parameter that a state entry belongs to, or `None` if the entry has no tensor."""
     shapes = [tuple(x.shape) for name, x in entry.items() if name not in SCALARS and is_tensor(x)]
     if not shapes or not entry.keys() & FACTORS.keys():
         return next(iter(shapes), None)
     return tuple(map(max, zip(*shapes, strict=False)))  # each factor has one axis reduced to 1
 
 
-def by_shapes(groups: Sequence[Sequence[Shape]], weights: Sequence[Weight]) -> list[Weight]:
+def by_shapes(groups: Sequence[Sequence[Shape | None]], weights: Sequence[Weight]) -> list[Weight]:
     """Infers the parameters of groups without names, from the shapes of their state.
 
     Where shapes repeat, each group is taken to list its parameters in the model's order, with a warning. If
-    that leaves no reading or several, this raises.
+    that leaves no assignment or several, this raises.
     """
     weights = [weight for weight in weights if weight.is_parameter]
     shapes = [shape for group in groups for shape in group]
@@ -61,7 +60,7 @@ def by_shapes(groups: Sequence[Sequence[Shape]], weights: Sequence[Weight]) -> l
         weights = trainable
     counts = collections.Counter(weight.shape for weight in weights)
     if len(set(shapes)) == len(shapes) and all(shape is not None and counts[shape] == 1 for shape in shapes):
-        unique: dict[Shape, Weight] = {weight.shape: weight for weight in weights}
+        unique: dict[Shape | None, Weight] = {weight.shape: weight for weight in weights}
         return [unique[shape] for shape in shapes]
     names = [weight.name for weight in weights]
     partners = {name.removesuffix("bias") + "weight" for name in names if name.endswith("bias")}
@@ -75,17 +74,15 @@ def by_shapes(groups: Sequence[Sequence[Shape]], weights: Sequence[Weight]) -> l
     stepped = [weight for weight, shape in zip(chosen, shapes, strict=True) if shape is not None]
     if twins := [weight.name for weight in stepped if counts[weight.shape] > 1]:
         warnings.warn(
-            "The optimizer's state has no param_names, "
-            f"and shapes cannot tell {listing(twins, most=4)} apart. "
-            "They are read in the model's order, as model.parameters() gives it. "
-            "If that may be wrong: "
-            f"{_ADVICE}",
+            f"The optimizer's state has no param_names, and shapes cannot tell {listing(twins, most=4)} "
+            "apart. They are read in the model's order, as model.parameters() gives it. If that may be "
+            f"wrong: {_ADVICE}",
             stacklevel=2,
         )
     return chosen
 
 
-def _interleaving(groups: Sequence[Sequence[Shape]], weights: Sequence[Weight]) -> list[int]:
+def _interleaving(groups: Sequence[Sequence[Shape | None]], weights: Sequence[Weight]) -> list[int]:
     """The group of each weight, or `len(groups)` for none, if exactly one assignment keeps every order."""
     spare = len(weights) - sum(map(len, groups))
     queues = [*groups, [None] * max(spare, 0)]
@@ -112,7 +109,9 @@ def _interleaving(groups: Sequence[Sequence[Shape]], weights: Sequence[Weight]) 
     return order[::-1]
 
 
-def _unassignable(groups: Sequence[Sequence[Shape]], weights: Sequence[Weight], ways: int) -> ValueError:
+def _unassignable(
+    groups: Sequence[Sequence[Shape | None]], weights: Sequence[Weight], ways: int
+) -> ValueError:
     cause = (
         "more than one assignment fits the shapes"
         if ways

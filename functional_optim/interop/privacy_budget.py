@@ -7,13 +7,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from functional_optim.base.messages import listing
+from functional_optim.base.messages import describe, listing
 from functional_optim.base.types import PyTree
 from functional_optim.engine.optimizer import Optimizer
 from functional_optim.engine.state import State
 from functional_optim.interop.tensors import in_place_of
 from functional_optim.privacy import PrivateOptimizer, PrivateState, make_private
 from functional_optim.privacy.state import Ledger
+from functional_optim.quasi_newton.iteration import LBFGSState
+from functional_optim.quasi_newton.optimizer import LBFGS
 
 _ACCOUNTANT = "privacy_accountant_state_dict"
 _NEEDED = ("key", "max_grad_norm", "expected_batch_size")
@@ -25,8 +27,8 @@ def with_budget(
     params: PyTree,
     opt: Optimizer,
     state: State,
-) -> tuple[Any, Any]:
-    """The optimizer and the state to go on with: private ones with the budget, if `private` is given."""
+) -> tuple[Optimizer, State] | tuple[PrivateOptimizer, PrivateState]:
+    """Returns `opt` and `state`, or if `private` is given, private ones that hold the checkpoint's budget."""
     history = checkpoint[_ACCOUNTANT]["history"] if _ACCOUNTANT in checkpoint else None
     if private is None:
         if history is not None:
@@ -63,9 +65,17 @@ def _charged(ledger: Ledger, noise_multiplier: float, sample_rate: float, steps:
     return once._replace(steps=ledger.steps + (once.steps - ledger.steps) * steps)
 
 
-def record_budget(checkpoint: dict[str, Any], opt: Any, state: Any) -> tuple[Optimizer, State]:
+def record_budget(
+    checkpoint: dict[str, Any],
+    opt: Optimizer | PrivateOptimizer | LBFGS,
+    state: State | PrivateState | LBFGSState,
+) -> tuple[Optimizer | LBFGS, State | LBFGSState]:
     """Puts a private run's budget into an Opacus checkpoint. Returns the inner optimizer and its state."""
-    if not isinstance(opt, PrivateOptimizer) or not isinstance(state, PrivateState):
+    if not isinstance(opt, PrivateOptimizer):
+        if isinstance(state, PrivateState):
+            raise TypeError(
+                f"The state is private, and opt is {describe(opt)}; expected its PrivateOptimizer."
+            )
         if _ACCOUNTANT in checkpoint:
             warnings.warn(
                 "The checkpoint records a privacy budget, which does not cover the steps of this optimizer, "
@@ -73,6 +83,8 @@ def record_budget(checkpoint: dict[str, Any], opt: Any, state: Any) -> tuple[Opt
                 stacklevel=4,
             )
         return opt, state
+    if not isinstance(state, PrivateState):
+        raise TypeError(f"The state is {describe(state)}; expected the PrivateState that dp.init returned.")
     if _ACCOUNTANT not in checkpoint:
         raise ValueError(f"like has no {_ACCOUNTANT!r}, so the budget that was spent would be lost.")
     if int(state.pieces):

@@ -1,18 +1,21 @@
 """From PyTorch to JAX."""
 
+from __future__ import annotations
+
 import warnings
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, cast, overload
 
 import jax
 
 from functional_optim.base.messages import listing
 from functional_optim.base.paths import flatten
 from functional_optim.base.types import PyTree, Slots
-from functional_optim.engine.optimizer import config_of
+from functional_optim.engine.optimizer import Optimizer, config_of
 from functional_optim.engine.options import one_of
 from functional_optim.engine.resolution import resolve
-from functional_optim.engine.rule import Rule
+from functional_optim.engine.rule import Coefficients, Rule
+from functional_optim.engine.schedule import Scheduler
 from functional_optim.engine.state import State
 from functional_optim.interop.layout import Layout, filled, layout_or_flat, mapping_of
 from functional_optim.interop.lbfgs_history import is_lbfgs, read_lbfgs
@@ -26,20 +29,38 @@ from functional_optim.interop.tensor_mapping import TensorMap
 from functional_optim.interop.tensors import in_place_of
 from functional_optim.interop.ties import Tied, doubt_about_ties, tied_weights
 from functional_optim.interop.torch_optimizers import Constructor
+from functional_optim.interop.torch_types import Model, OptimizerSources, SchedulerSource
 from functional_optim.interop.weights import class_names
+from functional_optim.quasi_newton.iteration import LBFGSState
+from functional_optim.quasi_newton.optimizer import LBFGS, lbfgs
+from functional_optim.schedulers.arguments import optional, steps
 
 
 class Untrained(Rule):
     """A rule that changes nothing. Pickled optimizers may hold it, for the leaves that are now `frozen=`."""
 
-    def update(self, param: jax.Array, grad: jax.Array, slots: Slots, c: Any) -> tuple[jax.Array, Slots]:
+    def update(
+        self, param: jax.Array, grad: jax.Array, slots: Slots, c: Coefficients
+    ) -> tuple[jax.Array, Slots]:
         return param, slots
 
 
+@overload
 def from_torch(
-    model: Any,
-    optimizer: Any,
-    scheduler: Any = None,
+    model: Model,
+    optimizer: OptimizerSources,
+    scheduler: SchedulerSource | Scheduler | None = None,
+    *,
+    constructor: Callable[..., LBFGS],
+    **options: Any,
+) -> tuple[PyTree, LBFGS, LBFGSState]: ...
+
+
+@overload
+def from_torch(
+    model: Model,
+    optimizer: OptimizerSources,
+    scheduler: SchedulerSource | Scheduler | None = None,
     *,
     layout: Layout | None = None,
     param_names: Sequence[str] | None = None,
@@ -49,7 +70,23 @@ def from_torch(
     count: int | None = None,
     tied: Tied = None,
     **options: Any,
-) -> tuple[PyTree, Any, Any]:
+) -> tuple[PyTree, Optimizer, State]: ...
+
+
+def from_torch(
+    model: Model,
+    optimizer: OptimizerSources,
+    scheduler: SchedulerSource | Scheduler | None = None,
+    *,
+    layout: Layout | None = None,
+    param_names: Sequence[str] | None = None,
+    constructor: Constructor | Callable[..., LBFGS] | None = None,
+    interval: Literal["step", "epoch"] | None = None,
+    steps_per_epoch: int | None = None,
+    count: int | None = None,
+    tied: Tied = None,
+    **options: Any,
+) -> tuple[PyTree, Optimizer | LBFGS, State | LBFGSState]:
     """Returns the parameters, optimizer and state with which JAX continues a torch run.
 
     Every array is a copy. What could be read in more than one way is an error that names the argument to add.
@@ -61,7 +98,8 @@ def from_torch(
         scheduler: Its scheduler, the scheduler's `state_dict()`, or the same schedule from `fo.schedulers`.
         layout: The JAX tree. By default, a flat dict under the names of `named_parameters()`.
         param_names: The name for each id of a state dict that has none, group after group.
-        constructor: Ours for this optimizer, such as `fo.adamw`, where the source does not tell.
+        constructor: The constructor to use, such as `fo.adamw`, if the source does not show which it is.
+            For LBFGS, `fo.lbfgs` is never required, but it tells a type checker what is returned.
         interval: Whether the torch scheduler was stepped with each `"step"` or each `"epoch"`. After
             `"epoch"`, end each epoch with `state = opt.step_scheduler(state)`.
         steps_per_epoch: Means `interval="epoch"`, with epochs that end by themselves after so many steps.
@@ -81,17 +119,16 @@ def from_torch(
     one_of(None, "step", "epoch")("interval", interval)
     if "groups" in options:
         raise TypeError("from_torch takes no groups; they are those of the torch optimizer.")
-    if count is not None and not (isinstance(count, int) and 0 <= count < 2**31):
-        raise ValueError(f"count is {count!r}; expected a number of steps.")
+    count = optional(steps(0))("count", count)
     if steps_per_epoch is not None and interval == "step":
         raise ValueError('steps_per_epoch is for a scheduler that counts epochs, but interval is "step".')
     weights, groups = tied_weights(model, tied), groups_of(optimizer)
     request = Request(scheduler, interval, steps_per_epoch, count, options)
     if doubt := request.doubt(groups):
         warnings.warn(doubt, stacklevel=2)
-    if is_lbfgs(groups):
+    if is_lbfgs(groups) or constructor is lbfgs:
         return read_lbfgs(weights, groups, layout, param_names, request)
-    kinds = translate(groups, constructor, options)
+    kinds = translate(groups, cast(Constructor | None, constructor), options)
     held = identify(groups, weights, param_names)
     layout = layout_or_flat(layout, weights)
     mapping = mapping_of(layout, weights)
@@ -109,11 +146,10 @@ def from_torch(
     slices.check_same_step(mapping)
 
     state = read_state(opt, params, groups, mapping, slices)
-    steps = in_place_of(state.count, schedule.count)
+    state = state._replace(count=in_place_of(state.count, schedule.count))
     if schedule.scheduler is not None:
-        own = schedule.state(state.scheduler, config_of(opt).unscheduled(steps), steps)
-        state = state._replace(scheduler=own)
-    state = state._replace(count=steps)
+        own_options = config_of(opt).unscheduled(state.count)
+        state = state._replace(scheduler=schedule.state(state.scheduler, own_options, state.count))
     if schedule.is_comparable:
         _check_rates(schedule, state, groups, mapping, slices)
 
@@ -144,7 +180,7 @@ def _check_rates(
                 schedule.check_rate(slices.options(link, options[owner]), index)
 
 
-def _doubt_about_privacy(optimizer: Any) -> str | None:
+def _doubt_about_privacy(optimizer: OptimizerSources) -> str | None:
     if not any("DPOptimizer" in class_names(each) for each in as_list(optimizer)):
         return None
     return (

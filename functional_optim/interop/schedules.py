@@ -1,20 +1,21 @@
-"""Translating a torch scheduler, or its state dict, and reading and writing its position."""
+"""Translating a torch scheduler, or its state dict, and reading its position."""
 
-import bisect
+from __future__ import annotations
+
 import dataclasses
-import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from functional_optim import schedulers
 from functional_optim.base.messages import describe, listing
+from functional_optim.engine.options import Options
 from functional_optim.engine.schedule import Scheduler
 from functional_optim.interop.optimizer_options import plain
 from functional_optim.interop.param_groups import TorchGroup, inner_optimizer
-from functional_optim.interop.tensor_mapping import Write
+from functional_optim.interop.torch_types import LiveScheduler, SchedulerSource
 from functional_optim.interop.transformers_schedules import traceable
 from functional_optim.interop.weights import class_names
 
@@ -47,19 +48,19 @@ _ADVICE_FOR_FUNCTIONS = f"{_ADVICE} from_checkpoint also takes a fresh torch sch
 class Resumed(NamedTuple):
     """A schedule that the user gave, at the position in a checkpoint's state dict."""
 
-    scheduler: Any
-    saved: Any
+    scheduler: LiveScheduler | Scheduler
+    saved: dict[str, Any]
 
 
 class FunctionNotSaved(ValueError):
     """A scheduler's state dict lacks the function that defines it."""
 
 
-def _inner_scheduler(scheduler: Any) -> Any:
+def _inner_scheduler(scheduler: Any) -> LiveScheduler:
     return scheduler.scheduler if "AcceleratedScheduler" in class_names(scheduler) else scheduler
 
 
-def check_drives(scheduler: Any, groups: Sequence[TorchGroup], advice: str = "") -> None:
+def check_drives(scheduler: SchedulerSource, groups: Sequence[TorchGroup], advice: str = "") -> None:
     """Raises unless all the groups are of one optimizer, which is the scheduler's if both are live."""
     owner = inner_optimizer(fields(scheduler).get("optimizer", groups[0].source))
     if any(g.source is not groups[0].source or (g.is_live and g.source is not owner) for g in groups):
@@ -68,7 +69,7 @@ def check_drives(scheduler: Any, groups: Sequence[TorchGroup], advice: str = "")
         )
 
 
-def fields(scheduler: Any) -> dict[str, Any]:
+def fields(scheduler: SchedulerSource) -> dict[str, Any]:
     """The attributes of a torch scheduler, which are also the items of its state dict; not a copy."""
     if isinstance(scheduler, dict):
         return scheduler
@@ -81,7 +82,7 @@ def fields(scheduler: Any) -> dict[str, Any]:
     return vars(scheduler)
 
 
-def is_plateau(scheduler: Any) -> bool:
+def is_plateau(scheduler: SchedulerSource | Scheduler | Resumed) -> bool:
     """Whether a scheduler, torch's or ours, follows a metric."""
     scheduler = scheduler.scheduler if isinstance(scheduler, Resumed) else scheduler
     if isinstance(scheduler, Scheduler):
@@ -89,16 +90,17 @@ def is_plateau(scheduler: Any) -> bool:
     return "min_lrs" in fields(scheduler)
 
 
-def is_swalr(scheduler: Any) -> bool:
+def is_swalr(scheduler: SchedulerSource | Scheduler | Resumed | None) -> bool:
     """Whether a scheduler is torch's `SWALR`, or its state dict."""
-    is_torchs = scheduler is not None and not isinstance(scheduler, Scheduler | Resumed)
-    return is_torchs and "anneal_epochs" in fields(scheduler)
+    return not isinstance(scheduler, Scheduler | Resumed | None) and "anneal_epochs" in fields(scheduler)
 
 
-def first_rate(scheduler: Any, group: Mapping[str, Any], current: float) -> float:
-    """The rate from which a scheduler started. `SWALR` starts from any, and keeps no record of it."""
+def first_rate(
+    scheduler: SchedulerSource | Scheduler | Resumed, group: Mapping[str, Any], current: float
+) -> float:
+    """The rate that a scheduler started from. `SWALR` does not record it, so there it is solved for."""
     saved = scheduler.saved if isinstance(scheduler, Resumed) else scheduler
-    if not is_swalr(saved):
+    if isinstance(saved, Scheduler) or not is_swalr(saved):
         return plain(group.get("initial_lr", current))
     own = fields(saved)
     with jax.enable_x64(True):
@@ -108,28 +110,30 @@ def first_rate(scheduler: Any, group: Mapping[str, Any], current: float) -> floa
     return max((current - plain(group["swa_lr"]) * (1 - left)) / left, 0.0) if left else current
 
 
-def with_swa_start(ours: Any, saved: Any, count: int) -> Any:
+def with_swa_start(ours: Scheduler | None, saved: SchedulerSource | None, count: int) -> Scheduler | None:
     """Delays an `SWALR` that counts epochs of a known length, by the epochs that passed before it began."""
-    if not (is_swalr(saved) and isinstance(getattr(ours, "scheduler", None), schedulers.SWALR)):
+    if saved is None or not is_swalr(saved):
+        return ours
+    if not (isinstance(ours, schedulers.PerEpoch) and isinstance(ours.scheduler, schedulers.SWALR)):
         return ours
     if ours.steps_per_epoch is None or not (earlier := count // ours.steps_per_epoch - position(saved)) > 0:
         return ours
     return dataclasses.replace(ours, scheduler=dataclasses.replace(ours.scheduler, last_epoch=-1 - earlier))
 
 
-def position(scheduler: Any) -> int:
+def position(scheduler: SchedulerSource) -> int:
     """How often a torch scheduler has been stepped."""
     own = fields(scheduler)
     if "last_epoch" not in own and own.get("_schedulers"):
         return position(own["_schedulers"][0])
-    if is_swalr(own):  # it goes by this count, and Lightning starts its last_epoch anywhere
+    if is_swalr(own):  # SWALR follows _step_count, and Lightning gives it an unrelated last_epoch
         return own["_step_count"] - 1
     if not isinstance(own.get("last_epoch"), int) or own["last_epoch"] < 0:
         raise ValueError(f"The scheduler's last_epoch is {own.get('last_epoch')!r}; expected a count.")
     return own["last_epoch"]
 
 
-def _class_name(scheduler: Any) -> str:
+def _class_name(scheduler: SchedulerSource) -> str:
     own = fields(scheduler)
     if isinstance(scheduler, dict):
         if name := next((name for mark, name in _MARKS.items() if mark in own), None):
@@ -144,7 +148,7 @@ def _class_name(scheduler: Any) -> str:
 
 
 def convert(
-    scheduler: Any, groups: Sequence[Mapping[str, Any]], origins: Sequence[Sequence[int]]
+    scheduler: SchedulerSource, groups: Sequence[Mapping[str, Any]], origins: Sequence[Sequence[int]]
 ) -> Scheduler:
     """Our scheduler for torch's, for an optimizer whose members come from the torch groups at `origins`.
 
@@ -193,7 +197,7 @@ def convert(
     return kind(**arguments)
 
 
-def _of_cycles(own: Mapping[str, Any], each: Any) -> dict[str, Any]:
+def _of_cycles(own: Mapping[str, Any], each: Callable[[Sequence[Any]], object]) -> dict[str, Any]:
     up = round(own["total_size"] * own["step_ratio"], 6)
     scale_fn = own.get("_scale_fn_custom")
     if not (scale_fn is None or callable(scale_fn)):
@@ -210,7 +214,10 @@ def _of_cycles(own: Mapping[str, Any], each: Any) -> dict[str, Any]:
 
 
 def _of_one_cycle(
-    own: Mapping[str, Any], groups: Sequence[Mapping[str, Any]], first: int, each: Any
+    own: Mapping[str, Any],
+    groups: Sequence[Mapping[str, Any]],
+    first: int,
+    each: Callable[[Sequence[Any]], object],
 ) -> dict[str, Any]:
     phases = own["_schedule_phases"]
     lists = ["max_lr", *(["base_momentum", "max_momentum"] if own["cycle_momentum"] else [])]
@@ -231,7 +238,7 @@ def _of_one_cycle(
     }
 
 
-def check_agreement(ours: Mapping[str, Any], theirs: Mapping[str, Any], where: str, advice: str) -> None:
+def check_agreement(ours: Options, theirs: Options, where: str, advice: str) -> None:
     """Raises unless the options that schedulers move are equal, up to single precision."""
     for name in ("lr", "momentum", "betas"):
         if name in ours and name in theirs:
@@ -241,5 +248,3 @@ def check_agreement(ours: Mapping[str, Any], theirs: Mapping[str, Any], where: s
                 raise ValueError(
                     f"{where}, {name} is {found:.8g} in JAX and {expected:.8g} in torch. {advice}"
                 )
-
-

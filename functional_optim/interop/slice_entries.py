@@ -9,6 +9,7 @@ from functional_optim.base.stacks import Stack
 from functional_optim.engine.groups import Member
 from functional_optim.engine.options import Options
 from functional_optim.engine.resolution import Resolved
+from functional_optim.engine.state import State
 from functional_optim.interop.tensor_mapping import Link, TensorMap
 
 
@@ -83,6 +84,6 @@ class SliceEntries:
                 )
 
 
-def current_options(resolved: Resolved, state: Any) -> dict[int, Options]:
+def current_options(resolved: Resolved, state: State) -> dict[int, Options]:
     """`resolved.options(state)`, on the host."""
     return jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, resolved.options(state))

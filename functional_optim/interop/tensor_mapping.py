@@ -9,16 +9,16 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import jax
 import numpy as np
 
 from functional_optim.base.messages import listing
+from functional_optim.base.types import Shape
 from functional_optim.interop.tensors import aligned_empty
 from functional_optim.interop.torch_optimizers import FACTORS, transposed_name
 from functional_optim.interop.weights import Weight
 
-Shape: TypeAlias = tuple[int, ...]
-
-Write: TypeAlias = Callable[[], Any]
+Write: TypeAlias = Callable[[], object]
 """A change to a torch object, which is prepared and checked but not yet made."""
 
 
@@ -134,7 +134,7 @@ class Link:
         return self.factor(arrays[0]) if name in FACTORS else self.to_jax(arrays)
 
     def factor(self, array: np.ndarray) -> np.ndarray:
-        """Takes one of Adafactor's factors across, in either direction."""
+        """Converts one of Adafactor's factors between torch's layout and the leaf's, in either direction."""
         return array.mT if self.form.is_transposed else array
 
     def piece_of(self, piece: Piece, array: np.ndarray) -> np.ndarray:
@@ -207,7 +207,7 @@ class TensorMap:
         assert leaf is not None
         return leaf
 
-    def tensor(self, weight: Weight, leaves: Mapping[str, Any]) -> np.ndarray:
+    def tensor(self, weight: Weight, leaves: Mapping[str, jax.Array]) -> np.ndarray:
         """Undoes `leaf`: an array like `weight`, from arrays like the leaves. It may be a view of one."""
         holders = self.holders[weight]
         parts = [link.piece_of(piece, np.asarray(leaves[link.path])) for link, piece in holders]
@@ -219,7 +219,7 @@ class TensorMap:
         restored[piece.order] = whole.reshape(-1)
         return restored.reshape(whole.shape)
 
-    def slots(self, weight: Weight, slots: Mapping[str, Mapping[str, Any]]) -> dict[str, np.ndarray]:
+    def slots(self, weight: Weight, slots: Mapping[str, Mapping[str, jax.Array]]) -> dict[str, np.ndarray]:
         """torch's state of `weight`, from our slots, each of which has its arrays under their paths."""
         link = self.holders[weight][0][0]
         return {

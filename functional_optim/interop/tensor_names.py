@@ -70,7 +70,7 @@ def spellings(name: str) -> list[str]:
 
 
 def _bare(name: str) -> str:
-    """Removes what only containers add."""
+    """Removes Flax's collection from a name, and spells numbered layers in one way."""
     name = re.sub(r"_(\d+)\.", r".\1.", re.sub(r"^(params|batch_stats)\.", "", name))
     return re.sub(r"(^|\.)layers\.(?=\d+\.)", r"\1", name)
 

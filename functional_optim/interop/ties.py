@@ -1,17 +1,19 @@
 """Tied weights in a state dict that holds them as separate copies, as `{k: v.cpu()}` leaves them."""
 
+from __future__ import annotations
+
 import collections
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 from functional_optim.base.messages import suggestion
 from functional_optim.interop.tensors import view_of
-from functional_optim.interop.weights import Weight, by_any_name, check_copies_agree, read_weights
+from functional_optim.interop.torch_types import Model, Tensor
+from functional_optim.interop.weights import Loaded, Weight, by_any_name, check_copies_agree, read_weights
 
 Tied = Mapping[str, str] | None
 
 
-def tied_weights(model: Any, tied: Tied) -> list[Weight]:
+def tied_weights(model: Model | Loaded, tied: Tied) -> list[Weight]:
     """`read_weights`, with each key of `tied` as another name for the tensor that its value names."""
     weights = read_weights(model)
     if not isinstance(tied, Mapping | None):
@@ -31,9 +33,9 @@ def tied_weights(model: Any, tied: Tied) -> list[Weight]:
 
 
 def doubt_about_ties(
-    model: Any, tied: Tied, others: Sequence[Weight], held: Collection[Weight]
+    model: Model | Loaded, tied: Tied, others: Sequence[Weight], held: Collection[Weight]
 ) -> str | None:
-    """A message if one of `others` may be a copy of a tensor that the optimizer holds, and nothing tells."""
+    """A message if `tied` is unset, and one of `others` may be a copy of a tensor that is trained."""
     others = [weight for weight in others if weight not in held and weight.is_parameter]
     if tied is not None or not isinstance(model, Mapping) or not others:
         return None
@@ -56,11 +58,11 @@ def doubt_about_ties(
     )
 
 
-def _sample(weight: Weight) -> tuple[Any, ...]:
+def _sample(weight: Weight) -> Hashable:
     first = weight.tensor[(slice(2),) * len(weight.shape)]
     return weight.shape, first.dtype, view_of(first).tobytes()
 
 
-def _is_fresh(tensor: Any) -> bool:
+def _is_fresh(tensor: Tensor) -> bool:
     """Whether it is all zeros or all ones, as unrelated biases and scales start."""
     return not tensor.any() or bool((tensor == 1).all())

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from functional_optim.engine.optimizer import Optimizer
 from functional_optim.rules.adafactor import adafactor
@@ -25,9 +25,9 @@ class TorchOptimizer:
 
     Attributes:
         name: The class's name.
-        constructor: Ours for it.
+        constructor: Our constructor for it.
         mark: A key of its groups or of its state that no record before it in `RECORDS` has. A state dict
-            does not name its class, so this tells it.
+            does not name its class, so it is recognised by this key.
         lacks: A key that it does not have, where other libraries' optimizers have `mark` too.
         keeps_steps: Whether torch counts each parameter's steps.
         integer_steps: Whether that count is a Python integer rather than a tensor.
@@ -93,7 +93,7 @@ NONZERO_START = frozenset(name for record in RECORDS for name in record.nonzero_
 _BY_NAME = {record.name: record for record in RECORDS}
 
 
-def by_class(optimizer: Any) -> TorchOptimizer:
+def by_class(optimizer: object) -> TorchOptimizer:
     """The record of a live optimizer. A subclass has its base's, unless it overrides `step`."""
     for kind in type(optimizer).__mro__:
         if kind.__module__.startswith("torch.optim") or kind.__name__ == FUSED_ADAM.name:

@@ -1,5 +1,7 @@
 """What a Trainer's folder says about its schedule and its clipping."""
 
+from __future__ import annotations
+
 import math
 import pickle
 import zipfile
@@ -8,36 +10,37 @@ from pathlib import Path
 from typing import Any
 
 from functional_optim.interop.tensor_files import naming_faults
+from functional_optim.interop.torch_types import LiveScheduler
 
 
 class _Inert:
     """Stands for any class or function in a pickle, and only keeps what it is given."""
 
-    arguments: tuple[Any, ...] = ()
-    state: Any = None
+    arguments: tuple[object, ...] = ()
+    state: object = None
 
-    def __new__(cls, *arguments: Any, **keywords: Any) -> "_Inert":
+    def __new__(cls, *arguments: object, **keywords: object) -> _Inert:
         self = super().__new__(cls)
         self.arguments = arguments
         return self
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         self.state = state
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         pass
 
-    def append(self, item: Any) -> None:
+    def append(self, item: object) -> None:
         pass
 
 
 class _InertUnpickler(pickle.Unpickler):
     """Reads a pickle's plain values. It imports nothing and calls nothing."""
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> type[_Inert]:
         return type("Inert", (_Inert,), {})
 
-    def persistent_load(self, key: Any) -> None:
+    def persistent_load(self, key: object) -> None:
         return None
 
 
@@ -53,7 +56,7 @@ def read_arguments(path: Path) -> dict[str, Any]:
     }
 
 
-def fresh_scheduler(arguments: Mapping[str, Any], total_steps: int, groups: int) -> Any:
+def fresh_scheduler(arguments: Mapping[str, Any], total_steps: int, groups: int) -> LiveScheduler:
     """The scheduler that Trainer makes from these arguments, on a stand-in for its optimizer."""
     import torch
     from transformers import get_scheduler

@@ -51,7 +51,7 @@ class TrainerFolder:
             raise FileNotFoundError(f"{path} has no optimizer.pt; {_why_no_optimizer(path)}.")
         self.path, self.content = path, dict[str, Any]()
         self._index: str | None = None
-        self._files: dict[str, str] = {}  # each weight's
+        self._files: dict[str, str] = {}  # the file of each weight
         self._parts: dict[str, str] = {}
         for name in self._weight_files():
             folder = name.rpartition("/")[0] + "/" if "/" in name and self._index is None else ""
@@ -116,7 +116,7 @@ class TrainerFolder:
         return {"param_names": trainer_param_names(model.module, optimizer)} if is_trainers else {}
 
     def settings(self, parts: Mapping[str, Any]) -> dict[str, Any]:
-        """The arguments of `from_torch` that `parts` leaves open and the folder settles."""
+        """The arguments of `from_torch` that follow from the folder, apart from those that `parts` has."""
         if not self.progress:
             return {}
         scheduler: Any = parts.get("scheduler")
@@ -177,11 +177,12 @@ class TrainerFolder:
         model = self.content.get("model", {})
         shards: dict[str, dict[str, Any]] = {name: {} for name in self._files.values()}
         sizes, seen = collections.Counter[str](), set()
-        for key in sorted(
-            model, key=lambda key: key not in self._files
-        ):  # a renamed one goes where there is room
+        # A tensor that was renamed has no file yet. Those come last, and each goes to the smallest file.
+        for key in sorted(model, key=lambda key: key not in self._files):
             name = self._files.get(key) or min(shards, key=sizes.__getitem__)
-            is_shared = identity(model[key]) in seen and self.is_safetensors  # which it refuses
+            is_shared = (
+                identity(model[key]) in seen and self.is_safetensors
+            )  # safetensors refuses shared memory
             shards[name][key.rpartition("/")[2] if self.is_adapter else key] = (
                 model[key].clone() if is_shared else model[key]
             )
@@ -206,12 +207,12 @@ class TrainerFolder:
             )
 
 
-def _write_json(path: Path, content: Any) -> None:
+def _write_json(path: Path, content: object) -> None:
     path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
 def _why_no_optimizer(folder: Path) -> str:
-    def natural(path: Path) -> list[Any]:
+    def natural(path: Path) -> list[int | str]:
         return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", str(path))]
 
     inner = [path for path in folder.iterdir() if path.is_dir() and is_checkpoint(path)]

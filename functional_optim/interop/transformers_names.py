@@ -1,17 +1,20 @@
 """The names and shapes under which transformers and PEFT save a module's tensors."""
 
+from __future__ import annotations
+
 import collections
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from functional_optim.base.messages import listing
 from functional_optim.interop.parameter_ids import shape_of
 from functional_optim.interop.tensors import release
+from functional_optim.interop.torch_types import Module, Tensor
 from functional_optim.interop.weights import class_names, identity, inner_module, outline, unwrapped
 
 
-def adapter_keys(module: Any, saved: Mapping[str, Any]) -> dict[int, str] | None:
+def adapter_keys(module: Module, saved: Mapping[str, Tensor]) -> dict[int, str] | None:
     """`Loaded.adapter_keys` if `saved` holds only the adapters of a PEFT model, and otherwise `None`."""
     module = inner_module(module)
     if not getattr(module, "peft_config", None):
@@ -41,7 +44,7 @@ def adapter_keys(module: Any, saved: Mapping[str, Any]) -> dict[int, str] | None
     return keys
 
 
-def restore_names(module: Any, saved: dict[str, Any], is_pretrained_format: bool) -> bool:
+def restore_names(module: Module, saved: dict[str, Tensor], is_pretrained_format: bool) -> bool:
     """Undoes what `save_pretrained` does to names and tensors, such as splitting packed experts, in `saved`.
 
     Args:
@@ -68,9 +71,10 @@ def restore_names(module: Any, saved: dict[str, Any], is_pretrained_format: bool
         return False
     renamed = {key: names[id(tensor)] for key, tensor in theirs.items() if id(tensor) in names}
     converted = {key: tensor for key, tensor in theirs.items() if key not in renamed}
-    restored: dict[str, Any] = {}
+    restored: dict[str, Tensor] = {}
     if all(key in saved and saved[key].shape == tensor.shape for key, tensor in converted.items()):
-        layers: dict[str, Any] = collections.defaultdict(dict)  # one at a time, as positions take memory
+        # One layer at a time, since _reassembled allocates an integer for each element.
+        layers: dict[str, dict[str, Tensor]] = collections.defaultdict(dict)
         for name in own.keys() - renamed.values():
             layers[re.split(r"(?<=\d)\.", name)[0] if re.search(r"\d\.", name) else ""][name] = own[name]
         for layer in layers.values():
@@ -80,7 +84,11 @@ def restore_names(module: Any, saved: dict[str, Any], is_pretrained_format: bool
     return bool(restored)
 
 
-def _reassembled(like: Mapping[str, Any], saved: dict[str, Any], as_saved: Any) -> dict[str, Any]:
+def _reassembled(
+    like: Mapping[str, Tensor],
+    saved: dict[str, Tensor],
+    as_saved: Callable[[dict[str, Tensor]], dict[str, Tensor]],
+) -> dict[str, Tensor]:
     """Takes the parts of the tensors `like` out of `saved`.
 
     To find those parts, it converts arrays of element positions as `save_pretrained` converts the tensors.
@@ -89,7 +97,7 @@ def _reassembled(like: Mapping[str, Any], saved: dict[str, Any], as_saved: Any) 
 
     sizes = [tensor.numel() for tensor in like.values()]
 
-    def named(flat: Any) -> dict[str, Any]:
+    def named(flat: Tensor) -> dict[str, Tensor]:
         return {name: part.view(like[name].shape) for name, part in zip(like, flat.split(sizes), strict=True)}
 
     positions = as_saved(
@@ -111,7 +119,7 @@ def _reassembled(like: Mapping[str, Any], saved: dict[str, Any], as_saved: Any) 
     return named(flat)
 
 
-def trainer_param_names(module: Any, optimizer: Mapping[str, Any]) -> Sequence[str] | None:
+def trainer_param_names(module: Module, optimizer: Mapping[str, Any]) -> Sequence[str] | None:
     """The name for each id, if the saved groups are the two that Trainer makes for this module."""
     from transformers import Trainer
 

@@ -4,22 +4,26 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from functional_optim.base.types import Schedule
 from functional_optim.engine.options import ByValue
 
 _MODULE = "transformers.optimization"
 
+Number: TypeAlias = float | jax.Array
 
-def _progress(step: Any, warmup: int, total: int) -> Any:
+
+def _progress(step: Number, warmup: int, total: int) -> Number:
     return (step - warmup) / max(1, total - warmup)
 
 
-def _wave(xp: Any, progress: Any, cycles: float) -> Any:
+def _wave(xp: ModuleType, progress: Number, cycles: float) -> Number:
     """Goes from 1 to 0 and back `cycles` times as `progress` goes from 0 to 1."""
     return (1 + xp.cos(2 * math.pi * cycles * progress)) / 2
 
@@ -27,38 +31,51 @@ def _wave(xp: Any, progress: Any, cycles: float) -> Any:
 # Each function gives the factor after the warm-up. Its keywords are those that transformers binds.
 
 
-def _constant(xp: Any, step: Any, warmup: int) -> Any:
+def _constant(xp: ModuleType, step: Number, warmup: int) -> Number:
     return 1.0
 
 
-def _linear(xp: Any, step: Any, warmup: int, num_training_steps: int) -> Any:
+def _linear(xp: ModuleType, step: Number, warmup: int, num_training_steps: int) -> Number:
     return xp.maximum(0.0, (num_training_steps - step) / max(1, num_training_steps - warmup))
 
 
 def _cosine(
-    xp: Any, step: Any, warmup: int, num_training_steps: int, num_cycles: float, min_lr_rate: float = 0.0
-) -> Any:
+    xp: ModuleType,
+    step: Number,
+    warmup: int,
+    num_training_steps: int,
+    num_cycles: float,
+    min_lr_rate: float = 0.0,
+) -> Number:
     wave = _wave(xp, _progress(step, warmup, num_training_steps), num_cycles)
     return xp.maximum(0.0, min_lr_rate + (1 - min_lr_rate) * wave)
 
 
-def _restarts(xp: Any, step: Any, warmup: int, num_training_steps: int, num_cycles: int) -> Any:
+def _restarts(xp: ModuleType, step: Number, warmup: int, num_training_steps: int, num_cycles: int) -> Number:
     progress = _progress(step, warmup, num_training_steps)
     return xp.where(progress < 1, _wave(xp, num_cycles * progress % 1, 0.5), 0.0)
 
 
 def _polynomial(
-    xp: Any, step: Any, warmup: int, num_training_steps: int, lr_end: float, power: float, lr_init: float
-) -> Any:
+    xp: ModuleType,
+    step: Number,
+    warmup: int,
+    num_training_steps: int,
+    lr_end: float,
+    power: float,
+    lr_init: float,
+) -> Number:
     left = xp.clip(1 - _progress(step, warmup, num_training_steps), 0.0, 1.0)
     return (lr_end + (lr_init - lr_end) * left**power) / lr_init
 
 
-def _inverse_root(xp: Any, step: Any, warmup: int, timescale: int) -> Any:
+def _inverse_root(xp: ModuleType, step: Number, warmup: int, timescale: int) -> Number:
     return 1 / xp.sqrt((xp.maximum(step, warmup) + timescale - warmup) / timescale)
 
 
-def _warming_up(after: Callable[..., Any], xp: Any, step: Any, num_warmup_steps: int, **rest: Any) -> Any:
+def _warming_up(
+    after: Callable[..., Number], xp: ModuleType, step: Number, num_warmup_steps: int, **rest: Any
+) -> Number:
     later = after(xp, step, num_warmup_steps, **rest)
     return xp.where(step < num_warmup_steps, step / max(1, num_warmup_steps), later)
 
@@ -67,8 +84,8 @@ def _warming_up(after: Callable[..., Any], xp: Any, step: Any, num_warmup_steps:
 
 
 def _cosine_one_step_ahead(
-    xp: Any, step: Any, num_warmup_steps: int, warmup_lr_rate: float | None = None, **rest: Any
-) -> Any:
+    xp: ModuleType, step: Number, num_warmup_steps: int, warmup_lr_rate: float | None = None, **rest: Any
+) -> Number:
     early = (step + 1) / max(1, num_warmup_steps)
     if warmup_lr_rate is not None:
         early = warmup_lr_rate + (1 - warmup_lr_rate) * step / max(1, num_warmup_steps - 1)
@@ -76,8 +93,8 @@ def _cosine_one_step_ahead(
 
 
 def _warmup_stable_decay(
-    xp: Any,
-    step: Any,
+    xp: ModuleType,
+    step: Number,
     num_warmup_steps: int,
     num_stable_steps: int,
     num_decay_steps: int,
@@ -85,8 +102,8 @@ def _warmup_stable_decay(
     decay_type: str,
     min_lr_ratio: float,
     num_cycles: float,
-) -> Any:
-    def falling(kind: str, progress: Any, cycles: float) -> Any:
+) -> Number:
+    def falling(kind: str, progress: Number, cycles: float) -> Number:
         progress = xp.clip(progress, 0.0, 1.0)
         shapes = {
             "linear": 1 - progress,
@@ -102,7 +119,7 @@ def _warmup_stable_decay(
     return xp.select(phases, [rising, 1.0, decaying], min_lr_ratio)
 
 
-_AFTER_WARMUP: dict[str, Callable[..., Any]] = {
+_AFTER_WARMUP: dict[str, Callable[..., Number]] = {
     "_get_constant_schedule_with_warmup_lr_lambda": _constant,
     "_get_linear_schedule_with_warmup_lr_lambda": _linear,
     "_get_cosine_schedule_with_warmup_lr_lambda": _cosine,
@@ -110,7 +127,7 @@ _AFTER_WARMUP: dict[str, Callable[..., Any]] = {
     "_get_polynomial_decay_schedule_with_warmup_lr_lambda": _polynomial,
     "_get_inverse_sqrt_schedule_lr_lambda": _inverse_root,
 }
-_FACTORS: dict[str, Callable[..., Any]] = {
+_FACTORS: dict[str, Callable[..., Number]] = {
     **{name: functools.partial(_warming_up, after) for name, after in _AFTER_WARMUP.items()},
     "_get_cosine_with_min_lr_schedule_with_warmup_lr_rate_lambda": _cosine_one_step_ahead,
     "_get_wsd_scheduler_lambda": _warmup_stable_decay,
@@ -124,12 +141,12 @@ class TransformersSchedule(ByValue):
     name: str
     keywords: Mapping[str, Any]
 
-    def __call__(self, step: Any) -> Any:
+    def __call__(self, step: Number) -> Number:
         xp = jnp if isinstance(step, jax.Array) else np
         return _FACTORS[self.name](xp, step * 1.0, **self.keywords)
 
 
-def traceable(function: Any) -> Any:
+def traceable(function: Schedule) -> Schedule:
     """Our form of one of transformers' schedules, if it gives the same values. Otherwise `function`."""
     if not isinstance(function, functools.partial) or function.args:
         return function

@@ -1,12 +1,16 @@
 """The tensors of a torch model or of its state dict, with wrappers' prefixes gone and ties found."""
 
+from __future__ import annotations
+
 import collections
 import dataclasses
+import sys
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from functional_optim.base.messages import describe, listing
 from functional_optim.interop.tensors import is_tensor
+from functional_optim.interop.torch_types import Model, Module, StateDict, Tensor
 
 # What torch.compile, Opacus, FSDP, activation checkpointing and Lightning call the module that they wrap.
 _WRAPPED = frozenset(
@@ -31,10 +35,10 @@ class Weight:
         keys: Its names as the source spells them. An adapter's checkpoint has none for the base model.
     """
 
-    tensor: Any
+    tensor: Tensor
     is_parameter: bool
     requires_grad: bool | None = None
-    layers: dict[str, Any] = dataclasses.field(default_factory=dict)
+    layers: dict[str, Module | None] = dataclasses.field(default_factory=dict)
     keys: list[str] = dataclasses.field(default_factory=list)
 
     @property
@@ -47,34 +51,39 @@ class Weight:
         """The tensor's shape."""
         return tuple(self.tensor.shape)
 
-    def current(self) -> Any:
+    def current(self) -> Tensor:
         """The tensor that its module holds now, which for a buffer may be another one."""
         return getattr(self.layers[self.name], self.name.rpartition(".")[2])
 
 
 class Loaded(NamedTuple):
-    """A state dict, and a module that tells what it does not: order, ties, buffers and kinds of layer.
+    """A state dict, with a module that supplies the order, the ties, the buffers and the kinds of layer.
 
     Attributes:
         adapter_keys: If the state dict holds only an adapter, its key for each of the module's tensors that
             it has, under that tensor's `id`. The others, which are the base model, come from the module.
     """
 
-    module: Any
-    state_dict: Any
+    module: Module
+    state_dict: dict[str, Tensor]
     adapter_keys: Mapping[int, str] | None = None
 
 
-def identity(tensor: Any) -> Hashable:
+def identity(tensor: Tensor) -> Hashable:
     """Equal for a parameter, the tensors tied to it, and their entries in a state dict."""
     if tensor.is_sparse or not tensor.data_ptr():
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tuple(tensor.shape), tensor.stride()
 
 
-def class_names(value: Any) -> list[str]:
+def class_names(value: object) -> list[str]:
     """The names of a value's class and of its bases."""
     return [kind.__name__ for kind in type(value).__mro__]
+
+
+def is_module(value: object) -> TypeGuard[Module]:
+    """Whether `value` is a `torch.nn.Module`. This does not import torch."""
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
 
 
 def unwrapped(names: list[str]) -> list[str]:
@@ -99,23 +108,23 @@ def by_any_name(weights: Sequence[Weight]) -> dict[str, Weight]:
     return {name: own.pop() for name, own in loose.items() if len(own) == 1} | exact
 
 
-def inner_module(module: Any) -> Any:
+def inner_module(module: Module) -> Module:
     """The module inside any wrappers."""
     inner = next((child for own, child in module._modules.items() if _is_wrapped(module, own)), None)
     return module if inner is None else inner_module(inner)
 
 
-def _is_wrapped(module: Any, child: str) -> bool:
+def _is_wrapped(module: Module, child: str) -> bool:
     return child in _WRAPPED or (child == "module" and not _WRAPPERS.isdisjoint(class_names(module)))
 
 
-def read_weights(model: Any) -> list[Weight]:
+def read_weights(model: Model | Loaded) -> list[Weight]:
     """Returns the tensors of a `torch.nn.Module` or of a state dict, in its order."""
     if isinstance(model, Loaded):
         return _of_loaded(model)
     if isinstance(model, Mapping):
         entries = list(_of_state_dict(model))
-    elif "Module" in class_names(model) and hasattr(model, "named_parameters"):
+    elif is_module(model):
         entries = list(_of_module(model, "", ""))
     else:
         raise TypeError(f"The model is {describe(model)}; expected a torch.nn.Module or its state_dict().")
@@ -131,7 +140,7 @@ def read_weights(model: Any) -> list[Weight]:
     return list(weights.values())
 
 
-def _check_has_values(key: str, tensor: Any) -> None:
+def _check_has_values(key: str, tensor: Tensor) -> None:
     kinds = class_names(tensor)
     if "DTensor" in kinds or "ShardedTensor" in kinds:
         raise TypeError(f"The tensor {key!r} is a {kinds[0]}; expected a full state dict, gathered first.")
@@ -139,13 +148,12 @@ def _check_has_values(key: str, tensor: Any) -> None:
         raise ValueError(f"The tensor {key!r} has no values yet; expected an initialized model.")
 
 
-def outline(module: Any) -> list[Weight]:
+def outline(module: Module) -> list[Weight]:
     """A module's tensors, which need not have values."""
     weights: dict[int, Weight] = {}
     for _, name, tensor, is_parameter, layer in _of_module(module, "", ""):
-        weights.setdefault(id(tensor), Weight(tensor, is_parameter, tensor.requires_grad)).layers[name] = (
-            layer
-        )
+        weight = weights.setdefault(id(tensor), Weight(tensor, is_parameter, tensor.requires_grad))
+        weight.layers[name] = layer
     return list(weights.values())
 
 
@@ -184,7 +192,7 @@ def check_copies_agree(copies: list[Weight]) -> None:
             )
 
 
-def _of_state_dict(state_dict: Mapping[Any, Any]) -> Iterator[tuple[str, str, Any, bool, None]]:
+def _of_state_dict(state_dict: StateDict) -> Iterator[tuple[str, str, Tensor, bool, None]]:
     keys = [key for key, value in state_dict.items() if isinstance(key, str) and is_tensor(value)]
     for key, name in zip(keys, unwrapped(keys), strict=True):
         tensor = state_dict[key]
@@ -192,7 +200,7 @@ def _of_state_dict(state_dict: Mapping[Any, Any]) -> Iterator[tuple[str, str, An
         yield key, name, tensor, inexact and name.rpartition(".")[2] not in _USUAL_BUFFERS, None
 
 
-def _of_module(module: Any, key: str, name: str) -> Iterator[tuple[str, str, Any, bool, Any]]:
+def _of_module(module: Module, key: str, name: str) -> Iterator[tuple[str, str, Tensor, bool, Module | None]]:
     for own, tensor in module.named_parameters(recurse=False, remove_duplicate=False):
         yield key + own, name + own, tensor, tensor.is_floating_point() or tensor.is_complex(), module
     for own, tensor in module.named_buffers(recurse=False, remove_duplicate=False):

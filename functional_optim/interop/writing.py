@@ -5,14 +5,14 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from functional_optim.backends.interface import MASTERS
-from functional_optim.base.messages import listing
+from functional_optim.base.messages import describe, listing
 from functional_optim.base.types import PyTree
 from functional_optim.engine.optimizer import Optimizer, config_of
 from functional_optim.engine.resolution import Resolved, resolve
@@ -70,8 +70,11 @@ def to_torch(
     """
     if isinstance(opt, LBFGS):
         found = tied_weights(model, tied), groups_of(optimizer)
-        return write_lbfgs((params, opt, state), model, *found, scheduler, layout, param_names)
+        run = params, opt, cast(LBFGSState, state)  # write_lbfgs checks it
+        return write_lbfgs(run, model, *found, scheduler, layout, param_names)
     resolved = resolve(config_of(opt), jax.tree.map(jnp.asarray, params))
+    if not isinstance(state, State):
+        raise TypeError(f"The state is {describe(state)}; expected the fo.State that init returned.")
     values, slots = _unpacked(resolved, state)
     slices, options = SliceEntries(resolved), current_options(resolved, state)
 
@@ -116,10 +119,12 @@ def to_torch(
         write()
 
 
-def _unpacked(resolved: Resolved, state: State) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+def _unpacked(
+    resolved: Resolved, state: State
+) -> tuple[dict[str, jax.Array], dict[str, dict[str, jax.Array]]]:
     """The parameters or their master copies, and each slot's arrays as the rule sees them, by path."""
     values = resolved.params.by_path()
-    slots: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+    slots: dict[str, dict[str, jax.Array]] = collections.defaultdict(dict)
     for path, stored in zip(resolved.params.paths, read_slots(resolved, state), strict=True):
         if stored:
             master, own = Storage.load(values[path], stored)

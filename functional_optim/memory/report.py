@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from functional_optim.base.messages import describe
+from functional_optim.base.types import PyTree
 from functional_optim.memory.roles import Buffer, Part, Roles, roles_of
 
 
@@ -57,7 +58,11 @@ class MemoryReport:
 
 
 def memory_report(
-    step: Callable[..., Any], /, *args: Any, donate_argnums: int | Sequence[int] | None = None, **kwargs: Any
+    step: Callable[..., object],
+    /,
+    *args: PyTree,
+    donate_argnums: int | Sequence[int] | None = None,
+    **kwargs: PyTree,
 ) -> MemoryReport:
     """Compiles `step` for these arguments without running it, prints where its memory goes, and returns that.
 
@@ -119,10 +124,12 @@ def memory_report(
     return report
 
 
-def _buffers(traced: Any, compiled: Any, given: Sequence[Any]) -> tuple[Any, Any]:
+def _buffers(
+    traced: jax.stages.Traced, compiled: jax.stages.Compiled, given: Sequence[PyTree]
+) -> tuple[PyTree, PyTree]:
     """The step's `(args, kwargs)` and its results, with a `Buffer` for each array."""
 
-    def buffer(name: str, var: Any, sharding: Any, donated: bool = False) -> Buffer:
+    def buffer(name: str, var: Any, sharding: jax.sharding.Sharding | None, donated: bool = False) -> Buffer:
         shape, dtype = var.aval.shape, var.aval.dtype
         size = math.prod(shape if sharding is None else sharding.shard_shape(shape)) * dtype.itemsize
         return Buffer(name, shape, dtype, size, var, donated)

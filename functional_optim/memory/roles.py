@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from functional_optim.base.paths import flatten
 from functional_optim.base.types import PyTree
@@ -29,14 +30,14 @@ class Buffer:
         dtype: Its dtype.
         bytes: What it takes on one device.
         var: Its variable in the jaxpr.
-        donated: Whether the caller gives it up.
+        donated: Whether the caller donates it.
     """
 
     name: str
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: np.dtype
     bytes: int
-    var: Any
+    var: object
     donated: bool = False
 
 
@@ -109,7 +110,7 @@ def _trained_by(state: State, part: Part) -> bool:
 
 
 def _parameters(arguments: Sequence[PyTree], states: Sequence[Part], results: PyTree) -> list[Part]:
-    """For each `fo.State`, the tree that it was made for. Failing that, the likeliest tree by its name."""
+    """For each `fo.State`, the tree that it was made for. If there is none, a guess from the names."""
     returned = {buffer.shape for buffer in jax.tree.leaves(results)}
 
     def doubt(part: Part) -> tuple[bool, bool]:
@@ -144,10 +145,12 @@ def _sources(jaxpr: Any, results: Sequence[Buffer]) -> set[int]:
 def roles_of(jaxpr: Any, arguments: Sequence[PyTree], results: PyTree) -> Roles:
     """Sorts the trees of `Buffer`s that a step takes and returns.
 
-    Another tree with the parameters' shapes counts as gradients if it holds a `Maybe` or has "grad" in its
-    name. It also counts as gradients if the step returns it, unless it looks like a copy of the weights. It
-    looks like one if its name says so, or if the step reads it without using it for the update, as happens
-    with a moving average.
+    A further tree with the parameters' shapes may be gradients, or a copy of the weights such as a moving
+    average. The first of these rules that applies decides:
+
+    1. It is gradients if it holds a `Maybe`, or has "grad" in its name.
+    2. It is a copy if the step reads it but does not use it for the update, or if its name says so.
+    3. It is gradients if the step returns it.
     """
     states, new_states = _find(arguments, _is_state), _find([results], _is_state)
     parameters = _parameters(arguments, states, results)

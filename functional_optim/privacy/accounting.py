@@ -1,13 +1,16 @@
-"""Epsilon and its inverse, from dp-accounting, which is imported only when one of them is asked for."""
+"""Computing epsilon, and the noise for a target epsilon. dp-accounting is imported only when needed."""
 
 import math
 import numbers
 from collections.abc import Iterable
-from typing import Any, Literal, TypeAlias
+from types import ModuleType
+from typing import Literal, TypeAlias, cast
 
+import jax
 import numpy as np
 from scipy import special
 
+from functional_optim.base.types import Scalar
 from functional_optim.engine.options import Range, one_of
 
 Accountant: TypeAlias = Literal["rdp", "pld"]
@@ -23,14 +26,14 @@ RATE = Range(lambda x: 0 < x <= 1, "a rate in (0, 1]")
 _DELTA = Range(lambda x: 0 < x < 1, "a probability in (0, 1)")
 
 
-def constant(domain: Range, name: str, value: Any) -> Any:
+def constant(domain: Range, name: str, value: object) -> float | jax.Array:
     """Checks a number that has to be in `domain` and cannot follow a schedule."""
     if callable(value) or value is None or isinstance(value, str | bool):
         raise TypeError(f"{name} is {value!r}; expected {domain.expected}.")
-    return domain(name, value)
+    return cast(float | jax.Array, domain(name, value))
 
 
-def whole(name: str, value: Any, least: int) -> int:
+def whole(name: str, value: object, least: int) -> int:
     """Checks a count."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} is {value!r}; expected a whole number.")
@@ -39,7 +42,7 @@ def whole(name: str, value: Any, least: int) -> int:
     return int(value)
 
 
-def _library() -> Any:
+def _library() -> ModuleType:
     try:
         import dp_accounting
     except ImportError as error:
@@ -68,12 +71,12 @@ def _fractional_rdp(noise: float, rate: float) -> np.ndarray:
     return np.maximum(special.logsumexp(orders[:, None] * log_ratio + log_weights, axis=1), 0) / (orders - 1)
 
 
-def epsilon_of(rows: Iterable[tuple[Any, Any, Any]], delta: float, accountant: Accountant) -> float:
+def epsilon_of(rows: Iterable[tuple[Scalar, Scalar, int]], delta: float, accountant: Accountant) -> float:
     """The epsilon of rows of noise multiplier, sample rate and steps."""
     delta = float(constant(_DELTA, "delta", delta))
     one_of("rdp", "pld")("accountant", accountant)
     library = _library()
-    # Batches that are accumulated past a whole epoch hold an example more than once.
+    # Accumulating batches can take the rate above 1. An example then occurs up to ceil(rate) times in a step.
     settings = [
         (float(noise) / math.ceil(rate), min(float(rate), 1.0), int(n)) for noise, rate, n in rows if n
     ]
@@ -88,7 +91,7 @@ def epsilon_of(rows: Iterable[tuple[Any, Any, Any]], delta: float, accountant: A
         return max(float(tally.get_epsilon(delta)), _LEAST_EPSILON)
     fractional = sum(steps * _fractional_rdp(noise, rate) for noise, rate, steps in settings)
     orders, divergences = np.r_[_WHOLE_ORDERS, _FRACTIONAL_ORDERS], np.r_[tally.rdp, fractional]
-    # The library returns 0 for a divergence below delta squared, which rounding alone can bring about.
+    # dp-accounting reports an epsilon of 0 for a divergence below delta squared, and rounding can cause that.
     floor = -2 * math.log1p(-(delta**2))
     epsilon, _ = library.rdp.compute_epsilon(orders, np.maximum(divergences, floor), delta)
     return max(float(epsilon), _LEAST_EPSILON)

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from functional_optim.base.dtypes import is_numeric
 from functional_optim.base.messages import describe
 from functional_optim.base.paths import flatten
-from functional_optim.base.types import PyTree
+from functional_optim.base.types import Flag, PyTree, Scalar
 from functional_optim.gradients.leaves import check_flag
 from functional_optim.privacy.padding import padded
 
@@ -23,44 +24,44 @@ class Origin(NamedTuple):
 
     Attributes:
         rate: The sample rate, in float32.
-        sampler: A digest of all else that decides the rows of each piece.
-        examples: The rows that are not padding.
+        sampler: A digest of the seed, the data's length and the physical batch size.
+        examples: The number of rows that are not padding.
         last: Whether it completes its logical batch.
     """
 
-    rate: Any
-    sampler: Any
-    examples: Any
-    last: Any
+    rate: Scalar
+    sampler: Scalar
+    examples: Scalar
+    last: Flag
 
 
 @jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True, eq=False)
 class Position:
-    """A `Batch.position` from the sampler. It reads as the array `place`, and also carries the `Origin`."""
+    """A `Batch.position` from the sampler. It acts as the array `place`, and also holds an `Origin`."""
 
-    place: Any
+    place: np.ndarray | jax.Array
     origin: Origin
 
-    def tree_flatten(self) -> tuple[tuple[Any, Origin], tuple[()]]:
+    def tree_flatten(self) -> tuple[tuple[np.ndarray | jax.Array, Origin], tuple[()]]:
         """Nothing is static."""
         return (self.place, self.origin), ()
 
     @classmethod
-    def tree_unflatten(cls, _: Any, children: Any) -> "Position":
+    def tree_unflatten(cls, _: object, children: tuple[np.ndarray | jax.Array, Origin]) -> "Position":
         """Undoes `tree_flatten`."""
         return cls(*children)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice) -> np.ndarray | jax.Array:
         return self.place[index]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[np.ndarray | jax.Array]:
         return iter(self.place)
 
     def __len__(self) -> int:
         return len(self.place)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.place, dtype)
 
     def __getattr__(self, name: str) -> Any:
@@ -88,9 +89,9 @@ class Batch(NamedTuple):
     """
 
     data: PyTree
-    mask: Any = None
-    last: Any = True
-    position: Any = None
+    mask: np.ndarray | jax.Array | None = None
+    last: Flag = True
+    position: Position | np.ndarray | jax.Array | None = None
 
 
 def count_examples(data: PyTree, what: str) -> int:
@@ -121,7 +122,7 @@ def checked_batch(batch: Batch | PyTree) -> Batch:
         if not is_numeric(mask) or jnp.result_type(mask) != jnp.bool_:
             raise TypeError(f"The batch's mask is {describe(mask)}; expected a boolean array.")
         if np.shape(mask) != (length,):
-            raise ValueError(f"The batch's mask has shape {np.shape(mask)}; expected {(length,)}, one a row.")
+            raise ValueError(f"The batch's mask has shape {np.shape(mask)}; expected {(length,)}.")
     check_flag(batch.last, "The batch's last")
     return batch
 

@@ -1,16 +1,16 @@
 """Per-example gradients, in the cheapest form that each parameter allows.
 
 One example's gradient is traced, and the trace is replayed under `vmap`. On the way, an outer product is kept
-as its two factors for as long as it is only rearranged. Any other use multiplies it out, so no model is a
-special case: a weight that is tied, penalised or applied to a sequence just gets its gradients in full.
+as its two factors for as long as its elements are only rearranged. Any other operation multiplies it out. So
+every model works: a weight that is tied, penalised or applied to a sequence gets its gradients in full.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from functional_optim.base.dtypes import is_numeric
 from functional_optim.base.messages import describe
@@ -19,13 +19,13 @@ from functional_optim.base.types import PyTree
 from functional_optim.jax_compat.outer_products import Outer, multiplied_out, replay_factored
 
 
-def _is_same_array(leaf: Any, constant: Any) -> bool:
+def _is_same_array(leaf: object, constant: ArrayLike) -> bool:
     if isinstance(leaf, np.ndarray) and not isinstance(constant, jax.Array):  # JAX keeps a view of it
         return np.shape(constant) == leaf.shape and np.may_share_memory(leaf, constant)
     return leaf is constant
 
 
-def _check_sees_one_example(constants: Sequence[Any], data: PyTree) -> None:
+def _check_sees_one_example(constants: Sequence[ArrayLike], data: PyTree) -> None:
     """Raises if the loss reads the batch from an enclosing scope."""
     for path, leaf in flatten(data).by_path().items():
         if any(_is_same_array(leaf, constant) for constant in constants):
@@ -36,7 +36,7 @@ def _check_sees_one_example(constants: Sequence[Any], data: PyTree) -> None:
             )
 
 
-def _loss_and_aux(output: Any, has_aux: bool) -> tuple[Any, Any]:
+def _loss_and_aux(output: PyTree, has_aux: bool) -> tuple[jax.Array, PyTree]:
     if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
         raise TypeError(f"example_loss returned {describe(output)}; with has_aux, expected (loss, aux).")
     loss, aux = output if has_aux else (output, None)
@@ -52,7 +52,7 @@ def _loss_and_aux(output: Any, has_aux: bool) -> tuple[Any, Any]:
 
 
 def per_example_gradients(
-    example_loss: Callable[[PyTree, PyTree], Any],
+    example_loss: Callable[[PyTree, PyTree], object],
     params: Flat,
     trained: Sequence[str],
     data: PyTree,
@@ -62,11 +62,11 @@ def per_example_gradients(
     leaves = params.by_path()
     moving = [jnp.asarray(leaves[path]) for path in trained]
 
-    def loss_of(moving: list[jax.Array], example: PyTree) -> tuple[Any, Any]:
+    def loss_of(moving: list[jax.Array], example: PyTree) -> tuple[jax.Array, PyTree]:
         tree = params.rebuild({**leaves, **dict(zip(trained, moving, strict=True))}.values())
         return _loss_and_aux(example_loss(tree, example), has_aux)
 
-    def one(example: PyTree) -> Any:
+    def one(example: PyTree) -> tuple[PyTree, Sequence[tuple[jax.Array, jax.Array | None]]]:
         trace = jax.make_jaxpr(jax.value_and_grad(loss_of, has_aux=True), return_shape=True)
         closed, outline = trace(moving, example)
         _check_sees_one_example(closed.consts, data)

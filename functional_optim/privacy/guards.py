@@ -1,13 +1,13 @@
 """The checks that keep each batch in exactly one step.
 
-Uncleared gradients show in a tree's structure, so `backward` always raises for them. Reuse does not, since a
-pure step cannot mark what it has used. So gradients carry a stamp of the state that they were computed at,
-and each step moves the state on. This module raises for what a stamp shows before the program runs.
+`backward` can always raise for gradients that were not cleared, since the tree's structure shows them. It is
+harder to detect gradients that are used twice, because a pure step cannot mark them as used. So gradients
+carry a stamp with the counters of the state that they were computed at, and each step changes those counters.
+This module raises for the faults that can be found in a stamp before the program runs.
 """
 
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ import numpy as np
 
 from functional_optim.base.messages import describe, listing, suggestion
 from functional_optim.base.paths import Flat, flatten
-from functional_optim.base.types import PyTree
+from functional_optim.base.types import Grads
 from functional_optim.gradients.leaves import Maybe, is_gradient
 from functional_optim.gradients.rows import Rows
 from functional_optim.privacy.mechanism import Mechanism
@@ -29,10 +29,10 @@ from functional_optim.privacy.state import PrivateState, counters_of
 _descent: dict[int, tuple[object, int]] = {}
 
 
-def record_descent(arrays: Sequence[Any], state: PrivateState, calls: int) -> None:
+def record_descent(arrays: Sequence[jax.Array], state: PrivateState, calls: int) -> None:
     """Records that the tracers among `arrays` derive from `state` by `calls` calls of `step`."""
 
-    def note(array: Any, entry: tuple[object, int]) -> None:
+    def note(array: jax.Array, entry: tuple[object, int]) -> None:
         if id(array) not in _descent:
             _descent[id(array)] = entry
             weakref.finalize(array, _descent.pop, id(array), None)
@@ -46,7 +46,7 @@ def record_descent(arrays: Sequence[Any], state: PrivateState, calls: int) -> No
 
 
 def check_stamps(
-    stamps: Sequence[Sequence[Any]], state: PrivateState, mechanism: Mechanism, poisson: bool
+    stamps: Sequence[Sequence[jax.Array]], state: PrivateState, mechanism: Mechanism, poisson: bool
 ) -> None:
     """Raises for what the step would refuse, as far as that is known before the program runs."""
     clock = counters_of(state)
@@ -65,7 +65,7 @@ def check_stamps(
             raise ValueError(message.format(expected=expected, rate=mechanism.sample_rate, **found))
 
 
-def check_cleared(grads: PyTree) -> None:
+def check_cleared(grads: Grads) -> None:
     """Raises unless `grads` holds no gradient."""
     if jax.tree.leaves(grads):
         raise ValueError(
@@ -76,7 +76,7 @@ def check_cleared(grads: PyTree) -> None:
         )
 
 
-def private_leaves(grads: PyTree, params: Flat) -> dict[str, PerExample]:
+def private_leaves(grads: Grads, params: Flat) -> dict[str, PerExample]:
     """Returns the gradients that are not `None`, after checking that `backward` made them for `params`."""
     known = params.by_path()
     found = {path: grad for path, grad in flatten(grads, is_gradient).by_path().items() if grad is not None}

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,12 @@ from functional_optim.base.paths import flatten, lineage
 from functional_optim.base.sharding import keep_shardings
 from functional_optim.base.types import PyTree
 from functional_optim.engine.optimizer import Optimizer
-from functional_optim.engine.state import check_layout
+from functional_optim.engine.state import State, check_layout
 from functional_optim.engine.step import saturating_add
 from functional_optim.gradients.clipping import clip_factor
 from functional_optim.privacy.per_example import PerExample
 from functional_optim.privacy.stamps import judge, stamps_of
-from functional_optim.privacy.state import PrivateState, counters_of, noise_keys
+from functional_optim.privacy.state import Ledger, PrivateState, counters_of, noise_keys
 
 
 class Mechanism(NamedTuple):
@@ -28,10 +28,10 @@ class Mechanism(NamedTuple):
     `noise_multiplier` is `None` where it is known to be 0. `bounds` has each clipped subtree's norm, by path.
     """
 
-    noise_multiplier: Any
-    bounds: dict[str, Any]
-    sample_rate: Any
-    expected_batch_size: Any
+    noise_multiplier: float | jax.Array | None
+    bounds: dict[str, float | jax.Array]
+    sample_rate: float | jax.Array
+    expected_batch_size: float | jax.Array
 
 
 def layers_of(bounds: Iterable[str], trained: Iterable[str], paths: Iterable[str]) -> dict[str, list[str]]:
@@ -54,7 +54,10 @@ def layers_of(bounds: Iterable[str], trained: Iterable[str], paths: Iterable[str
 
 
 def _clipped_sums(
-    grads: dict[str, PerExample], index: int, layers: dict[str, list[str]], bounds: dict[str, Any]
+    grads: dict[str, PerExample],
+    index: int,
+    layers: dict[str, list[str]],
+    bounds: dict[str, float | jax.Array],
 ) -> dict[str, jax.Array]:
     """Clips and adds the examples of one `backward`. One whose norm is not finite adds nothing."""
     norms = {}
@@ -72,7 +75,7 @@ def _clipped_sums(
     return sums
 
 
-def _noised(total: jax.Array, key: jax.Array, deviation: Any) -> jax.Array:
+def _noised(total: jax.Array, key: jax.Array, deviation: jax.Array) -> jax.Array:
     # JAX's complex normal shares a variance of 1 between its two parts, and each part needs all of it.
     deviation = deviation * math.sqrt(2) if jnp.iscomplexobj(total) else deviation
     return total + jax.random.normal(key, total.shape, total.dtype) * jnp.asarray(deviation, total.dtype)
@@ -100,7 +103,7 @@ def private_step(
     accepted = ~jnp.any(jnp.stack(list(verdict.faults.values())))
     complete = accepted & verdict.last
     ledger = state.ledger.with_room(accepted)
-    noted = ledger.noting(jax.tree.map(lambda entry: jnp.where(complete, 0, entry), verdict.pending))
+    noted = ledger.with_pending(jax.tree.map(lambda entry: jnp.where(complete, 0, entry), verdict.pending))
     ledger = jax.tree.map(functools.partial(jnp.where, accepted), noted, ledger)
 
     sums = [_clipped_sums(grads, index, layers, mechanism.bounds) for index in range(len(parts))]
@@ -112,7 +115,9 @@ def private_step(
             total = totals[path] = jnp.where(verdict.first, 0, before) + added
         pending.append(jnp.where(accepted, jnp.where(complete, 0, total), before))
 
-    def update(trained: dict[str, jax.Array], inner: Any, ledger: Any) -> Any:
+    def update(
+        trained: dict[str, jax.Array], inner: State, ledger: Ledger
+    ) -> tuple[dict[str, jax.Array], State, Ledger]:
         noise_multiplier, released = jnp.zeros(()), totals
         if mechanism.noise_multiplier is not None:
             noise_multiplier = jnp.abs(jnp.asarray(mechanism.noise_multiplier, widest_float()))
@@ -126,7 +131,7 @@ def private_step(
         stepped, inner = optimizer.step(with_frozen(trained), flat.rebuild(map(means.get, flat.paths)), inner)
         return trained_part(stepped), inner, ledger
 
-    def trained_part(tree: PyTree) -> dict[str, jax.Array]:  # a branch would copy the frozen leaves
+    def trained_part(tree: PyTree) -> dict[str, jax.Array]:  # lax.cond would copy the frozen leaves
         return {path: leaf for path, leaf in flatten(tree).by_path().items() if path in grads}
 
     def with_frozen(trained: dict[str, jax.Array]) -> PyTree:

@@ -16,10 +16,12 @@ def _divergence(noise: jax.Array, rate: jax.Array) -> jax.Array:
 def _cell_ratio(values: jax.Array) -> jax.Array:
     """How far apart each pair of floats is, for choosing which two rows of the ledger to merge.
 
-    The measure is about the ratio between the ends of the smallest interval, aligned to the floats' bits,
-    that holds both. A merged row remembers only its least private setting. These intervals nest, so they also
-    bound how far the settings that were merged earlier are from that one. With the plain distance, one row
-    could absorb a whole schedule, one neighbour at a time.
+    Take the interval of all floats that share the leading bits which the two have in common. The result is
+    about the ratio between that interval's ends.
+
+    The plain distance would not do. A merged row keeps only its least private setting, so it could take in
+    one close neighbour after another until it held a whole schedule. These intervals nest, so they also bound
+    how far from that setting the ones that were merged earlier are.
     """
     bits = jax.lax.bitcast_convert_type(values, jnp.int32)
     differing = 32 - jax.lax.clz(bits[:, None] ^ bits[None, :])

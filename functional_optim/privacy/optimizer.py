@@ -5,7 +5,7 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Literal, overload
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from functional_optim.base.dtypes import widened
 from functional_optim.base.messages import listing
 from functional_optim.base.paths import flatten
 from functional_optim.base.patterns import check_pattern, select
-from functional_optim.base.types import Pattern, PyTree
+from functional_optim.base.types import Grads, Params, Pattern, PyTree, Scalar, Tree
 from functional_optim.engine.optimizer import Optimizer, config_of
 from functional_optim.engine.options import ByValue, Range, boolean, known
 from functional_optim.engine.resolution import Resolved, resolve
@@ -25,7 +25,7 @@ from functional_optim.privacy.accounting import POSITIVE, RATE, Accountant, cons
 from functional_optim.privacy.batches import Batch, checked_batch, poisson_batches
 from functional_optim.privacy.differentiation import per_example_gradients
 from functional_optim.privacy.mechanism import Mechanism, layers_of, private_step
-from functional_optim.privacy.per_example import Examples, PerExample, only_rows
+from functional_optim.privacy.per_example import Backward, Examples, PerExample, only_rows
 from functional_optim.privacy.stamps import implausible_size, make_stamp, stamps_of
 from functional_optim.privacy.state import PrivateState, check_state, init_state, on_host
 
@@ -68,7 +68,7 @@ class PrivateOptimizer(ByValue):
         Args:
             data: A tree of arrays, with the examples along the first axis.
             state: The newest state. A restored one gets the samples that the run would have got.
-            physical_batch_size: The rows of each batch. It sets the memory, and not the result.
+            physical_batch_size: The rows of each batch. It affects the memory use, but not the result.
             steps: The number of logical steps. By default an epoch: `1 / sample_rate`, rounded.
         """
         check_state(state)
@@ -80,15 +80,37 @@ class PrivateOptimizer(ByValue):
         seed, start = on_host((state.sampling_key, state.steps), state, "batches")
         return poisson_batches(data, rate, size, seed.tolist(), range(int(start), int(start) + steps))
 
+    @overload
     def forward(
         self,
-        example_loss: Callable[[PyTree, PyTree], Any],
-        params: PyTree,
+        example_loss: Callable[[Params, PyTree], Scalar],
+        params: Params,
+        batch: Batch | PyTree,
+        state: PrivateState,
+        *,
+        has_aux: Literal[False] = False,
+    ) -> tuple[jax.Array, Backward]: ...
+
+    @overload
+    def forward(
+        self,
+        example_loss: Callable[[Params, PyTree], tuple[Scalar, Tree]],
+        params: Params,
+        batch: Batch | PyTree,
+        state: PrivateState,
+        *,
+        has_aux: bool,
+    ) -> tuple[tuple[jax.Array, Tree], Backward]: ...
+
+    def forward(
+        self,
+        example_loss: Callable[[Params, PyTree], object],
+        params: Params,
         batch: Batch | PyTree,
         state: PrivateState,
         *,
         has_aux: bool = False,
-    ) -> tuple[Any, Callable[..., PyTree]]:
+    ) -> tuple[jax.Array | tuple[jax.Array, PyTree], Backward]:
         """Returns the batch's mean loss, which is not private, and `backward`.
 
         `backward(grads)` takes the gradients so far, or `None`, and returns a tree like `params` whose leaves
@@ -117,25 +139,26 @@ class PrivateOptimizer(ByValue):
         loss, rows = _assemble(losses, factors, batch, state.steps, state.pieces)
         guards.record_descent([part.stamp for part in rows.values()], state, calls=0)
 
-        def backward(grads: PyTree = None) -> PyTree:
+        def backward(grads: Grads = None) -> Grads:
             if self._poisson_sampling:
                 guards.check_cleared(grads)
             earlier = guards.private_leaves(grads, flat)
+            # A leaf that the caller froze in the earlier gradients stays frozen until the step.
+            trained = earlier.keys() & rows.keys() if earlier else rows.keys()
             return flat.rebuild(
                 PerExample((*(earlier[path].parts if earlier else ()), rows[path]), np.shape(param))
-                if path in rows
-                and (path in earlier or not earlier)  # what was frozen stays so until the step
+                if path in trained
                 else None
                 for path, param in flat.by_path().items()
             )
 
         return ((loss, aux) if has_aux else loss), backward
 
-    def zero_grad(self, grads: PyTree = None, set_to_none: bool = True) -> None:
+    def zero_grad(self, grads: Grads = None, set_to_none: bool = True) -> Grads:
         """Returns `None`. As in Opacus, per-example gradients are dropped whatever `set_to_none` says."""
         return None
 
-    def step(self, params: PyTree, grads: PyTree, state: PrivateState) -> tuple[PyTree, PrivateState]:
+    def step(self, params: Params, grads: Grads, state: PrivateState) -> tuple[Params, PrivateState]:
         """Clips and adds the examples' gradients. If the logical batch is complete, adds noise and steps.
 
         Gradients that the guarantee would not cover, such as those that an earlier step has used, raise
@@ -218,10 +241,14 @@ class PrivateOptimizer(ByValue):
 
 @functools.partial(jax.jit, inline=True)
 def _assemble(
-    losses: jax.Array, factors: dict[str, Any], batch: Batch, steps: jax.Array, pieces: jax.Array
+    losses: jax.Array,
+    factors: dict[str, tuple[jax.Array, jax.Array | None]],
+    batch: Batch,
+    steps: jax.Array,
+    pieces: jax.Array,
 ) -> tuple[jax.Array, dict[str, Examples]]:
     """The mean loss of the real examples, which is 0 if there are none, and their stamped gradients."""
-    real = jnp.ones_like(losses, bool) if batch.mask is None else batch.mask
+    real = jnp.ones_like(losses, bool) if batch.mask is None else jnp.asarray(batch.mask)
     total = jnp.sum(only_rows(real, widened(losses)))
     loss = total / jnp.maximum(jnp.sum(real), 1).astype(total.dtype)
     stamp = make_stamp(steps, pieces, batch, real)
@@ -232,10 +259,10 @@ def _assemble(
 def make_private(
     optimizer: Optimizer,
     *,
-    noise_multiplier: float | jax.Array,
-    max_grad_norm: float | jax.Array | PyTree,
-    sample_rate: float,
-    expected_batch_size: float,
+    noise_multiplier: Scalar,
+    max_grad_norm: Scalar | PyTree,
+    sample_rate: Scalar,
+    expected_batch_size: Scalar,
     poisson_sampling: bool = True,
     frozen: Pattern | None = None,
 ) -> PrivateOptimizer:

@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functional_optim.base.types import PyTree
+from functional_optim.base.types import Flag, PyTree
 
 _LEAST_BITS = 32
 _PATTERN = np.random.RandomState(0).random_sample(64).astype(np.float32)  # NumPy never changes this stream
 
 
-def _pattern(leaf: Any) -> np.ndarray | None:
+def _pattern(leaf: object) -> np.ndarray | None:
     """A row of padding: floats near 0.5, or 0s and 1s, which are valid token ids."""
     if not isinstance(leaf, np.ndarray | jax.Array):
         return None
@@ -45,7 +45,7 @@ def padded(leaf: Any, rows: np.ndarray, mask: np.ndarray) -> Any:
     return taken
 
 
-def is_padding(data: PyTree) -> Any:
+def is_padding(data: PyTree) -> Flag:
     """For each row of a batch, whether some leaf holds the pattern there."""
     matches = []
     for leaf in map(jnp.asarray, jax.tree.leaves(data)):

@@ -2,14 +2,21 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 
 from functional_optim.base.dtypes import widened
+from functional_optim.base.types import Grads
 from functional_optim.gradients.clipping import squared_magnitude
 from functional_optim.gradients.leaves import Maybe
+
+
+class Backward(Protocol):
+    """The function that `PrivateOptimizer.forward` returns. It adds a batch's gradients to `grads`."""
+
+    def __call__(self, grads: Grads = None) -> Grads: ...
 
 
 class Examples(NamedTuple):
@@ -37,7 +44,7 @@ class Examples(NamedTuple):
         """Each example's squared 2-norm, in float32 or wider."""
         if self.right is None:
             return _squares(self.left)
-        # Squares that underflow in one factor still count where the other factor is huge.
+        # One factor's squares may underflow to 0 while the other is huge. Adding `tiny` keeps this a bound.
         left, right = _squares(self.left), _squares(self.right)
         tiny = float(jnp.finfo(left.dtype).tiny)
         return (left + self.left.shape[1] * tiny) * (right + self.right.shape[1] * tiny)
@@ -53,7 +60,7 @@ class Examples(NamedTuple):
             left,
             only_rows(keep, widened(self.right)),
             (((0,), (0,)), ((), ())),
-            precision="highest",  # a product that is rounded up could pass the bound
+            precision="highest",  # at a lower precision, rounding could exceed the clipping bound
             out_sharding=jax.NamedSharding(jax.typeof(left).sharding.mesh, jax.P()) if explicit else None,
         )
         return total.reshape(shape)
@@ -97,7 +104,7 @@ class PerExample(Maybe):
         return self.parts, self.shape
 
     @classmethod
-    def tree_unflatten(cls, shape: tuple[int, ...], parts: Any) -> "PerExample":
+    def tree_unflatten(cls, shape: tuple[int, ...], parts: Sequence[Examples]) -> "PerExample":
         """Undoes `tree_flatten`."""
         return cls(parts, shape)
 

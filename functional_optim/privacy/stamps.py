@@ -7,16 +7,22 @@ on it, and that fails with a probability below 1e-18.
 import functools
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
+from functional_optim.base.types import Flag, Scalar
 from functional_optim.privacy.batches import Batch, Origin, Position
 from functional_optim.privacy.padding import is_padding
 from functional_optim.privacy.per_example import PerExample
 from functional_optim.privacy.state import Pending, PrivateState
+
+if TYPE_CHECKING:
+    from functional_optim.privacy.mechanism import Mechanism
 
 _SURPRISE = 41.5  # minus the logarithm of 1e-18
 _SLACK = 1.1  # the allowance for an expected_batch_size that was rounded
@@ -62,15 +68,15 @@ FAULTS = {
 class Stamp(NamedTuple):
     """The entries of the int32 vector that gradients carry. `rate` has a float's bits, or 0 if unknown."""
 
-    steps: Any
-    pieces: Any
-    in_order: Any
-    first: Any
-    last: Any
-    intact: Any
-    examples: Any
-    rate: Any
-    sampler: Any
+    steps: ArrayLike
+    pieces: ArrayLike
+    in_order: ArrayLike
+    first: ArrayLike
+    last: ArrayLike
+    intact: ArrayLike
+    examples: ArrayLike
+    rate: ArrayLike
+    sampler: ArrayLike
 
 
 class Verdict(NamedTuple):
@@ -91,18 +97,18 @@ class Verdict(NamedTuple):
     drawn_at: jax.Array
 
 
-def _bits(value: Any) -> jax.Array:
+def _bits(value: Scalar) -> jax.Array:
     return jax.lax.bitcast_convert_type(jnp.asarray(value, jnp.float32), jnp.int32)
 
 
 def make_stamp(steps: jax.Array, pieces: jax.Array, batch: Batch, real: jax.Array) -> jax.Array:
-    """Records where the run stands, and what `batch`, whose examples are `real`, is to its logical batch."""
+    """Records the state's counters, and the place of `batch` in its logical batch. `real` is its mask."""
     step, piece = (steps, pieces) if batch.position is None else jnp.asarray([*batch.position], jnp.int32)
     # A logical batch may start again at any time: that drops its unfinished sum, and adds nothing to it.
     in_order = (step == steps) & ((piece == 0) | (piece == pieces))
     examples = jnp.sum(real, dtype=jnp.int32)
-    drawn = isinstance(batch.position, Position)
-    origin = batch.position.origin if drawn else Origin(0.0, 0, examples, batch.last)
+    position = batch.position
+    origin = position.origin if isinstance(position, Position) else Origin(0.0, 0, examples, batch.last)
     intact = (examples <= origin.examples) & (batch.last == origin.last)
     intact &= ~jnp.any(real & is_padding(batch.data))
     stamp = Stamp(
@@ -117,10 +123,10 @@ def stamps_of(grads: Mapping[str, PerExample]) -> list[list[jax.Array]]:
     return [list({id(part.stamp): part.stamp for part in parts}.values()) for parts in by_backward]
 
 
-def implausible_size(examples: Any, expected: Any, xp: Any = jnp) -> tuple[Any, Any]:
+def implausible_size(examples: Scalar, expected: Scalar, xp: ModuleType = jnp) -> tuple[Flag, Flag]:
     """Returns whether `examples` is implausibly many, and implausibly few, for a Poisson sample."""
 
-    def is_surprising(mean: Any) -> Any:  # Chernoff's bound, for either tail
+    def is_surprising(mean: Scalar) -> Flag:  # Chernoff's bound, for either tail
         return examples * xp.log(xp.maximum(examples, 1) / mean) - examples + mean > _SURPRISE
 
     examples, expected = xp.asarray(examples, np.float32), xp.asarray(expected, np.float32)
@@ -128,7 +134,7 @@ def implausible_size(examples: Any, expected: Any, xp: Any = jnp) -> tuple[Any, 
     return (examples > high) & is_surprising(high), (examples < low) & is_surprising(low)
 
 
-def _digest(words: Sequence[Any]) -> jax.Array:
+def _digest(words: Sequence[ArrayLike]) -> jax.Array:
     """A whole number from 1 to 2**24, which float32 holds exactly."""
     mixed = jnp.stack([jnp.asarray(word, jnp.int32) for word in words]).astype(jnp.uint32)
     mixed += np.arange(len(words), dtype=np.uint32) * np.uint32(0x9E3779B9)
@@ -138,12 +144,14 @@ def _digest(words: Sequence[Any]) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=3, inline=True)
-def judge(stamps: Sequence[Sequence[Any]], state: PrivateState, mechanism: Any, poisson: bool) -> Verdict:
-    """Checks `stamps_of` some gradients against the state and the `Mechanism` that their step got."""
+def judge(
+    stamps: Sequence[Sequence[jax.Array]], state: PrivateState, mechanism: "Mechanism", poisson: bool
+) -> Verdict:
+    """Checks the result of `stamps_of` against the state and the mechanism that `step` got."""
     by_leaf = [jnp.stack(part) for part in stamps]
     every, each = Stamp(*jnp.concatenate(by_leaf).T), Stamp(*jnp.stack([part[0] for part in stamps]).T)
     newest = Stamp(*stamps[-1][0])
-    first, last, drawn = newest.first == 1, newest.last == 1, jnp.any(every.rate != 0)
+    first, last, drawn = jnp.equal(newest.first, 1), jnp.equal(newest.last, 1), jnp.any(every.rate != 0)
     mixed = [jnp.any(part != part[:1]) for part in by_leaf] + [drawn] * (len(stamps) > 1)
 
     rate, before = _bits(mechanism.sample_rate), state.ledger.pending()

@@ -9,7 +9,7 @@ import numpy as np
 from functional_optim.base.dtypes import working_dtype
 from functional_optim.base.messages import describe
 from functional_optim.base.sharding import keep_shardings, replicated_beside
-from functional_optim.base.types import PyTree
+from functional_optim.base.types import Flag, PyTree, Scalar, Tree
 from functional_optim.engine.resolution import Resolved
 from functional_optim.engine.state import State
 from functional_optim.privacy.merging import merge_nearest_rows
@@ -42,8 +42,8 @@ class Ledger(NamedTuple):
     sample_rate: jax.Array
     steps: jax.Array
 
-    def charged(self, noise_multiplier: Any, sample_rate: Any) -> "Ledger":
-        """Adds one step. When no row is left, the last one takes it at the less private of their settings."""
+    def charged(self, noise_multiplier: Scalar, sample_rate: Scalar) -> "Ledger":
+        """Adds one step. If no row is free, it joins the last row, which keeps the less private settings."""
         noise, rate = jnp.asarray(noise_multiplier, jnp.float32), jnp.asarray(sample_rate, jnp.float32)
         free = self.steps == 0
         fits = free | ((self.noise_multiplier == noise) & (self.sample_rate == rate))
@@ -56,15 +56,15 @@ class Ledger(NamedTuple):
             jnp.where(hit, self.steps + 1, self.steps),
         )
 
-    def with_room(self, when: Any = True) -> "Ledger":
-        """Frees the last row if it is in use, by counting two near settings at the less private one."""
+    def with_room(self, when: Flag = True) -> "Ledger":
+        """Frees the last row if it is in use, by merging two rows whose settings are close."""
         return Ledger(*jax.lax.cond(when & (self.steps[-1] > 0), merge_nearest_rows, lambda *old: old, *self))
 
     def pending(self) -> Pending:
-        """Reads what `noting` wrote."""
+        """Reads what `with_pending` wrote."""
         return Pending(*(jnp.where(self.steps[-1] == 0, column[-1], 0) for column in self[:2]))
 
-    def noting(self, pending: Pending) -> "Ledger":
+    def with_pending(self, pending: Pending) -> "Ledger":
         """Writes `pending` into the last row, which must be free."""
         last = np.arange(LEDGER_ROWS) == LEDGER_ROWS - 1
         return Ledger(
@@ -111,7 +111,7 @@ class PrivateState(NamedTuple):
     version: jax.Array
 
 
-def _typed(key: Any) -> jax.Array:
+def _typed(key: jax.Array) -> jax.Array:
     dtype = getattr(key, "dtype", None)
     if dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
         if key.shape != ():
@@ -122,7 +122,7 @@ def _typed(key: Any) -> jax.Array:
     return jax.random.wrap_key_data(key)
 
 
-def init_state(inner: State, resolved: Resolved, key: Any) -> PrivateState:
+def init_state(inner: State, resolved: Resolved, key: jax.Array) -> PrivateState:
     """Returns the state before the first step."""
     flat = resolved.params
     noise_key, sampling_key = jax.random.bits(jax.random.fold_in(_typed(key), _STREAM), (2, 2), jnp.uint32)
@@ -143,7 +143,7 @@ def init_state(inner: State, resolved: Resolved, key: Any) -> PrivateState:
     return PrivateState(inner=inner, pending=pending, **replicated_beside(small, flat.leaves))
 
 
-def check_state(state: Any) -> None:
+def check_state(state: object) -> None:
     """Raises unless `state` is a `PrivateState`."""
     if not isinstance(state, PrivateState):
         raise TypeError(f"The state is {describe(state)}; expected the PrivateState that dp.init returned.")
@@ -161,7 +161,7 @@ def noise_keys(state: PrivateState, leaves: int) -> jax.Array:
     return jax.random.split(jax.random.fold_in(key, state.steps), leaves)
 
 
-def on_host(tree: PyTree, state: PrivateState, caller: str) -> PyTree:
+def on_host(tree: Tree, state: PrivateState, caller: str) -> Tree:
     """Fetches parts of `state` for a method that runs in Python."""
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree)):
         raise TypeError(f"{caller} got a traced state; expected a concrete one. Call it outside jit.")

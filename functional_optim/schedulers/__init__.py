@@ -1,4 +1,4 @@
-"""The schedulers of `torch.optim.lr_scheduler`, with its class names and arguments, less the optimizer.
+"""The schedulers of `torch.optim.lr_scheduler`, with the same names and arguments, but no optimizer.
 
 Give one to an optimizer's constructor as `scheduler=`. It then advances with each step, unless it is wrapped
 in `PerEpoch`. A list gives one value for each of `groups=`, and then one for the remaining leaves.

@@ -2,28 +2,34 @@
 
 import dataclasses
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Self, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Self, TypeAlias, cast
 
 import jax
 import numpy as np
 
+from functional_optim.base.types import Scalar
 from functional_optim.engine.optimizer import Optimizer
 from functional_optim.engine.options import Domain, Options, Range
 from functional_optim.engine.schedule import Scheduler
 
-Scalar: TypeAlias = float | jax.Array
 PerGroup: TypeAlias = Scalar | Sequence[Scalar]
+SchedulerState: TypeAlias = dict[str, jax.Array]
 
 LONGEST = 2**31 - 1
 POSITIVE = Range(lambda x: x > 0, "a positive number")
 FRACTION = Range(lambda x: 0 <= x <= 1, "a number in [0, 1]")
 
 
+def single(value: PerGroup) -> Scalar:
+    """An argument of the copy that `Checked.for_group` returns, where it is no longer a list."""
+    return cast(Scalar, value)
+
+
 def scalar(domain: Range) -> Domain:
     """The domain of a number or a scalar array, which may be traced."""
 
-    def check(name: str, value: Any) -> Any:
+    def check(name: str, value: Any) -> object:
         if not (isinstance(value, numbers.Real) or hasattr(value, "shape")):
             raise TypeError(f"{name} is {value!r}; expected a number or a scalar array.")
         return domain(name, value)
@@ -32,10 +38,10 @@ def scalar(domain: Range) -> Domain:
 
 
 def steps(least: int, *, whole: bool = True) -> Domain:
-    """The domain of a number of steps, which shapes the program and so cannot be traced."""
+    """The domain of a number of steps. It is fixed when the step is compiled, so it cannot be traced."""
     expected = f"a {'whole ' if whole else ''}number from {least} to {LONGEST}"
 
-    def check(name: str, value: Any) -> Any:
+    def check(name: str, value: Any) -> object:
         if getattr(value, "shape", None) == () and not isinstance(value, jax.core.Tracer):
             value = value.item()
         if isinstance(value, bool) or not isinstance(value, int | float):
@@ -47,7 +53,7 @@ def steps(least: int, *, whole: bool = True) -> Domain:
     return check
 
 
-def function(name: str, value: Any) -> Any:
+def function(name: str, value: object) -> Callable[..., object]:
     """The domain of a function of the scheduler's index."""
     if not callable(value):
         raise TypeError(f"{name} is {value!r}; expected a function.")
@@ -62,7 +68,7 @@ def optional(domain: Domain) -> Domain:
 def several(domain: Domain) -> Domain:
     """The domain of any number of values, which are stored as a tuple."""
 
-    def check(name: str, values: Any) -> tuple[Any, ...]:
+    def check(name: str, values: Any) -> object:
         if not isinstance(values, Iterable) or isinstance(values, str):
             raise TypeError(f"{name} is {values!r}; expected a list.")
         values = values.elements() if hasattr(values, "elements") else values  # torch keeps a Counter
@@ -77,7 +83,7 @@ class ForEachGroup:
 
     domain: Domain
 
-    def __call__(self, name: str, value: Any) -> Any:
+    def __call__(self, name: str, value: object) -> object:
         is_list = isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
         return (several(self.domain) if is_list else self.domain)(name, value)
 
@@ -95,7 +101,7 @@ class Checked(Scheduler):
             if name in vars(self):
                 vars(self)[name] = domain(f"{kind}'s {name}", vars(self)[name])
 
-    def lists(self) -> dict[str, tuple[Any, ...]]:
+    def lists(self) -> dict[str, tuple[object, ...]]:
         """The arguments that were given for each group."""
         names = (name for name, domain in self.domains.items() if isinstance(domain, ForEachGroup))
         return {name: vars(self)[name] for name in names if isinstance(vars(self)[name], tuple)}
@@ -103,7 +109,8 @@ class Checked(Scheduler):
     def for_group(self, index: int) -> Self:
         """A copy with the entry of the group at `index` in place of each list.
 
-        A list may lack the entry for the remaining leaves if there are none. Its last entry then stands in.
+        If every leaf is in a group, a list may lack the entry for the remaining leaves. The engine still asks
+        for their options, and gets those of the list's last entry.
         """
         return self.evolve(**{name: each[min(index, len(each) - 1)] for name, each in self.lists().items()})
 
@@ -127,7 +134,7 @@ class Checked(Scheduler):
                     f"for the leaves that are in no group; expected {len(each) + 1}."
                 )
 
-    def check_state(self, state: Any, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    def check_state(self, state: SchedulerState, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Raises unless `state` holds arrays of exactly these names and shapes."""
         found = {name: np.shape(value) for name, value in state.items()}
         if found != shapes:

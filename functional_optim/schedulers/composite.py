@@ -5,22 +5,30 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self, cast
 
 import jax.numpy as jnp
 
+from functional_optim.base.types import Scalar
 from functional_optim.engine.options import Domain, Options
+from functional_optim.engine.schedule import Scheduler
 from functional_optim.schedulers.arguments import LONGEST, several, steps
+from functional_optim.schedulers.arithmetic import Index
 from functional_optim.schedulers.curve import Curve, Values, select
 from functional_optim.schedulers.epochs import part
 
 
 class _Composite(Curve):
-    schedulers: Sequence[Curve]
+    schedulers: Sequence[Scheduler]
+
+    @property
+    def parts(self) -> Sequence[Curve]:
+        """`schedulers`, each of which has been checked to be a `Curve`."""
+        return cast(Sequence[Curve], self.schedulers)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not self.schedulers:
+        if not self.parts:
             raise ValueError(f"{type(self).__name__}'s schedulers is empty; expected at least one.")
 
     @property
@@ -28,19 +36,19 @@ class _Composite(Curve):
         return False
 
     def check(self, groups: Sequence[Options]) -> None:
-        for scheduler in self.schedulers:
+        for scheduler in self.parts:
             scheduler.check(groups)
 
     def check_covers(self, index: int) -> None:
-        for scheduler in self.schedulers:
+        for scheduler in self.parts:
             scheduler.check_covers(index)
 
-    def bind(self, index: int, notes: dict[str, Any]) -> Self:
-        parts = tuple(scheduler.bind(index, notes) for scheduler in self.schedulers)
+    def bind(self, index: int, notes: Values) -> Self:
+        parts = tuple(scheduler.bind(index, notes) for scheduler in self.parts)
         return self.evolve(schedulers=parts, base=notes["initial_lr"])
 
     def construct(self, values: Values) -> Values:
-        return functools.reduce(lambda values, each: each.construct(values), self.schedulers, values)
+        return functools.reduce(lambda values, each: each.construct(values), self.parts, values)
 
     def restart(self, values: Values) -> Values:
         return self.construct({**values, "lr": self.base})
@@ -60,38 +68,38 @@ class ChainedScheduler(_Composite):
         >>> opt = fo.sgd(lr=0.1, scheduler=scheduler)
     """
 
-    schedulers: Sequence[Curve]
+    schedulers: Sequence[Scheduler]
 
     domains: ClassVar[Mapping[str, Domain]] = {"schedulers": several(part)}
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if len(set(found := [each.last_epoch for each in self.schedulers])) > 1:
+        if len(set(found := [each.last_epoch for each in self.parts])) > 1:
             raise ValueError(
                 f"The chained schedulers have the last_epoch {found}; expected the same for all."
             )
 
     @property
     def last_epoch(self) -> int:  # type: ignore[override]
-        """That of the parts."""
-        return self.schedulers[0].last_epoch
+        """The `last_epoch` that all the parts have."""
+        return self.parts[0].last_epoch
 
     @property
     def scales(self) -> bool:
-        return all(each.scales for each in self.schedulers)
+        return all(each.scales for each in self.parts)
 
     @property
     def closed(self) -> bool:
         return self.scales
 
-    def multiplier(self, epoch: Any) -> Any:
-        return math.prod(each.multiplier(epoch) for each in self.schedulers)
+    def multiplier(self, epoch: Index) -> Scalar:
+        return math.prod(each.multiplier(epoch) for each in self.parts)
 
-    def follow(self, values: Values, epoch: Any) -> Values:
-        return functools.reduce(lambda values, each: each.follow(values, epoch), self.schedulers, values)
+    def follow(self, values: Values, epoch: Index) -> Values:
+        return functools.reduce(lambda values, each: each.follow(values, epoch), self.parts, values)
 
     def ahead(self) -> Self:
-        return self.evolve(schedulers=tuple(each.ahead() for each in self.schedulers))
+        return self.evolve(schedulers=tuple(each.ahead() for each in self.parts))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -110,7 +118,7 @@ class SequentialLR(_Composite):
         >>> opt = fo.sgd(lr=0.1, scheduler=scheduler)
     """
 
-    schedulers: Sequence[Curve]
+    schedulers: Sequence[Scheduler]
     milestones: Sequence[int]
     last_epoch: int = -1
 
@@ -120,19 +128,19 @@ class SequentialLR(_Composite):
     def __post_init__(self) -> None:
         super().__post_init__()
         milestones = list(self.milestones)
-        if len(milestones) != len(self.schedulers) - 1 or milestones != sorted(milestones):
+        if len(milestones) != len(self.parts) - 1 or milestones != sorted(milestones):
             raise ValueError(
-                f"SequentialLR's milestones is {milestones}; expected {len(self.schedulers) - 1} in rising "
-                f"order, for its {len(self.schedulers)} schedulers."
+                f"SequentialLR's milestones is {milestones}; expected {len(self.parts) - 1} in rising "
+                f"order, for its {len(self.parts)} schedulers."
             )
-        if self.last_epoch == -1 and (found := self.schedulers[self._first].last_epoch) != -1:
+        if self.last_epoch == -1 and (found := self.parts[self._first].last_epoch) != -1:
             raise ValueError(
                 f"SequentialLR's first scheduler has last_epoch {found}; expected it on the SequentialLR."
             )
 
     @property
     def closed(self) -> bool:
-        return all(each.separable for each in self.schedulers)
+        return all(each.separable for each in self.parts)
 
     @property
     def _first(self) -> int:
@@ -152,17 +160,17 @@ class SequentialLR(_Composite):
                 bounds[i + 1] - bounds[i],
                 i > 0 and self.milestones[i - 1] >= max(self.lead, 1),
             )
-            for i, each in enumerate(self.schedulers)
+            for i, each in enumerate(self.parts)
             if bounds[i + 1] > bounds[i]
         ]
 
     def _with_first_ahead(self) -> Self:
         if self._turns()[0][3]:
             return self
-        parts = (each.ahead() if i == self._first else each for i, each in enumerate(self.schedulers))
+        parts = (each.ahead() if i == self._first else each for i, each in enumerate(self.parts))
         return self.evolve(schedulers=tuple(parts))
 
-    def bind(self, index: int, notes: dict[str, Any]) -> Self:
+    def bind(self, index: int, notes: Values) -> Self:
         return super().bind(index, notes)._with_first_ahead()
 
     def ahead(self) -> Self:
@@ -170,7 +178,7 @@ class SequentialLR(_Composite):
         # not our own. So our milestones come one step early.
         return self.evolve(lead=self.lead + 1)._with_first_ahead()
 
-    def at(self, epoch: Any) -> Values:
+    def at(self, epoch: Index) -> Values:
         values: Values = {}
         for each, first, length, _ in self._turns():
             own = each.at(jnp.clip(epoch - first, 0, length - 1))
@@ -178,9 +186,9 @@ class SequentialLR(_Composite):
         return values
 
     def construct(self, values: Values) -> Values:
-        return self.schedulers[self._first].begin({**super().construct(values), "lr": self.base})
+        return self.parts[self._first].begin({**super().construct(values), "lr": self.base})
 
-    def follow(self, values: Values, epoch: Any) -> Values:
+    def follow(self, values: Values, epoch: Index) -> Values:
         result = values
         for each, first, length, handed_over in self._turns():
             own = each.follow(values, jnp.clip(epoch - first, min(int(handed_over), length - 1), length - 1))

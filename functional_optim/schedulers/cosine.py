@@ -3,15 +3,16 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from functional_optim.base.types import Scalar
 from functional_optim.engine.options import NUMBER, Domain
 from functional_optim.schedulers.arguments import LONGEST, scalar, steps
-from functional_optim.schedulers.arithmetic import cosine_rise, matched, real
+from functional_optim.schedulers.arithmetic import Index, cosine_rise, matched, real
 from functional_optim.schedulers.curve import Curve, Values
 
 
@@ -35,17 +36,17 @@ class CosineAnnealingLR(Curve):
 
     domains: ClassVar[Mapping[str, Domain]] = {"T_max": steps(1, whole=False), "eta_min": scalar(NUMBER)}
 
-    def _past_trough(self, epoch: Any) -> Any:
+    def _past_trough(self, epoch: Index) -> Index | float:
         period, epoch = 2 * self.T_max, matched(epoch, self.T_max)
         return (epoch % period if period <= LONGEST else epoch) - self.T_max
 
-    def _height(self, epoch: Any) -> Any:
+    def _height(self, epoch: Index) -> jax.Array:
         return cosine_rise(real(self._past_trough(epoch)) / self.T_max)
 
-    def at(self, epoch: Any) -> Values:
+    def at(self, epoch: Index) -> Values:
         return {"lr": self.eta_min + (self.base - self.eta_min) * self._height(epoch)}
 
-    def follow(self, values: Values, epoch: Any) -> Values:
+    def follow(self, values: Values, epoch: Index) -> Values:
         # The ratio of two successive heights is so near to 1 that multiplying by it would drift in float32.
         # So their difference is computed directly, as a product of sines.
         lr, before = values["lr"], self._past_trough(epoch - 1)
@@ -88,7 +89,7 @@ class CosineAnnealingWarmRestarts(Curve):
         index = self.last_epoch + 1
         return index if index < self.T_0 else self.T_0 + index % self.T_0
 
-    def at(self, epoch: Any) -> Values:
+    def at(self, epoch: Index) -> Values:
         if self.T_mult == 1:
             left = real(self.T_0 - epoch % self.T_0) / self.T_0
         else:

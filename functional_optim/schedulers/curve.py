@@ -1,25 +1,27 @@
 """Schedulers that are functions of an index, and how the engine evaluates them.
 
-Most have a closed form. The others, which are `MultiplicativeLR` and some combinations, depend on the rate
-that the previous step left. For those the state holds the latest point of torch's recursion, as a cache: if
-the count is set to anything else, the recursion catches up. So the count alone positions every curve.
+Most have a closed form. `MultiplicativeLR` and some combinations do not: as in torch, each step computes the
+rate from the previous one. For those, the state caches the latest index and its rates. If the count is set to
+another value, the recursion runs until it gets there. So every curve's values depend on the count alone.
 """
 
+import functools
 from collections.abc import Sequence
-from typing import Any, Self, TypeAlias
+from typing import Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
+from functional_optim.base.types import Flag, Scalar
 from functional_optim.engine.options import Options
-from functional_optim.schedulers.arguments import LONGEST, Checked
-from functional_optim.schedulers.arithmetic import real
+from functional_optim.schedulers.arguments import LONGEST, Checked, SchedulerState
+from functional_optim.schedulers.arithmetic import Index, real
 
-Values: TypeAlias = dict[str, Any]
+Values: TypeAlias = dict[str, Scalar]
 """One group's `lr`, and its `momentum` if that is cycled."""
 
 
-def select(condition: Any, chosen: Values, otherwise: Values) -> Values:
+def select(condition: Flag, chosen: Values, otherwise: Values) -> Values:
     """`jnp.where` for each value."""
     return {name: jnp.where(condition, chosen[name], otherwise[name]) for name in otherwise}
 
@@ -27,12 +29,12 @@ def select(condition: Any, chosen: Values, otherwise: Values) -> Values:
 class Curve(Checked):
     """A scheduler whose values depend only on its index, which torch calls the epoch.
 
-    A subclass defines `at`. The default recursion ignores the previous rate. All these formulas are for
-    the copy that `bind` returns.
+    A subclass defines the closed form `at`, and overrides `follow` if a step depends on the previous rate.
+    Both are called on the copy that `bind` makes for one group, whose `base` is the group's first rate.
     """
 
     last_epoch: int
-    base: Any
+    base: Scalar
 
     @property
     def closed(self) -> bool:
@@ -46,7 +48,7 @@ class Curve(Checked):
 
     @property
     def separable(self) -> bool:
-        """Whether `at` is also right inside a `SequentialLR`, and no other part depends on this one."""
+        """Whether a `SequentialLR` may call `at`, because this part is independent of the other parts."""
         return self.closed
 
     @property
@@ -59,7 +61,7 @@ class Curve(Checked):
         """The index at count 0."""
         return self.last_epoch + 1
 
-    def bind(self, index: int, notes: dict[str, Any]) -> Self:
+    def bind(self, index: int, notes: Values) -> Self:
         """Returns a copy for one group.
 
         `notes` holds the keys that torch's schedulers write into that group and read from it, such as
@@ -67,15 +69,15 @@ class Curve(Checked):
         """
         return self.for_group(index).evolve(base=notes.setdefault("initial_lr", notes["lr"]))
 
-    def multiplier(self, epoch: Any) -> Any:
+    def multiplier(self, epoch: Index) -> Scalar:
         """The rate, as a multiple of the group's own."""
         raise NotImplementedError
 
-    def at(self, epoch: Any) -> Values:
+    def at(self, epoch: Index) -> Values:
         """The closed form."""
         return {"lr": self.base * self.multiplier(epoch)}
 
-    def follow(self, values: Values, epoch: Any) -> Values:
+    def follow(self, values: Values, epoch: Index) -> Values:
         """One step of the recursion."""
         return {**values, **self.at(epoch)}
 
@@ -92,20 +94,20 @@ class Curve(Checked):
         return {**values, **self.at(0)}
 
     def ahead(self) -> Self:
-        """This scheduler as the first part of a `SequentialLR`, which takes its first step again."""
+        """This scheduler as the first part of a `SequentialLR`, where torch takes its first step twice."""
         return self
 
-    def init(self, groups: Sequence[Options]) -> dict[str, Any]:
+    def init(self, groups: Sequence[Options]) -> SchedulerState:
         return self.extend(groups, jnp.zeros((), jnp.int32), {})
 
-    def extend(self, groups: Sequence[Options], count: jax.Array, state: Any) -> Any:
+    def extend(self, groups: Sequence[Options], count: jax.Array, state: SchedulerState) -> SchedulerState:
         return {} if self.closed else self._recur(len(groups), count, None)
 
-    def advance(self, groups: Sequence[Options], count: jax.Array, state: Any) -> Any:
+    def advance(self, groups: Sequence[Options], count: jax.Array, state: SchedulerState) -> SchedulerState:
         return state if self.closed else self._recur(len(groups), count, state)
 
     def overrides(
-        self, groups: Sequence[Options], indices: Sequence[int], count: jax.Array, state: Any
+        self, groups: Sequence[Options], indices: Sequence[int], count: jax.Array, state: SchedulerState
     ) -> list[Options]:
         self.check_covers(max(indices, default=0))
         if self.closed:
@@ -114,14 +116,14 @@ class Curve(Checked):
             state = self._recur(len(groups), count, state)
             values = [_row(state, i) for i in indices]
             for i, row in zip(indices, values, strict=True):
-                offset, unit = row["lr"]
+                offset, unit = real(row["lr"])
                 row["lr"] = offset + (unit - offset) * groups[i]["lr"]
         return [_as_options(row, groups[i]) for i, row in zip(indices, values, strict=True)]
 
     def _index(self, count: jax.Array) -> jax.Array:
         return jnp.minimum(jnp.asarray(count, jnp.int32), LONGEST - max(self.start, 0)) + self.start
 
-    def _recur(self, size: int, count: jax.Array, state: Any) -> dict[str, jax.Array]:
+    def _recur(self, size: int, count: jax.Array, state: SchedulerState | None) -> SchedulerState:
         """Brings the state of `size` groups to `count`: from where it is, or else from the beginning."""
         # Every recursion gives `a + b * lr` for the group's own lr. Running it for an lr of 0 and of 1 finds
         # a and b. The real lr can then be traced, scheduled or changed, as it can under a closed form.
@@ -132,14 +134,15 @@ class Curve(Checked):
         self.check_state(state, {name: value.shape for name, value in first.items()})
         target = self._index(count)
 
-        def follow(state: Any) -> Any:
+        def follow(state: SchedulerState) -> SchedulerState:
             epoch = state["index"] + 1
             return _packed(epoch, [curve.follow(_row(state, i), epoch) for i, curve in enumerate(curves)])
 
         gap = target - state["index"]
         if not isinstance(gap, jax.core.Tracer) and int(gap) in (0, 1):  # outside jit, compile no loop
             return follow(state) if gap else state
-        return jax.lax.while_loop(lambda s: s["index"] < target, follow, select(gap < 0, first, state))
+        start = jax.tree.map(functools.partial(jnp.where, gap < 0), first, state)
+        return jax.lax.while_loop(lambda s: s["index"] < target, follow, start)
 
 
 def _packed(index: jax.Array, rows: Sequence[Values]) -> dict[str, jax.Array]:
@@ -149,12 +152,12 @@ def _packed(index: jax.Array, rows: Sequence[Values]) -> dict[str, jax.Array]:
     return state
 
 
-def _row(state: Any, index: int) -> Values:
+def _row(state: SchedulerState, index: int) -> Values:
     return {name: value[index] for name, value in state.items() if name != "index"}
 
 
 def _as_options(values: Values, options: Options) -> Options:
-    values = {name: real(value) for name, value in values.items()}
-    if "momentum" in values and "betas" in options:
-        values["betas"] = (values.pop("momentum"), *options["betas"][1:])
-    return values
+    new: dict[str, object] = {name: real(value) for name, value in values.items()}
+    if "momentum" in new and "betas" in options:
+        new["betas"] = (new.pop("momentum"), *options["betas"][1:])
+    return new

@@ -2,12 +2,13 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Literal, Self
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, Literal, Self
 
+import jax
 import jax.numpy as jnp
 
-from functional_optim.base.types import Scalar
+from functional_optim.base.types import Scalar, Schedule
 from functional_optim.engine.options import BELOW_ONE, NON_NEGATIVE, Domain, Options, boolean, one_of
 from functional_optim.engine.user_functions import call
 from functional_optim.schedulers.arguments import (
@@ -19,9 +20,10 @@ from functional_optim.schedulers.arguments import (
     function,
     optional,
     scalar,
+    single,
     steps,
 )
-from functional_optim.schedulers.arithmetic import cosine_rise, matched, power, real
+from functional_optim.schedulers.arithmetic import Index, cosine_rise, matched, power, real
 from functional_optim.schedulers.curve import Curve, Values, select
 
 _EACH = ForEachGroup(scalar(NON_NEGATIVE))
@@ -37,13 +39,13 @@ class _Cycle(Curve):
     cycle_momentum: bool
     base_momentum: PerGroup
     max_momentum: PerGroup
-    notes: dict[str, Any]
+    notes: Values
 
     @property
     def separable(self) -> bool:
         return False
 
-    def lists(self) -> dict[str, tuple[Any, ...]]:
+    def lists(self) -> dict[str, tuple[object, ...]]:
         lists = super().lists()
         return {name: each for name, each in lists.items() if self.cycle_momentum or "momentum" not in name}
 
@@ -61,14 +63,14 @@ class _Cycle(Curve):
                     "expected cycle_momentum=False."
                 )
 
-    def rate_notes(self, notes: dict[str, Any]) -> dict[str, Any]:
+    def rate_notes(self, notes: Values) -> Values:
         raise NotImplementedError
 
-    def bind(self, index: int, notes: dict[str, Any]) -> Self:
+    def bind(self, index: int, notes: Values) -> Self:
         own = self.for_group(index)
         notes.update(own.rate_notes(notes))
         if self.cycle_momentum:
-            notes.update(base_momentum=own.base_momentum, max_momentum=own.max_momentum)
+            notes.update(base_momentum=single(own.base_momentum), max_momentum=single(own.max_momentum))
         return own.evolve(base=notes["initial_lr"], notes=notes)
 
 
@@ -102,7 +104,7 @@ class CyclicLR(_Cycle):
     step_size_down: float | None = None
     mode: Literal["triangular", "triangular2", "exp_range"] = "triangular"
     gamma: Scalar = 1.0
-    scale_fn: Callable[[Any], Any] | None = None
+    scale_fn: Schedule | None = None
     scale_mode: Literal["cycle", "iterations"] = "cycle"
     cycle_momentum: bool = True
     base_momentum: PerGroup = 0.8
@@ -125,13 +127,13 @@ class CyclicLR(_Cycle):
         if self.scale_fn is None:
             one_of("triangular", "triangular2", "exp_range")("CyclicLR's mode", self.mode)
 
-    def rate_notes(self, notes: dict[str, Any]) -> dict[str, Any]:
-        return {"initial_lr": notes.get("initial_lr", self.base_lr)}
+    def rate_notes(self, notes: Values) -> Values:
+        return {"initial_lr": notes.get("initial_lr", single(self.base_lr))}
 
     def construct(self, values: Values) -> Values:
-        return {**self.begin(values), "lr": self.base}  # which an earlier scheduler may have set
+        return {**self.begin(values), "lr": self.base}  # an earlier scheduler may have set `base`
 
-    def at(self, epoch: Any) -> Values:
+    def at(self, epoch: Index) -> Values:
         up = self.step_size_up
         down = up if self.step_size_down is None else self.step_size_down
         period, place = up + down, matched(epoch, up, down)
@@ -142,14 +144,14 @@ class CyclicLR(_Cycle):
             height *= call(self.scale_fn, index, "scale_fn").value
         elif self.mode != "triangular":
             height *= power(0.5, cycles) if self.mode == "triangular2" else power(self.gamma, epoch)
-        values = {"lr": _between(self.base_lr, self.max_lr, height)}
+        values: Values = {"lr": _between(self.base_lr, self.max_lr, height)}
         if self.cycle_momentum:
             values["momentum"] = _between(self.max_momentum, self.base_momentum, height)
         return values
 
 
-def _between(start: Any, end: Any, fraction: Any) -> Any:
-    return start + (end - start) * fraction
+def _between(start: PerGroup, end: PerGroup, fraction: jax.Array) -> jax.Array:
+    return fraction * (single(end) - single(start)) + single(start)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -168,8 +170,8 @@ class OneCycleLR(_Cycle):
         cycle_momentum: Also moves `momentum`, or the first of `betas`, the opposite way.
         base_momentum: The momentum at the highest rate.
         max_momentum: The momentum at the start and the end.
-        div_factor: `max_lr` over the first rate.
-        final_div_factor: The first rate over the last.
+        div_factor: `max_lr` divided by the first rate.
+        final_div_factor: The first rate divided by the last.
         three_phase: Falls back to the first rate as fast as it rose, and only then to the last.
         last_epoch: The index before the first step.
 
@@ -211,13 +213,13 @@ class OneCycleLR(_Cycle):
                 )
             vars(self)["total_steps"] = steps(1)("OneCycleLR's length", self.epochs * self.steps_per_epoch)
 
-    def rate_notes(self, notes: dict[str, Any]) -> dict[str, Any]:
-        first = self.max_lr / self.div_factor  # type: ignore[operator]
-        return {"initial_lr": first, "max_lr": self.max_lr, "min_lr": first / self.final_div_factor}
+    def rate_notes(self, notes: Values) -> Values:
+        first = single(self.max_lr) / self.div_factor
+        return {"initial_lr": first, "max_lr": single(self.max_lr), "min_lr": first / self.final_div_factor}
 
-    def at(self, epoch: Any) -> Values:
+    def at(self, epoch: Index) -> Values:
         assert self.total_steps is not None
-        # Torch reads the levels from the group, so the last of several cycles sets them for all.
+        # torch reads these levels from the group. So several OneCycleLRs all use the last one's.
         low, high = ("initial_lr", "max_momentum"), ("max_lr", "base_momentum")
         peak = self.pct_start * self.total_steps - 1
         knots = [(0.0, low), (peak, high), *([(2 * peak, low)] if self.three_phase else [])]

@@ -1,20 +1,24 @@
 """Advancing a scheduler once per epoch."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar, Self, cast
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
+from functional_optim.base.types import Scalar
 from functional_optim.engine.options import Domain, Options
+from functional_optim.engine.schedule import Scheduler
 from functional_optim.engine.step import saturating_add
-from functional_optim.schedulers.arguments import optional, steps
+from functional_optim.schedulers.arguments import SchedulerState, optional, steps
+from functional_optim.schedulers.arithmetic import Index
 from functional_optim.schedulers.curve import Curve, Values, select
 from functional_optim.schedulers.plateau import ReduceLROnPlateau
 
 
-def part(name: str, value: Any) -> Curve:
+def part(name: str, value: object) -> Curve:
     """The domain of a scheduler inside another."""
     if isinstance(value, ReduceLROnPlateau):
         raise ValueError(
@@ -42,37 +46,50 @@ class PerEpoch(Curve):
         >>> every_thirty_epochs = PerEpoch(StepLR(step_size=30), steps_per_epoch=391)
     """
 
-    scheduler: Curve
+    scheduler: Scheduler
     steps_per_epoch: int | None = None
 
     domains: ClassVar[Mapping[str, Domain]] = {"scheduler": part, "steps_per_epoch": optional(steps(1))}
 
+    @property
+    def inner(self) -> Curve:
+        """`scheduler`, which has been checked to be a `Curve`."""
+        return cast(Curve, self.scheduler)
+
     # The engine's calls go to the wrapped scheduler, with the epoch in place of the count.
 
-    def _epoch(self, count: jax.Array, state: Any) -> jax.Array:
+    def _epoch(self, count: jax.Array, state: SchedulerState) -> jax.Array:
         if self.steps_per_epoch is not None:
             return count // self.steps_per_epoch
         if "epoch" not in state:
             self.check_state(state, {"epoch": ()})
         return state["epoch"]
 
-    def _on_clock(self, method: Any, groups: Sequence[Options], count: jax.Array, state: Any) -> Any:
+    def _at_epoch(
+        self,
+        method: Callable[[Sequence[Options], jax.Array, SchedulerState], SchedulerState],
+        groups: Sequence[Options],
+        count: jax.Array,
+        state: SchedulerState,
+    ) -> SchedulerState:
         epoch = self._epoch(count, state)
-        inner = method(groups, epoch, _inner(state))
+        inner = method(groups, epoch, _without_epoch(state))
         return {**inner, "epoch": epoch} if self.steps_per_epoch is None else inner
 
     def check(self, groups: Sequence[Options]) -> None:
-        self.scheduler.check(groups)
+        self.inner.check(groups)
 
     def overrides(
-        self, groups: Sequence[Options], indices: Sequence[int], count: jax.Array, state: Any
+        self, groups: Sequence[Options], indices: Sequence[int], count: jax.Array, state: SchedulerState
     ) -> list[Options]:
-        return self.scheduler.overrides(groups, indices, self._epoch(count, state), _inner(state))
+        return self.inner.overrides(groups, indices, self._epoch(count, state), _without_epoch(state))
 
-    def advance(self, groups: Sequence[Options], count: jax.Array, state: Any) -> Any:
-        return self._on_clock(self.scheduler.advance, groups, count, state)
+    def advance(self, groups: Sequence[Options], count: jax.Array, state: SchedulerState) -> SchedulerState:
+        return self._at_epoch(self.inner.advance, groups, count, state)
 
-    def step(self, groups: Sequence[Options], count: jax.Array, state: Any, metric: Any) -> Any:
+    def step(
+        self, groups: Sequence[Options], count: jax.Array, state: SchedulerState, metric: ArrayLike | None
+    ) -> SchedulerState:
         if self.steps_per_epoch is not None:
             return super().step(groups, count, state, metric)
         if metric is not None:
@@ -81,57 +98,61 @@ class PerEpoch(Curve):
             groups, count, {**state, "epoch": saturating_add(self._epoch(count, state), True)}
         )
 
-    def extend(self, groups: Sequence[Options], count: jax.Array, state: Any) -> Any:
+    def extend(self, groups: Sequence[Options], count: jax.Array, state: SchedulerState) -> SchedulerState:
         state = {"epoch": jnp.zeros((), jnp.int32), **state}
-        return self._on_clock(self.scheduler.extend, groups, count, state)
+        return self._at_epoch(self.inner.extend, groups, count, state)
 
     # As a part of another scheduler, this is a curve whose value changes once in `steps_per_epoch` indices.
 
     @property
+    def _length(self) -> int:
+        return self.steps_per_epoch or 1
+
+    @property
     def last_epoch(self) -> int:  # type: ignore[override]
-        """The last step of the scheduler's `last_epoch`."""
-        return (self.scheduler.last_epoch + 1) * (self.steps_per_epoch or 1) - 1
+        """The wrapped scheduler's `last_epoch`, converted from epochs to steps."""
+        return (self.inner.last_epoch + 1) * (self.steps_per_epoch or 1) - 1
 
     @property
     def closed(self) -> bool:
-        return self.scheduler.closed
+        return self.inner.closed
 
     @property
     def separable(self) -> bool:
-        return self.scheduler.separable
+        return self.inner.separable
 
     @property
     def scales(self) -> bool:
-        return self.scheduler.scales
+        return self.inner.scales
 
     def check_covers(self, index: int) -> None:
-        self.scheduler.check_covers(index)
+        self.inner.check_covers(index)
 
-    def bind(self, index: int, notes: dict[str, Any]) -> Self:
-        return self.evolve(scheduler=self.scheduler.bind(index, notes), base=notes["initial_lr"])
+    def bind(self, index: int, notes: Values) -> Self:
+        return self.evolve(scheduler=self.inner.bind(index, notes), base=notes["initial_lr"])
 
-    def multiplier(self, epoch: Any) -> Any:
-        return self.scheduler.multiplier(epoch // self.steps_per_epoch)
+    def multiplier(self, epoch: Index) -> Scalar:
+        return self.inner.multiplier(epoch // self._length)
 
-    def at(self, epoch: Any) -> Values:
-        return self.scheduler.at(epoch // self.steps_per_epoch)
+    def at(self, epoch: Index) -> Values:
+        return self.inner.at(epoch // self._length)
 
-    def follow(self, values: Values, epoch: Any) -> Values:
-        moved = self.scheduler.follow(values, epoch // self.steps_per_epoch)
-        return select(epoch % self.steps_per_epoch == 0, moved, values)
+    def follow(self, values: Values, epoch: Index) -> Values:
+        moved = self.inner.follow(values, epoch // self._length)
+        return select(epoch % self._length == 0, moved, values)
 
     def begin(self, values: Values) -> Values:
-        return self.scheduler.begin(values)
+        return self.inner.begin(values)
 
     def construct(self, values: Values) -> Values:
-        return self.scheduler.construct(values)
+        return self.inner.construct(values)
 
     def restart(self, values: Values) -> Values:
-        return self.scheduler.restart(values)
+        return self.inner.restart(values)
 
     def ahead(self) -> Self:
-        return self.evolve(scheduler=self.scheduler.ahead())
+        return self.evolve(scheduler=self.inner.ahead())
 
 
-def _inner(state: Any) -> dict[str, Any]:
+def _without_epoch(state: SchedulerState) -> SchedulerState:
     return {name: value for name, value in state.items() if name != "epoch"}

@@ -1,16 +1,17 @@
 """The schedulers that take a function."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, TypeAlias
 
+from functional_optim.base.types import Scalar, Schedule
 from functional_optim.engine.options import Domain
 from functional_optim.engine.user_functions import call
 from functional_optim.schedulers.arguments import ForEachGroup, function
-from functional_optim.schedulers.arithmetic import compounded
+from functional_optim.schedulers.arithmetic import Index, compounded
 from functional_optim.schedulers.curve import Curve, Values
 
-Functions: TypeAlias = Callable[[Any], Any] | Sequence[Callable[[Any], Any]]
+Functions: TypeAlias = Schedule | Sequence[Schedule]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,7 +35,7 @@ class LambdaLR(Curve):
 
     domains: ClassVar[Mapping[str, Domain]] = {"lr_lambda": ForEachGroup(function)}
 
-    def multiplier(self, epoch: Any) -> Any:
+    def multiplier(self, epoch: Index) -> Scalar:
         return call(self.lr_lambda, epoch, "lr_lambda").value
 
 
@@ -61,7 +62,7 @@ class MultiplicativeLR(Curve):
     def closed(self) -> bool:
         return False
 
-    def follow(self, values: Values, epoch: Any) -> Values:
+    def follow(self, values: Values, epoch: Index) -> Values:
         return {**values, "lr": compounded(values["lr"], call(self.lr_lambda, epoch, "lr_lambda"), epoch)}
 
     def begin(self, values: Values) -> Values:

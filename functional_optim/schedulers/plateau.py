@@ -3,17 +3,26 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from functional_optim.base.dtypes import is_numeric, widest_float
 from functional_optim.base.messages import describe
 from functional_optim.base.types import Scalar
 from functional_optim.engine.options import BELOW_ONE, NON_NEGATIVE, NUMBER, Domain, Options, one_of
 from functional_optim.engine.step import saturating_add
-from functional_optim.schedulers.arguments import Checked, ForEachGroup, PerGroup, scalar, steps
+from functional_optim.schedulers.arguments import (
+    Checked,
+    ForEachGroup,
+    PerGroup,
+    SchedulerState,
+    scalar,
+    single,
+    steps,
+)
 from functional_optim.schedulers.arithmetic import real
 
 _HUGE = 1e37
@@ -66,8 +75,8 @@ class ReduceLROnPlateau(Checked):
         "eps": scalar(NON_NEGATIVE),
     }
 
-    def init(self, groups: Sequence[Options]) -> dict[str, Any]:
-        # debug_infs would stop at torch's infinity, in every step until the first metric.
+    def init(self, groups: Sequence[Options]) -> SchedulerState:
+        # torch starts `best` at infinity, for which jax.debug_infs would raise in each step until a metric.
         worst = _HUGE if jax.debug_infs.value else math.inf
         return {
             "best": jnp.full((), worst if self.mode == "min" else -worst, widest_float()),
@@ -75,24 +84,28 @@ class ReduceLROnPlateau(Checked):
             **{name: jnp.zeros((), jnp.int32) for name in _COUNTERS},
         }
 
-    def _check_fits(self, groups: Sequence[Options], state: Any) -> None:
+    def _check_fits(self, groups: Sequence[Options], state: SchedulerState) -> None:
         self.check_state(state, {"best": (), "scale": (len(groups),), **dict.fromkeys(_COUNTERS, ())})
 
     def overrides(
-        self, groups: Sequence[Options], indices: Sequence[int], count: jax.Array, state: Any
+        self, groups: Sequence[Options], indices: Sequence[int], count: jax.Array, state: SchedulerState
     ) -> list[Options]:
         self.check_covers(max(indices, default=0))
         self._check_fits(groups, state)
         return [{"lr": self._lowered(i, groups[i]["lr"], real(state["scale"][i]))} for i in indices]
 
-    def _lowered(self, group: int, own: Any, scale: jax.Array) -> jax.Array:
+    def _lowered(self, group: int, own: Scalar, scale: jax.Array) -> jax.Array:
         if not jnp.ndim(own):
-            return own * scale
-        # The scale follows a stack's highest rate, so the others may reach the floor before it.
-        return jnp.maximum(real(own) * scale, jnp.minimum(real(own), real(self.for_group(group).min_lr)))
+            return scale * own
+        # For a stack, `scale` follows the highest rate. The lower rates may reach min_lr earlier.
+        return jnp.maximum(
+            real(own) * scale, jnp.minimum(real(own), real(single(self.for_group(group).min_lr)))
+        )
 
-    def step(self, groups: Sequence[Options], count: jax.Array, state: Any, metric: Any) -> Any:
-        if not is_numeric(metric) or jnp.iscomplexobj(metric) or jnp.size(metric) != 1:
+    def step(
+        self, groups: Sequence[Options], count: jax.Array, state: SchedulerState, metric: ArrayLike | None
+    ) -> SchedulerState:
+        if metric is None or not is_numeric(metric) or jnp.iscomplexobj(metric) or jnp.size(metric) != 1:
             raise TypeError(
                 f"The metric is {describe(metric)}; ReduceLROnPlateau expects one real number, as in "
                 "opt.step_scheduler(state, validation_loss)."
@@ -108,7 +121,7 @@ class ReduceLROnPlateau(Checked):
         reduce = bad > self.patience
 
         own = jnp.stack([jnp.max(real(options["lr"])) for options in groups])
-        floor = jnp.stack([real(self.for_group(i).min_lr) for i in range(len(groups))])
+        floor = jnp.stack([real(single(self.for_group(i).min_lr)) for i in range(len(groups))])
         lowered = jnp.maximum(scale * self.factor, floor / jnp.where(own == 0, 1, own))
         worthwhile = own * (scale - lowered) > self.eps
         return {
@@ -121,7 +134,7 @@ class ReduceLROnPlateau(Checked):
             "num_bad_epochs": jnp.where(reduce, 0, bad),
         }
 
-    def extend(self, groups: Sequence[Options], count: jax.Array, state: Any) -> Any:
+    def extend(self, groups: Sequence[Options], count: jax.Array, state: SchedulerState) -> SchedulerState:
         if "scale" not in state:
             return self.init(groups)
         scale = state["scale"]

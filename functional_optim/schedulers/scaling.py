@@ -3,15 +3,16 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from functional_optim.base.types import Scalar
 from functional_optim.engine.options import NON_NEGATIVE, NUMBER, Domain, Range
 from functional_optim.schedulers.arguments import FRACTION, scalar, several, steps
-from functional_optim.schedulers.arithmetic import matched, power, real, times
+from functional_optim.schedulers.arithmetic import Index, matched, power, real, times
 from functional_optim.schedulers.curve import Curve, Values
 
 
@@ -22,11 +23,11 @@ class Scaling(Curve):
     def scales(self) -> bool:
         return True
 
-    def ratio(self, epoch: Any) -> Any:
-        """The multiplier at `epoch` over that before it, also where both are 0."""
+    def ratio(self, epoch: Index) -> Scalar:
+        """The multiplier at `epoch` divided by the one before it. It is finite even where both are 0."""
         raise NotImplementedError
 
-    def follow(self, values: Values, epoch: Any) -> Values:
+    def follow(self, values: Values, epoch: Index) -> Values:
         return {**values, "lr": times(values["lr"], self.ratio(epoch))}
 
     def begin(self, values: Values) -> Values:
@@ -53,10 +54,10 @@ class StepLR(Scaling):
 
     domains: ClassVar[Mapping[str, Domain]] = {"step_size": steps(1), "gamma": scalar(NON_NEGATIVE)}
 
-    def multiplier(self, epoch: Any) -> Any:
+    def multiplier(self, epoch: Index) -> Scalar:
         return power(self.gamma, epoch // self.step_size)
 
-    def ratio(self, epoch: Any) -> Any:
+    def ratio(self, epoch: Index) -> Scalar:
         return jnp.where((epoch > 0) & (epoch % self.step_size == 0), self.gamma, 1.0)
 
 
@@ -80,10 +81,10 @@ class MultiStepLR(Scaling):
 
     domains: ClassVar[Mapping[str, Domain]] = {"milestones": several(steps(0)), "gamma": scalar(NON_NEGATIVE)}
 
-    def multiplier(self, epoch: Any) -> Any:
+    def multiplier(self, epoch: Index) -> Scalar:
         return power(self.gamma, jnp.sum(epoch >= np.array(self.milestones, np.int32)))
 
-    def ratio(self, epoch: Any) -> Any:
+    def ratio(self, epoch: Index) -> Scalar:
         return power(self.gamma, jnp.sum(epoch == np.array(self.milestones, np.int32)))
 
 
@@ -105,10 +106,10 @@ class ExponentialLR(Scaling):
 
     domains: ClassVar[Mapping[str, Domain]] = {"gamma": scalar(NON_NEGATIVE)}
 
-    def multiplier(self, epoch: Any) -> Any:
+    def multiplier(self, epoch: Index) -> Scalar:
         return power(self.gamma, epoch)
 
-    def ratio(self, epoch: Any) -> Any:
+    def ratio(self, epoch: Index) -> Scalar:
         return self.gamma
 
 
@@ -136,10 +137,10 @@ class ConstantLR(Scaling):
     def separable(self) -> bool:
         return self.total_iters > 0
 
-    def multiplier(self, epoch: Any) -> Any:
+    def multiplier(self, epoch: Index) -> Scalar:
         return jnp.where((epoch >= self.total_iters) & (self.total_iters > 0), 1.0, self.factor)
 
-    def follow(self, values: Values, epoch: Any) -> Values:
+    def follow(self, values: Values, epoch: Index) -> Values:
         lr, paused = values["lr"], self.factor == 0
         restored = jnp.where(paused, self.base, lr / jnp.where(paused, 1.0, self.factor))
         later = jnp.where(epoch == self.total_iters, restored, lr)
@@ -175,11 +176,11 @@ class LinearLR(Scaling):
         "total_iters": steps(0, whole=False),
     }
 
-    def multiplier(self, epoch: Any) -> Any:
+    def multiplier(self, epoch: Index) -> Scalar:
         done, left = _progress(epoch, self.total_iters)
         return self.start_factor * left + self.end_factor * done
 
-    def ratio(self, epoch: Any) -> Any:
+    def ratio(self, epoch: Index) -> Scalar:
         moving = epoch <= math.floor(self.total_iters)
         before = jnp.where(moving & (epoch > 0), self.multiplier(epoch - 1), 1.0)
         return jnp.where(moving, self.multiplier(epoch) / before, 1.0)
@@ -205,17 +206,17 @@ class PolynomialLR(Scaling):
 
     domains: ClassVar[Mapping[str, Domain]] = {"total_iters": steps(0, whole=False), "power": scalar(NUMBER)}
 
-    def multiplier(self, epoch: Any) -> Any:
+    def multiplier(self, epoch: Index) -> Scalar:
         return _progress(epoch, self.total_iters)[1] ** self.power
 
-    def ratio(self, epoch: Any) -> Any:
+    def ratio(self, epoch: Index) -> Scalar:
         moving = epoch <= math.floor(self.total_iters)
         before = jnp.where(moving, self.multiplier(epoch - 1), 1.0)
         return jnp.where(moving, self.multiplier(epoch) / before, 1.0)
 
 
-def _progress(epoch: Any, total: float) -> tuple[Any, Any]:
-    """The shares of `total` steps that are done and left. Torch stops at the last whole step."""
+def _progress(epoch: Index, total: float) -> tuple[float | jax.Array, float | jax.Array]:
+    """The shares of `total` steps that are done and left. torch stops at the last whole step."""
     if total == 0:
         return 0.0, 1.0
     done = jnp.minimum(epoch, math.floor(total))

@@ -1,8 +1,9 @@
 """Comparing the buffers that a forward pass updates, such as BatchNorm's running statistics."""
 
+from __future__ import annotations
+
 import collections
 import math
-from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from functional_optim.base.paths import flatten
 from functional_optim.base.types import PyTree
 from functional_optim.interop.layout import Layout, filled, mapping_of
 from functional_optim.interop.tensors import to_numpy
+from functional_optim.interop.torch_types import Module, Tensor
 from functional_optim.interop.weights import class_names
 from functional_optim.testing.causes import Diagnosis, factor_between
 from functional_optim.testing.jax_port import with_values
@@ -30,7 +32,7 @@ class Buffers:
         self.start = filled(layout, self.mapping)
         self._links = {link.label: link for link in self.mapping.all_links()}
         self._weights = run.weights
-        self._samples: dict[Any, list[int]] = collections.defaultdict(list)
+        self._samples: dict[Module | None, list[int]] = collections.defaultdict(list)
         for weight in self.mapping.holders:
             if weight.is_parameter:
                 raise ValueError(
@@ -40,7 +42,7 @@ class Buffers:
             if "_BatchNorm" in class_names(layer):
                 layer.register_forward_pre_hook(self._count_samples)
 
-    def _count_samples(self, layer: Any, inputs: Any) -> None:
+    def _count_samples(self, layer: Module, inputs: tuple[Tensor, ...]) -> None:
         if layer.training and inputs:
             self._samples[layer].append(inputs[0].numel() // layer.num_features)
 
@@ -73,7 +75,7 @@ class Buffers:
     def _batch_norm(self, label: str) -> tuple[float, list[int]] | None:
         """The momentum of the BatchNorm that has updated this buffer, and the sample size of each call."""
         layer = next(iter(self._links[label].weights[0].layers.values()))
-        if not (samples := self._samples.get(layer)):
+        if layer is None or not (samples := self._samples.get(layer)):
             return None
         return 1 / int(layer.num_batches_tracked) if layer.momentum is None else layer.momentum, samples
 
@@ -84,22 +86,24 @@ class Buffers:
             return False
         momentum, samples = known
         kept = (1 - momentum) ** len(samples) * before
-        return distance(pair.found, kept + (pair.expected - kept) * (1 - 1 / samples[0])) <= allowed
+        found, expected = pair.arrays
+        return distance(found, kept + (expected - kept) * (1 - 1 / samples[0])) <= allowed
 
     def diagnose(self, pair: Difference, before: np.ndarray, allowed: float) -> Diagnosis:
         """The cause of a difference in a buffer that was `before` on both sides."""
-        if not distance(pair.found, before):
+        found, expected = pair.arrays
+        if not distance(found, before):
             return (
                 "stale-buffer",
                 "torch updates it and JAX does not, as if the layer were in evaluation mode.",
             )
-        if not distance(pair.expected, before):
+        if not distance(expected, before):
             return (
                 "stale-buffer",
                 "JAX updates it and torch does not, as if torch's layer were in evaluation mode.",
             )
         known = self._batch_norm(pair.path)
-        ratio = factor_between(pair.found - before, pair.expected - before, allowed)
+        ratio = factor_between(found - before, expected - before, allowed)
         if known is None or ratio is None:
             return "unknown", "The losses agree, so the rule that updates this buffer differs."
         momentum, calls = known[0], len(known[1])

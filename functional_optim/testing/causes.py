@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from functional_optim.base.messages import listing
+from functional_optim.engine.options import Options
 from functional_optim.interop.optimizer_options import plain
 from functional_optim.testing.rounding import distance, magnitude
 from functional_optim.testing.snapshot import Difference, Snapshot, widened
@@ -42,7 +44,7 @@ class Evidence:
         options: The torch group of each leaf, as the step found it.
         other_options: Says how the port's options for a leaf differ from torch's, as far as it can tell.
         loss_with: The port's loss with some parameters replaced.
-        advice_on_zeros: What the port has yet to do, so that a parameter's zeros are absent and skipped.
+        advice_on_zeros: Says what the port must change so that a parameter's gradient is absent.
         has_state: Whether the user passed the optimizer's state.
     """
 
@@ -50,7 +52,7 @@ class Evidence:
     expected: Snapshot
     found: Snapshot
     allowed: float = 0.0
-    options: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
+    options: Mapping[str, Options] = dataclasses.field(default_factory=dict)
     other_options: Callable[[str], str] = lambda path: ""
     loss_with: Callable[[Mapping[str, np.ndarray]], float] = lambda values: np.nan
     advice_on_zeros: Callable[[str], str] = lambda path: ""
@@ -67,7 +69,7 @@ def _is_square(array: np.ndarray) -> bool:
     return array.ndim == 2 and array.shape[0] == array.shape[1] > 1
 
 
-def factor_between(found: Any, basis: Any, allowed: float) -> float | None:
+def factor_between(found: ArrayLike, basis: ArrayLike, allowed: float) -> float | None:
     """The number `c` for which `found` is `c * basis`, if there is one."""
     found, basis = widened(found).ravel(), widened(basis).ravel()
     if not (np.isfinite(found).all() and np.isfinite(basis).all() and basis.any()):
@@ -78,22 +80,24 @@ def factor_between(found: Any, basis: Any, allowed: float) -> float | None:
 
 
 def _of_start(pair: Difference, evidence: Evidence) -> Diagnosis:
-    if _is_square(pair.found) and distance(pair.found.T, pair.expected) <= evidence.allowed:
+    ours, theirs = pair.arrays
+    if _is_square(ours) and distance(ours.T, theirs) <= evidence.allowed:
         return (
             "transpose",
             "It starts transposed. torch's Linear is (out, in), and Flax's Dense is (in, out).",
         )
     for path, leaf in evidence.expected.items():
-        if leaf.param.shape == pair.found.shape and distance(pair.found, leaf.param) <= evidence.allowed:
+        if leaf.param.shape == ours.shape and distance(ours, leaf.param) <= evidence.allowed:
             return "swap", f"It starts with the values that belong to {path!r}."
     return "unknown", "The runs start from other values. Leave out params=, and torch's are copied."
 
 
 def _of_loss(pair: Difference, evidence: Evidence) -> Diagnosis:
+    our_loss, their_loss = pair.arrays
     squares = {path: leaf.param.T for path, leaf in evidence.before.items() if _is_square(leaf.param)}
     trials = [{path: value} for path, value in squares.items()][:_MOST_TRIALS]
     for trial in [*trials, squares] if len(squares) > 1 else trials:
-        if distance(evidence.loss_with(trial), pair.expected) <= evidence.allowed:
+        if distance(evidence.loss_with(trial), their_loss) <= evidence.allowed:
             return "transpose", (
                 f"The loss is right once {listing(trial)} is transposed. Correct the model, or give the "
                 "layout axes=."
@@ -103,17 +107,17 @@ def _of_loss(pair: Difference, evidence: Evidence) -> Diagnosis:
         for path, expected in evidence.expected.items()
         if expected.grad is not None and (found := evidence.found[path]).grad is not None
     ]
-    if both and pair.expected:
+    if both and their_loss:
         ours, theirs = (np.concatenate([grad.ravel() for grad in side]) for side in zip(*both, strict=True))
         factor = factor_between(ours, theirs, 1e-4 * magnitude(theirs))
-        if factor is not None and abs(factor - pair.found / pair.expected) < 1e-2 * abs(factor - 1):
+        if factor is not None and abs(factor - our_loss / their_loss) < 1e-2 * abs(factor - 1):
             return "scale", f"The loss and its gradients are {factor:.6g} times torch's. Is a mean a sum?"
     return "unknown", "Both had the same parameters and batch, so the forward passes differ."
 
 
 def _of_presence(pair: Difference, evidence: Evidence) -> Diagnosis:
     if pair.found is None:
-        if np.any(pair.expected):
+        if np.any(pair.arrays[1]):
             return "frozen", "torch trains it, and in JAX it is frozen, cut off by stop_gradient, or unused."
         return "none-for-zeros", (
             "JAX has None where torch has zeros. torch takes a real step on zeros: it decays the weight and "
@@ -128,11 +132,12 @@ def _of_presence(pair: Difference, evidence: Evidence) -> Diagnosis:
 
 
 def _of_gradient(pair: Difference, evidence: Evidence) -> Diagnosis:
-    if distance(np.conj(pair.found), pair.expected) <= evidence.allowed:
+    ours, theirs = pair.arrays
+    if distance(np.conj(ours), theirs) <= evidence.allowed:
         return "conjugate", "It is the conjugate of torch's, as JAX's gradients are. Apply jnp.conj to it."
-    if _is_square(pair.found) and distance(pair.found.T, pair.expected) <= evidence.allowed:
+    if _is_square(ours) and distance(ours.T, theirs) <= evidence.allowed:
         return "transpose", "It is the transpose of torch's."
-    if pair.found.size > 1 and (factor := factor_between(pair.found, pair.expected, evidence.allowed)):
+    if ours.size > 1 and (factor := factor_between(ours, theirs, evidence.allowed)):
         return "scale", f"It is {factor:.6g} times torch's."
     return "unknown", (
         "The losses agree, so the backward passes differ. Look for a detach, a custom derivative, or a kink: "
@@ -151,7 +156,8 @@ def _of_optimizer(pair: Difference, evidence: Evidence) -> Diagnosis:
         advice = " If torch has already trained, pass its state as state=." if is_under_way else ""
         return "unknown", f"The step counts differ.{advice}"
     fitted = None
-    if pair.found is not None and np.shape(pair.found) == np.shape(pair.expected) and np.size(pair.found) > 1:
+    ours, theirs = pair.arrays
+    if ours.shape == theirs.shape and ours.size > 1:
         if pair.name == "param":
             fitted = _of_update(pair, evidence, options)
         elif pair.name in ("exp_avg", "exp_avg_sq") and "betas" in options:
@@ -168,7 +174,8 @@ def _of_optimizer(pair: Difference, evidence: Evidence) -> Diagnosis:
     )
 
 
-def _of_moments(pair: Difference, evidence: Evidence, options: Mapping[str, Any]) -> Diagnosis | None:
+def _of_moments(pair: Difference, evidence: Evidence, options: Options) -> Diagnosis | None:
+    ours, theirs = pair.arrays
     before, expected, found = (run[pair.path] for run in (evidence.before, evidence.expected, evidence.found))
 
     def intake(name: str, kept: float) -> float | None:
@@ -176,7 +183,7 @@ def _of_moments(pair: Difference, evidence: Evidence, options: Mapping[str, Any]
         if name not in found.slots or name not in expected.slots:
             return None
         old = kept * before.slots.get(name, np.zeros(()))
-        allowed = evidence.allowed * magnitude(expected.slots[name]) / (magnitude(pair.expected) or 1)
+        allowed = evidence.allowed * magnitude(expected.slots[name]) / (magnitude(theirs) or 1)
         return factor_between(found.slots[name] - old, expected.slots[name] - old, allowed)
 
     first, second = intake("exp_avg", options["betas"][0]), intake("exp_avg_sq", options["betas"][1])
@@ -191,27 +198,27 @@ def _of_moments(pair: Difference, evidence: Evidence, options: Mapping[str, Any]
             "hyperparameters",
             f"betas[{index}] acts as {1 - ratio * (1 - beta):.6g}; torch has {beta:.6g}.",
         )
-    if index == 0 and (extra := factor_between(pair.found - pair.expected, before.param, evidence.allowed)):
+    if index == 0 and (extra := factor_between(ours - theirs, before.param, evidence.allowed)):
         return "hyperparameters", (
             f"The L2 penalty in the gradient is {extra / (1 - beta):+.4g} from torch's. "
-            "Adam adds weight_decay "
-            "to the gradient; AdamW does not."
+            "Adam adds weight_decay to the gradient; AdamW does not."
         )
     return None
 
 
-def _of_update(pair: Difference, evidence: Evidence, options: Mapping[str, Any]) -> Diagnosis | None:
+def _of_update(pair: Difference, evidence: Evidence, options: Options) -> Diagnosis | None:
+    ours, theirs = pair.arrays
     start, lr = widened(evidence.before[pair.path].param), options["lr"]
-    if not np.any(pair.found - start):
+    if not np.any(ours - start):
         return (
             "hyperparameters",
             f"JAX does not move it, as if it were masked or lr were 0; torch has {lr:.6g}.",
         )
-    if ratio := factor_between(pair.found - start, pair.expected - start, evidence.allowed):
+    if ratio := factor_between(ours - start, theirs - start, evidence.allowed):
         return "hyperparameters", (
             f"The update is {ratio:.6g} times torch's, as if lr were {ratio * lr:.6g} and not {lr:.6g}."
         )
-    if lr and (shrink := factor_between(widened(pair.expected) - pair.found, start, evidence.allowed)):
+    if lr and (shrink := factor_between(widened(theirs) - ours, start, evidence.allowed)):
         decay = options.get("weight_decay", 0.0)
         return "hyperparameters", f"weight_decay acts as {decay + shrink / lr:.2g}; torch has {decay:.6g}."
     return None

@@ -1,25 +1,33 @@
 """Running a torch model and its JAX port side by side."""
 
+from __future__ import annotations
+
 import dataclasses
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ParamSpec
 
 import numpy as np
+import optax
 
 from functional_optim.base.messages import describe, listing
 from functional_optim.base.types import PyTree
+from functional_optim.engine.optimizer import Optimizer
 from functional_optim.engine.options import NON_NEGATIVE
+from functional_optim.engine.state import State
 from functional_optim.interop.layout import Layout, filled, layout_or_flat, leaves_of, mapping_of
 from functional_optim.interop.param_groups import as_list, groups_of, identify
-from functional_optim.interop.weights import class_names, read_weights
+from functional_optim.interop.torch_types import LiveOptimizer, LiveScheduler
+from functional_optim.interop.weights import is_module, read_weights
 from functional_optim.testing.buffers import Buffers
 from functional_optim.testing.coverage import Coverage
-from functional_optim.testing.jax_port import JaxPort
+from functional_optim.testing.jax_port import JaxPort, Loss, ValueAndGrad
 from functional_optim.testing.lockstep import Finding, Lockstep
 from functional_optim.testing.precision import exact_products, in_full_precision, plain_batch, precision_of
 from functional_optim.testing.report import Report
 from functional_optim.testing.rounding import Rounding, distance
-from functional_optim.testing.torch_run import TorchRun
+from functional_optim.testing.torch_run import TorchLoss, TorchModel, TorchRun
+
+P = ParamSpec("P")
 
 _WHAT = {
     "start": "the parameters",
@@ -30,20 +38,20 @@ _WHAT = {
 
 
 def compare(
-    model: Any,
-    optimizer: Any,
-    torch_loss: Callable[[Any, Any], Any],
-    jax_loss: Callable[..., Any],
-    opt: Any,
-    batches: Iterable[Any],
+    model: TorchModel,
+    optimizer: LiveOptimizer | Sequence[LiveOptimizer],
+    torch_loss: TorchLoss[TorchModel],
+    jax_loss: Loss,
+    opt: Optimizer | optax.GradientTransformation,
+    batches: Iterable[PyTree],
     *,
-    scheduler: Any = None,
-    before_step: Callable[[Any], Any] | None = None,
+    scheduler: LiveScheduler | Sequence[LiveScheduler] | None = None,
+    before_step: Callable[[TorchModel], object] | None = None,
     params: PyTree = None,
-    state: Any = None,
+    state: State | optax.OptState | None = None,
     layout: Layout | None = None,
     buffers: PyTree | Layout = None,
-    value_and_grad: Callable[..., Any] | None = None,
+    value_and_grad: ValueAndGrad | None = None,
     rtol: float = 0.0,
 ) -> Report:
     """Trains copies of a torch model and its port on the same batches, and reports where they first differ.
@@ -56,7 +64,7 @@ def compare(
         optimizer: Its optimizer, or a list of those that share it.
         torch_loss: `torch_loss(model, batch)` returns the loss, or `(loss, aux)`.
         jax_loss: `jax_loss(params, batch)` returns the loss, or `(loss, aux)`. It is compiled.
-        opt: One of our optimizers, or any optax transformation.
+        opt: An `fo.Optimizer`, or any optax transformation. LBFGS cannot be compared.
         batches: One tree of arrays or tensors for each step. Each side gets it in its own form.
         scheduler: The torch scheduler, or a list of them, which is stepped after each step.
         before_step: Is called with the torch model between `backward()` and `step()`, to clip.
@@ -85,13 +93,13 @@ def compare(
         (False, 1, 'hyperparameters')
     """
     NON_NEGATIVE("rtol", rtol)
-    if "Module" not in class_names(model) or not all(hasattr(x, "param_groups") for x in as_list(optimizer)):
+    if not is_module(model) or not all(hasattr(x, "param_groups") for x in as_list(optimizer)):
         raise TypeError(
             f"The first arguments are {describe(model)} and {describe(optimizer)}; "
             "expected a torch.nn.Module and its optimizer."
         )
     if not (hasattr(opt, "init") and hasattr(opt, "update")):
-        raise TypeError(f"opt is {describe(opt)}; expected one of our optimizers or an optax transformation.")
+        raise TypeError(f"opt is {describe(opt)}; expected an fo.Optimizer or an optax transformation.")
     weights, groups = read_weights(model), groups_of(optimizer)
     held = identify(groups, weights)
     layout = Layout(params) if layout is None and params is not None else layout_or_flat(layout, weights)
@@ -127,7 +135,7 @@ def compare(
 def _run(
     lockstep: Lockstep, free_twin: TorchRun, batches: Iterable[PyTree]
 ) -> tuple[Finding | None, list[tuple[float, float]]]:
-    """Judges each step until one differs. Beside that, the port and a twin run freely, for the curves."""
+    """Judges each step until one differs. The port and a twin also train on their own, for the curves."""
     reference, port, params, state = lockstep.reference, lockstep.port, lockstep.params, lockstep.state
     buffers = lockstep.buffers.start if lockstep.buffers else None
 
@@ -154,6 +162,12 @@ def _run(
     return finding, curves
 
 
+def _typed_like(_: Callable[P, Report]) -> Callable[[Callable[..., Report]], Callable[P, Report]]:
+    """A decorator that tells a type checker which arguments a function passes on."""
+    return lambda function: function
+
+
+@_typed_like(compare)
 def assert_equivalent(*args: Any, **kwargs: Any) -> Report:
     """`compare`, for a test: raises AssertionError with the report's text unless the runs agree.
 

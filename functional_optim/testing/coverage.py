@@ -1,6 +1,7 @@
 """Keeping track of what a comparison did not check, and of what made it more lenient."""
 
-from typing import Any
+import numpy as np
+import optax
 
 from functional_optim.base.messages import listing
 from functional_optim.interop.param_groups import groups_of
@@ -17,7 +18,9 @@ class Coverage:
         notes: Sentences about accepted differences and widened tolerances, each under its subject.
     """
 
-    def __init__(self, reference: TorchRun, port: JaxPort, compared: set[Weight], half: Any) -> None:
+    def __init__(
+        self, reference: TorchRun, port: JaxPort, compared: set[Weight], half: np.dtype | None
+    ) -> None:
         self._reference, self._port, self._half = reference, port, half
         self.notes: dict[str, str] = {}
         others = [w for w in reference.weights if not w.is_parameter and w not in compared]
@@ -30,7 +33,7 @@ class Coverage:
         """Takes in the reference's gradients of one step."""
         self._idle = {label: None for label in self._idle if expected[label].grad is None}
 
-    def unchecked(self, state: Any, is_complete: bool) -> list[str]:
+    def unchecked(self, state: optax.OptState, is_complete: bool) -> list[str]:
         """What was not checked. `is_complete` says that every step was judged."""
         reference, found = self._reference, []
         if moved := [weight.name for weight, old in self._buffers.items() if not old.equal(weight.current())]:

@@ -3,15 +3,15 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 import optax
 
 from functional_optim.base.paths import flatten
-from functional_optim.base.types import PyTree
+from functional_optim.base.types import Grads, PyTree
 from functional_optim.engine.optimizer import Optimizer, config_of
 from functional_optim.engine.resolution import resolve
 from functional_optim.engine.state import State
@@ -20,33 +20,44 @@ from functional_optim.gradients.leaves import Maybe, is_gradient, value_of
 from functional_optim.gradients.rows import Rows, replaced
 from functional_optim.interop.slice_entries import SliceEntries
 from functional_optim.interop.tensor_mapping import TensorMap
+from functional_optim.interop.tensors import chosen_sharding
 from functional_optim.testing.precision import is_array
 from functional_optim.testing.snapshot import Snapshot, sliced_snapshot
 
-Loss = Callable[..., Any]
+Loss: TypeAlias = Callable[..., jax.Array | tuple[jax.Array, PyTree]]
+"""The port's loss, of the parameters, a batch and perhaps buffers. It may also return `aux`."""
+
+ValueAndGrad: TypeAlias = Callable[[Callable[..., jax.Array]], Callable[..., tuple[jax.Array, Grads]]]
 
 
 class _Compiled:
     """A jitted function of parameters and inputs. An input that is no array, such as a name, is static."""
 
-    def __init__(self, function: Callable[[PyTree, Any], Any]) -> None:
+    def __init__(self, function: Callable[[PyTree, PyTree], PyTree]) -> None:
         @functools.partial(jax.jit, static_argnums=(2, 3))
-        def compiled(params: PyTree, arrays: list[Any], others: tuple[Any, ...], treedef: Any) -> Any:
+        def compiled(
+            params: PyTree,
+            arrays: list[jax.Array | None],
+            others: tuple[Hashable, ...],
+            treedef: jax.tree_util.PyTreeDef,
+        ) -> PyTree:
             leaves = (other if array is None else array for array, other in zip(arrays, others, strict=True))
             return function(params, treedef.unflatten(leaves))
 
         self._compiled = compiled
 
     @staticmethod
-    def _split(inputs: Any) -> tuple[Any, ...]:
+    def _split(
+        inputs: PyTree,
+    ) -> tuple[list[jax.Array | None], tuple[Hashable, ...], jax.tree_util.PyTreeDef]:
         leaves, treedef = jax.tree.flatten(inputs)
         arrays = [leaf if is_array(leaf) else None for leaf in leaves]
         return arrays, tuple(None if is_array(leaf) else leaf for leaf in leaves), treedef
 
-    def __call__(self, params: PyTree, inputs: Any) -> Any:
+    def __call__(self, params: PyTree, inputs: PyTree) -> PyTree:
         return self._compiled(params, *self._split(inputs))
 
-    def text(self, params: PyTree, inputs: Any) -> str:
+    def text(self, params: PyTree, inputs: PyTree) -> str:
         """The program."""
         return self._compiled.lower(params, *self._split(inputs)).as_text()
 
@@ -65,8 +76,8 @@ class JaxPort:
         self,
         loss: Loss,
         takes_buffers: bool,
-        value_and_grad: Any,
-        opt: Any,
+        value_and_grad: ValueAndGrad | None,
+        opt: Optimizer | optax.GradientTransformation,
         params: PyTree,
         mapping: TensorMap,
     ) -> None:
@@ -74,12 +85,12 @@ class JaxPort:
         self.slices = SliceEntries(resolve(config_of(opt), params)) if isinstance(opt, Optimizer) else None
         self._cuts = {path: mapping.stack(path) for path in mapping.links}
 
-        def only_loss(params: PyTree, inputs: Any) -> Any:
+        def only_loss(params: PyTree, inputs: PyTree) -> jax.Array:
             result = loss(params, *inputs) if takes_buffers else loss(params, inputs)
             self.has_aux |= isinstance(result, tuple) and not takes_buffers
             return result[0] if isinstance(result, tuple) else result
 
-        def step(params: PyTree, grads: PyTree, state: Any) -> Any:
+        def step(params: PyTree, grads: Grads, state: PyTree) -> tuple[PyTree, PyTree]:
             if isinstance(opt, Optimizer):
                 return opt.step(params, grads, state)
             updates, state = opt.update(grads, state, params)
@@ -93,11 +104,11 @@ class JaxPort:
         )
         self.step = jax.jit(step)
 
-    def _buffers_in(self, result: Any, buffers: PyTree) -> PyTree:
+    def _buffers_in(self, result: object, buffers: PyTree) -> PyTree:
         """The one part of the loss' `aux` that has the structure of `buffers`."""
         paths = flatten(buffers).paths
 
-        def is_buffers(node: Any) -> bool:
+        def is_buffers(node: object) -> bool:
             return flatten(node).paths == paths
 
         parts = jax.tree.leaves(list(result[1:]), is_leaf=is_buffers) if isinstance(result, tuple) else []
@@ -110,16 +121,16 @@ class JaxPort:
         self.has_aux |= len(parts) > 1
         return jax.tree.unflatten(jax.tree.structure(buffers), jax.tree.leaves(found[0]))
 
-    def backward(self, params: PyTree, inputs: Any) -> tuple[float, PyTree]:
+    def backward(self, params: PyTree, inputs: PyTree) -> tuple[float, PyTree]:
         """The loss and its gradients."""
         loss, grads = self._backward(params, inputs)
         return float(loss), grads
 
-    def computes_in_half(self, params: PyTree, inputs: Any) -> bool:
+    def computes_in_half(self, params: PyTree, inputs: PyTree) -> bool:
         """Whether the loss casts to half precision by itself."""
         return re.search(r"[<x]b?f16>", self._backward.text(params, inputs)) is not None
 
-    def advice_on_zeros(self, params: PyTree, inputs: Any, label: str) -> str:
+    def advice_on_zeros(self, params: PyTree, inputs: PyTree, label: str) -> str:
         """The steps that the port has not yet taken towards skipping the parameter at `label`."""
         link = next(link for link in self.mapping.all_links() if link.label == label)
         steps = []
@@ -135,13 +146,11 @@ class JaxPort:
             steps.append(f"give the optimizer stacked={{{link.path!r}: {link.stack}}}")
         return f"To skip it, {'; and '.join(steps)}."
 
-    def snapshot(self, params: PyTree, grads: PyTree = None, state: Any = None) -> Snapshot:
+    def snapshot(self, params: PyTree, grads: Grads = None, state: optax.OptState | None = None) -> Snapshot:
         """The run under the links' labels. An optax state gives Adam's moments, under torch's names."""
         snapshot = sliced_snapshot(params, grads, state if isinstance(state, State) else None, self._cuts)
-        for link in self.mapping.all_links() if self.slices else ():
-            if (
-                self.slices and self.slices.owner(link) is None
-            ):  # the optimizer ignores a frozen leaf's gradient
+        for link in self.mapping.all_links():
+            if self.slices and self.slices.owner(link) is None:  # a frozen leaf's gradient is ignored
                 snapshot[link.label] = dataclasses.replace(snapshot[link.label], grad=None)
         for adam in adam_states(state):
             moments = {"exp_avg": flatten(adam.mu).by_path(), "exp_avg_sq": flatten(adam.nu).by_path()}
@@ -153,7 +162,7 @@ class JaxPort:
         return snapshot
 
 
-def adam_states(state: Any) -> list[Any]:
+def adam_states(state: optax.OptState | None) -> list[optax.ScaleByAdamState]:
     """The states of `optax.scale_by_adam` inside an optax state."""
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, optax.ScaleByAdamState))
     return [node for node in nodes if isinstance(node, optax.ScaleByAdamState)]
@@ -175,9 +184,9 @@ def with_values(tree: PyTree, mapping: TensorMap, values: Mapping[str, np.ndarra
         for link, value in known:
             link.within(array)[...] = value
         if isinstance(old, Rows):
-            new: Any = _rows_of(array, old)
+            new: Rows | jax.Array = _rows_of(array, old)
         else:
-            new = jax.device_put(array, old.sharding if getattr(old, "committed", False) else None)
+            new = jax.device_put(array, chosen_sharding(old))
         return Maybe(new, leaf.present) if isinstance(leaf, Maybe) else new
 
     flat = flatten(tree, is_gradient)

@@ -1,7 +1,7 @@
 """Judging each step on its own, from torch's parameters and with torch's gradients.
 
-Two right runs drift apart, and with ReLU they do so in jumps. A single step does not, so it shows a fault
-that is far smaller than the drift.
+Two correct runs drift apart over many steps, and with ReLU they do so in jumps. Within one step they differ
+only by rounding, so comparing single steps reveals faults that are far smaller than the drift.
 """
 
 import dataclasses
@@ -23,8 +23,8 @@ from functional_optim.testing.coverage import Coverage
 from functional_optim.testing.jax_port import JaxPort, with_values
 from functional_optim.testing.precision import plain_batch, watching_autocast
 from functional_optim.testing.rounding import Rounding, distance
-from functional_optim.testing.snapshot import Difference, Snapshot, pairs, widened
-from functional_optim.testing.torch_run import TorchRun
+from functional_optim.testing.snapshot import Difference, Kind, Snapshot, pairs, widened
+from functional_optim.testing.torch_run import TorchLoss, TorchRun
 
 _WIDENED = "which has widened the tolerance for losses and gradients. A fault of a few percent would pass"
 
@@ -33,7 +33,7 @@ class Finding(NamedTuple):
     """A difference beyond rounding, with its step and cause."""
 
     step: int
-    kind: Any
+    kind: Kind
     path: str | None
     cause: Cause
     message: str
@@ -55,11 +55,11 @@ class Lockstep:
     twin: TorchRun
     half_twin: TorchRun | None
     buffers: Buffers | None
-    torch_loss: Callable[[Any, Any], Any]
-    before_step: Callable[[Any], Any] | None
+    torch_loss: TorchLoss[Any]
+    before_step: Callable[[Any], object] | None
     port: JaxPort
     params: PyTree
-    state: Any
+    state: PyTree
     has_state: bool
     rounding: Rounding
     coverage: Coverage
@@ -170,7 +170,7 @@ class Lockstep:
         return None
 
     def _agrees_in_float64(
-        self, doubtful: list[Difference], before: Snapshot, inputs: Any, twin_loss: float, twin: Snapshot
+        self, doubtful: list[Difference], before: Snapshot, inputs: PyTree, twin_loss: float, twin: Snapshot
     ) -> bool:
         """Repeats a failed float32 check in float64.
 
@@ -228,7 +228,7 @@ class Lockstep:
         lines.append(f"Cause: {explanation}")
         return Finding(step, pair.kind, None if pair.kind == "loss" else pair.path, cause, "\n".join(lines))
 
-    def _other_options(self, state: Any, groups: dict[str, TorchGroup], path: str) -> str:
+    def _other_options(self, state: PyTree, groups: dict[str, TorchGroup], path: str) -> str:
         slices, link = self.port.slices, self.reference.links[path]
         if slices is None or (owner := slices.owner(link)) is None:
             return ""
@@ -260,7 +260,7 @@ def _differ(ours: Any, theirs: Any, rtol: float) -> bool:
     )
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     if isinstance(value, tuple):
         return f"({', '.join(map(_shown, value))})"
     return f"{value:.10g}" if isinstance(value, float) else repr(value)

@@ -17,12 +17,12 @@ from functional_optim.interop.tensor_mapping import TensorMap
 from functional_optim.interop.tensors import is_tensor, to_numpy
 
 
-def is_array(leaf: Any) -> bool:
+def is_array(leaf: object) -> bool:
     """Whether `leaf` is a tensor or an array of any library."""
     return is_tensor(leaf) or isinstance(leaf, np.ndarray | np.generic | jax.Array)
 
 
-def plain_batch(batch: Any, real: np.dtype) -> PyTree:
+def plain_batch(batch: PyTree, real: np.dtype) -> PyTree:
     """A batch with NumPy arrays for its tensors, and its floating-point values in the precision `real`."""
 
     def convert(leaf: Any) -> Any:
@@ -38,7 +38,7 @@ def plain_batch(batch: Any, real: np.dtype) -> PyTree:
     return jax.tree.map(convert, batch)
 
 
-def precision_of(mapping: TensorMap, leaves: Mapping[str, Any]) -> tuple[np.dtype, np.dtype | None]:
+def precision_of(mapping: TensorMap, leaves: Mapping[str, jax.Array]) -> tuple[np.dtype, np.dtype | None]:
     """The precision in which to compare, and the half precision that torch's parameters have, if any do."""
     real, half = None, None
     for path, links in mapping.links.items():
@@ -94,7 +94,7 @@ def exact_products() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def watching_autocast(device: str, record: Callable[[str], Any]) -> Iterator[None]:
+def watching_autocast(device: str, record: Callable[[str], object]) -> Iterator[None]:
     """Calls `record` with the name of the dtype whenever torch runs an operation under autocast."""
     import torch
 

@@ -1,14 +1,19 @@
 """The result of a comparison."""
 
+from __future__ import annotations
+
 import dataclasses
 import os
 import textwrap
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from functional_optim.testing.causes import Cause
 from functional_optim.testing.snapshot import Kind
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +61,7 @@ class Report:
         lines = self.message.splitlines()
         return "\n".join(textwrap.fill(line, 100, subsequent_indent="  ") for line in lines)
 
-    def plot(self, path: str | os.PathLike[str] | None = None, *, ax: Any = None) -> Any:
+    def plot(self, path: str | os.PathLike[str] | None = None, *, ax: Axes | None = None) -> Axes:
         """Draws both curves with matplotlib, saves them if `path` is given, and returns the axes."""
         from matplotlib.figure import Figure
         from matplotlib.ticker import MaxNLocator
@@ -66,12 +71,12 @@ class Report:
         for (label, values), style in zip(curves.items(), ("C0.-", "C7--"), strict=True):
             ax.plot(np.where(np.greater(values, 0), values, np.nan), style, label=label)
         if not self.ok:
-            ax.axvline(self.step, color="C3", linewidth=1, label=f"first difference: {self.kind}")
+            ax.axvline(self.step or 0, color="C3", linewidth=1, label=f"first difference: {self.kind}")
         if any(0 < value < np.inf for values in curves.values() for value in values):
             ax.set_yscale("log")
         ax.set(xlabel="step", ylabel="largest parameter distance")
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
         ax.legend()
         if path is not None:
-            ax.figure.savefig(path, dpi=110)
+            cast(Figure, ax.figure).savefig(path, dpi=110)
         return ax

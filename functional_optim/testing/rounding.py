@@ -1,10 +1,10 @@
-"""How far apart two right implementations may be, judged by torch's distance from itself."""
+"""How far apart two correct implementations may be, judged by torch's distance from itself."""
 
 import collections
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from functional_optim.testing.snapshot import Difference, Snapshot, gaps, pairs, widened
 
@@ -16,12 +16,12 @@ _MARGIN = 16
 _OPTIMIZER_SLACK = 1024
 
 
-def distance(found: Any, expected: Any) -> float:
+def distance(found: ArrayLike, expected: ArrayLike) -> float:
     """The largest distance between two arrays' elements."""
     return float(np.max(gaps(found, expected), initial=0.0))
 
 
-def magnitude(array: Any) -> float:
+def magnitude(array: ArrayLike) -> float:
     """The largest finite magnitude in an array."""
     sizes = np.abs(widened(array))
     return float(np.max(sizes, where=np.isfinite(sizes), initial=0.0))
@@ -48,10 +48,11 @@ class Rounding:
             self.observe_pair(pair, before[pair.path].param if pair.kind == "update" else 0)
         present = [(leaf.grad, before[path].param) for path, leaf in runs[1].items() if leaf.grad is not None]
         self._largest_gradient = max((magnitude(grad) for grad, _ in present), default=0.0)
-        # What the loss moves by if every parameter moves by its own size: a loss near 0 still has rounding.
+        # A loss near 0 still has rounding errors. Their scale is how much the loss would change if every
+        # parameter changed by its own size.
         self._loss_size = sum(magnitude(np.sum(np.abs(grad * param))) for grad, param in present)
 
-    def observe_pair(self, pair: Difference, start: Any = 0) -> None:
+    def observe_pair(self, pair: Difference, start: np.ndarray | int = 0) -> None:
         """Takes in torch's two values of one quantity. Its size is measured from `start`."""
         if pair.found is None or pair.expected is None:
             return
@@ -75,7 +76,7 @@ class Rounding:
         elif pair.kind in ("state", "buffer"):
             floor = _OPTIMIZER_SLACK * size
         else:
-            floor = _OPTIMIZER_SLACK * size + 4 * magnitude(pair.expected)
+            floor = _OPTIMIZER_SLACK * size + 4 * magnitude(pair.arrays[1])
         rtol = max(self.rtol, self._update_rtols.get(pair.path, 0.0) if pair.kind == "update" else 0.0)
         return _MARGIN * self.noise(pair) + self.eps * floor + rtol * size
 

@@ -1,27 +1,38 @@
 """A run's parameters, gradients and optimizer state in one plain form, for either framework."""
 
+from __future__ import annotations
+
 import dataclasses
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal, TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from functional_optim.base.messages import listing
 from functional_optim.base.paths import flatten
 from functional_optim.base.stacks import Stack
-from functional_optim.base.types import PyTree, Shape
+from functional_optim.base.types import Grads, PyTree, Shape
 from functional_optim.engine.resolution import by_leaf
 from functional_optim.engine.state import State, check_layout
 from functional_optim.engine.storage import Storage
 from functional_optim.gradients.alignment import align
-from functional_optim.gradients.leaves import flag_of, is_sparse, present_rows, value_of, value_or_zeros
+from functional_optim.gradients.leaves import (
+    Gradient,
+    flag_of,
+    is_sparse,
+    present_rows,
+    value_of,
+    value_or_zeros,
+)
 from functional_optim.gradients.rows import add_at, listed
 from functional_optim.gradients.slices import varying_axes
 from functional_optim.interop.param_groups import groups_of
 from functional_optim.interop.tensor_mapping import slice_label, slice_of
 from functional_optim.interop.tensors import to_numpy
 from functional_optim.interop.torch_optimizers import NONZERO_START
+from functional_optim.interop.torch_types import LiveOptimizer, Tensor
 
 Kind: TypeAlias = Literal["start", "loss", "buffer", "presence", "gradient", "state", "update"]
 
@@ -62,8 +73,13 @@ class Difference:
     kind: Kind
     path: str
     name: str
-    found: Any
-    expected: Any
+    found: np.ndarray | float | None
+    expected: np.ndarray | float | None
+
+    @property
+    def arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        """`found` and `expected` as arrays, for a quantity that both runs have."""
+        return np.asarray(self.found), np.asarray(self.expected)
 
     def __str__(self) -> str:
         start = "The loss" if self.kind == "loss" else f"The {self.name} of {self.path!r}"
@@ -74,13 +90,15 @@ class Difference:
             return f"{start} has shape {np.shape(self.found)}; expected {np.shape(self.expected)}."
         gap = gaps(self.found, self.expected)
         at = tuple(map(int, np.unravel_index(np.argmax(gap), gap.shape)))
-        found, expected = (str(np.asarray(x)[at]) for x in (self.found, self.expected))
+        found, expected = (str(x[at]) for x in self.arrays)
         return (
             f"{start} is {found}{f' at {list(at)}' if at else ''}; expected {expected} ({gap[at]:.2g} away)."
         )
 
 
-def torch_snapshot(parameters: Mapping[str, Any], optimizer: Any = None) -> Snapshot:
+def torch_snapshot(
+    parameters: Mapping[str, Tensor], optimizer: LiveOptimizer | Sequence[LiveOptimizer] | None = None
+) -> Snapshot:
     """Captures named torch parameters, their `.grad`, and their state in an optimizer or a list of them.
 
     Args:
@@ -110,7 +128,7 @@ def torch_snapshot(parameters: Mapping[str, Any], optimizer: Any = None) -> Snap
     return snapshot
 
 
-def jax_snapshot(params: PyTree, grads: PyTree = None, state: State | None = None) -> Snapshot:
+def jax_snapshot(params: PyTree, grads: Grads = None, state: State | None = None) -> Snapshot:
     """Captures parameters, gradients with any kind of leaf, and a state, under the leaves' paths.
 
     A leaf that is stacked in `state` gives a parameter for each slice, under names such as `"experts[2]"`.
@@ -131,11 +149,12 @@ def jax_snapshot(params: PyTree, grads: PyTree = None, state: State | None = Non
 
 
 def sliced_snapshot(
-    params: PyTree, grads: PyTree, state: State | None, cuts: Mapping[str, Shape] | None
+    params: PyTree, grads: Grads, state: State | None, cuts: Mapping[str, Shape] | None
 ) -> Snapshot:
     """`jax_snapshot`, with each leaf cut along its axes in `cuts`, whatever the state stacks.
 
-    What is then one parameter has a gradient if any part of it has, and the least of its parts' counts.
+    A cut may span several of the state's slices. It then has a gradient if any of them has one, and its step
+    count is the least of theirs.
     """
     flat = flatten(params)
     stacks = [Stack()] * len(flat.paths) if state is None else check_layout(state, flat)
@@ -168,7 +187,7 @@ def _slot_slice(slot: np.ndarray, rank: int, axes: Shape, index: Shape) -> np.nd
     return slice_of(slot, Stack(axes, index).within(slot.ndim, rank).axes, index)
 
 
-def _dense(grad: Any, param: np.ndarray, rows_are_slices: bool) -> tuple[np.ndarray, np.ndarray]:
+def _dense(grad: Gradient, param: np.ndarray, rows_are_slices: bool) -> tuple[np.ndarray, np.ndarray]:
     """A gradient with zeros where it is absent, and its flag, both of the parameter's rank."""
     flag, dense = flag_of(grad), param
     if is_sparse(grad):
@@ -180,12 +199,12 @@ def _dense(grad: Any, param: np.ndarray, rows_are_slices: bool) -> tuple[np.ndar
     return dense, np.reshape(flag, np.shape(flag) + (1,) * (param.ndim - np.ndim(flag)))
 
 
-def widened(array: Any) -> np.ndarray:
+def widened(array: ArrayLike) -> np.ndarray:
     """`array` in double precision."""
     return np.asarray(array, np.complex128 if np.iscomplexobj(array) else np.float64)
 
 
-def gaps(found: Any, expected: Any) -> np.ndarray:
+def gaps(found: ArrayLike, expected: ArrayLike) -> np.ndarray:
     """Each element's distance. Equal infinities and two NaNs are 0 apart; a lone NaN is infinitely far."""
     found, expected = widened(found), widened(expected)
     with np.errstate(invalid="ignore", over="ignore"):

@@ -1,11 +1,13 @@
 """A private copy of the torch run, which can be stepped and captured in the JAX tree's layout."""
 
+from __future__ import annotations
+
 import contextlib
 import copy
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -17,9 +19,14 @@ from functional_optim.interop.param_groups import TorchGroup, as_list, groups_of
 from functional_optim.interop.tensor_mapping import Link
 from functional_optim.interop.tensors import is_tensor, to_numpy, to_tensor
 from functional_optim.interop.torch_optimizers import FACTORS, SCALARS
+from functional_optim.interop.torch_types import Module, Tensor
 from functional_optim.interop.weights import read_weights
 from functional_optim.testing.precision import is_array
 from functional_optim.testing.snapshot import Leaf, Snapshot, torch_snapshot
+
+TorchModel = TypeVar("TorchModel", bound="Module")
+TorchLoss: TypeAlias = Callable[[TorchModel, PyTree], "Tensor | tuple[Tensor, object]"]
+"""The loss in torch, of the model and a batch. It may also return `aux`."""
 
 
 class TorchRun:
@@ -30,7 +37,7 @@ class TorchRun:
         links: The links to the JAX tree, under their labels.
     """
 
-    def __init__(self, objects: tuple[Any, Any, Any], layout: Layout, real: np.dtype | None) -> None:
+    def __init__(self, objects: tuple[Module, object, object], layout: Layout, real: np.dtype | None) -> None:
         model, optimizers, schedulers = objects
         self.model, self.optimizers, self.schedulers = copy.deepcopy(
             (model, [*map(inner_optimizer, as_list(optimizers))], as_list(schedulers or []))
@@ -52,7 +59,7 @@ class TorchRun:
                 )
         self._groups = {id(p): group for group in groups_of(self.optimizers) for p in group.options["params"]}
 
-    def _cast(self, tensor: Any) -> Any:
+    def _cast(self, tensor: Tensor) -> Tensor:
         if tensor.is_complex():
             return tensor.to(self._dtype.to_complex())
         return tensor.to(self._dtype) if tensor.is_floating_point() else tensor
@@ -70,12 +77,12 @@ class TorchRun:
         finally:
             torch.set_default_dtype(before)
 
-    def _generator_state(self) -> Any:
+    def _generator_state(self) -> Tensor:
         import torch
 
         return torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else torch.get_rng_state()
 
-    def backward(self, loss_fn: Callable[[Any, Any], Any], batch: PyTree) -> float:
+    def backward(self, loss_fn: TorchLoss[Module], batch: PyTree) -> float:
         """Replaces the gradients with those of `batch`, and returns the loss."""
         batch = jax.tree.map(lambda x: self._cast(to_tensor(x)).to(self.device) if is_array(x) else x, batch)
         self.model.zero_grad(set_to_none=True)
@@ -102,35 +109,27 @@ class TorchRun:
 
     def dropouts(self, training: bool) -> list[str]:
         """The names of the layers with a rate of dropout that are in training mode, or that are not."""
-        return [
-            name
-            for name, layer in self.model.named_modules()
-            if layer.training is training
-            and isinstance(
-                rate := getattr(layer, "p" if "Dropout" in type(layer).__name__ else "dropout", 0), float
-            )
-            and rate > 0
-        ]
+        layers = self.model.named_modules()
+        return [name for name, layer in layers if layer.training is training and _has_dropout(layer)]
 
-    def step(self, before_step: Callable[[Any], Any] | None) -> None:
+    def step(self, before_step: Callable[[Module], object] | None) -> None:
         """Steps the optimizers and then the schedulers."""
         with self._own_precision(), warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", "Seems like `optimizer.step"
-            )  # a copy loses the scheduler's hook
+            # A copied optimizer lacks the hook that its scheduler looks for, and torch warns of that.
+            warnings.filterwarnings("ignore", "Seems like `optimizer.step")
             if before_step is not None:
                 before_step(self.model)
             for each in (*self.optimizers, *self.schedulers):
                 each.step()
 
-    def take_values(self, other: "TorchRun") -> None:
+    def take_values(self, other: TorchRun) -> None:
         """Copies the parameters and the buffers from another run of the same model."""
         for ours, theirs in zip(self.model.parameters(), other.model.parameters(), strict=True):
             ours.data = theirs.data.to(ours.dtype, copy=True)
         for ours, theirs in zip(self.model.buffers(), other.model.buffers(), strict=True):
             ours.data = theirs.data.to(ours.dtype, copy=True)
 
-    def take_gradients(self, other: "TorchRun") -> None:
+    def take_gradients(self, other: TorchRun) -> None:
         """Copies the gradients from another run of the same model."""
         for ours, theirs in zip(self.model.parameters(), other.model.parameters(), strict=True):
             ours.grad = None if theirs.grad is None else theirs.grad.to(ours.dtype, copy=True)
@@ -162,6 +161,11 @@ class TorchRun:
             label: _laid_out(link, [leaves[weight.name] for weight in link.weights])
             for label, link in self.links.items()
         }
+
+
+def _has_dropout(layer: Module) -> bool:
+    rate = getattr(layer, "p" if "Dropout" in type(layer).__name__ else "dropout", 0)
+    return isinstance(rate, float) and rate > 0
 
 
 def _laid_out(link: Link, leaves: list[Leaf]) -> Leaf:

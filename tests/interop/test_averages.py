@@ -66,6 +66,17 @@ def test_bad_input():
         interop.average_to_torch(fo.swa().init({"0.weight": np.ones((5, 5))}), averaged)
 
 
+def test_a_checkpoint_with_two_averages():
+    model = layer(0)
+    saved = {name: swa_utils.AveragedModel(model).state_dict() for name in "ab"}
+    saved |= {"model": model.state_dict(), "optimizer": torch.optim.SGD(model.parameters()).state_dict()}
+    params, opt, state = interop.from_checkpoint(saved)
+    average = fo.swa().update(fo.swa().init(params), params)
+    new = interop.to_checkpoint(params, opt, state, saved, average=average, key="b")
+    assert (new["a"]["n_averaged"], new["b"]["n_averaged"]) == (0, 1)
+    assert interop.average_from_torch(fo.swa(interval=2), new, key="b", count=np.int64(2)).count == 2
+
+
 @pytest.mark.parametrize("position", [0, 2, 9])
 def test_swalr_after_another_scheduler(position):
     def run(steps):
