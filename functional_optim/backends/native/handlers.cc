@@ -71,7 +71,7 @@ ffi::Error Update(ffi::ThreadPool pool, ffi::AnyBuffer table, ffi::Buffer<ffi::P
       leaves[i].slots[slot] = View(result(1 + slot));
       if (in_blocks) leaves[i].scales[slot] = result(1 + slots + slot).untyped_data();
     }
-    pieces.Add(i, Reals(grad));
+    pieces.Add(i, Reals(grad), lists_rows);
   }
   pieces.Run(pool, [&](size_t b) {
     const auto [i, begin, end] = pieces[b];

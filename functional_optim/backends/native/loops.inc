@@ -39,6 +39,8 @@ void Update(const Leaf& leaf, Run run, const double* c, uint32_t seed) {
   const bool converts = SizeOf(leaf.grad.type) != sizeof(Real) || SizeOf(leaf.param.type) != sizeof(Real);
   // Short chunks keep the reads of all arrays in flight together.
   const int64_t longest = in_blocks ? kChunk : converts ? kChunk / 4 : run.count;
+  // What follows a short row of a table is not wanted. Runs::Prefetch fetches the rows that are.
+  const int64_t ahead = run.in_grad != run.in_leaf && run.count * sizeof(Real) <= kPrefetchBytes ? 0 : kPrefetchBytes;
   const Array& param = leaf.master.data ? leaf.master : leaf.param;
   Chunk<Real> grad, value, rounded;
   CompactChunk halves;
@@ -53,7 +55,7 @@ void Update(const Leaf& leaf, Run run, const double* c, uint32_t seed) {
     for (int k = 0; k < kMostSlots && leaf.slots[k].data; ++k) {
       x.slots[k] = slots[k].Readable(leaf.slots[k], run.in_leaf, count);
     }
-    x.count = Padded(count), x.first_index = seed + run.in_leaf;
+    x.count = Padded(count), x.first_index = seed + run.in_leaf, x.ahead = ahead;
 
     ApplyRule(leaf, run, x, c, encoder);
 

@@ -19,10 +19,12 @@ struct Piece {
 
 class Pieces {
  public:
-  // The cuts do not depend on the number of threads, so neither does a sum over the pieces.
-  void Add(size_t leaf, int64_t size) {
-    for (int64_t at = 0; at < size; at += kSize) pieces_.push_back({leaf, at, std::min(at + kSize, size)});
-    elements_ += size;
+  // The cuts do not depend on the number of threads, so neither does a sum over the pieces. Elements that are
+  // `scattered` in memory take longer, and so make shorter pieces.
+  void Add(size_t leaf, int64_t size, bool scattered = false) {
+    const int64_t cost = scattered ? 4 : 1, step = kSize / cost;
+    for (int64_t at = 0; at < size; at += step) pieces_.push_back({leaf, at, std::min(at + step, size)});
+    cost_ += size * cost;
   }
 
   size_t size() const { return pieces_.size(); }
@@ -39,7 +41,7 @@ class Pieces {
     auto drain = [progress, count = size(), work = &work] {
       for (size_t index; (index = progress->next.fetch_add(1)) < count; progress->done.fetch_add(1)) (*work)(index);
     };
-    const int64_t threads = std::min(pool.num_threads(), elements_ / kSize);
+    const int64_t threads = std::min(pool.num_threads(), cost_ / kSize);
     for (int64_t helper = 1; helper < threads; ++helper) pool.Schedule(decltype(drain)(drain));
     drain();
     while (progress->done.load() < size()) std::this_thread::yield();
@@ -48,7 +50,7 @@ class Pieces {
  private:
   static constexpr int64_t kSize = 1 << 16;
   std::vector<Piece> pieces_;
-  int64_t elements_ = 0;
+  int64_t cost_ = 0;
 };
 
 }  // namespace functional_optim

@@ -74,6 +74,7 @@ struct Operands {
   Real* param;
   char* slots[kMostSlots];
   int64_t count;
+  int64_t ahead;         // how many bytes ahead to prefetch the parameter and the slots
   uint32_t first_index;  // what the first element's random bits are made from
 };
 
@@ -93,13 +94,13 @@ void Apply(const Operands<Real> x, const double* c) {
     Vector<Real> slots[kMostSlots];
     for (int k = 0; k < Arithmetic::kSlots; ++k) {
       if constexpr (kBrain) {
-        PrefetchPast(x.slots[k] + 2 * at);
+        PrefetchPast(x.slots[k] + 2 * at, x.ahead);
         slots[k] = (F32)(Widen(Read<U16>(x.slots[k] + 2 * at)) << 16);
       } else {
-        slots[k] = Load(reinterpret_cast<Real*>(x.slots[k]) + at);
+        slots[k] = Load(reinterpret_cast<Real*>(x.slots[k]) + at, x.ahead);
       }
     }
-    Write(x.param + at, rule.Step(Load(x.grad + at), Load(x.param + at), slots));
+    Write(x.param + at, rule.Step(Load(x.grad + at), Load(x.param + at, x.ahead), slots));
     for (int k = 0; k < Arithmetic::kSlots; ++k) {
       if constexpr (kBrain) {
         Write(x.slots[k] + 2 * at, Narrow(ToBrain(slots[k], NoiseOfSlot(index, k))));

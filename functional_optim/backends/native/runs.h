@@ -53,7 +53,8 @@ class Runs {
   }
 
   // Listed rows lie far apart, so the processor cannot foresee them. This fetches one that is soon to come.
-  void Prefetch(const Leaf& leaf, const Run& run, int64_t end) const {
+  // Unless it is inlined, GCC takes a function that only prefetches for one that does nothing, and drops the call.
+  __attribute__((always_inline)) void Prefetch(const Leaf& leaf, const Run& run, int64_t end) const {
     const int64_t ahead = run.in_grad + kRowsAhead * layout_.row_size;
     if (!rows_ || ahead >= end) return;
     const int64_t start = rows_[ahead / layout_.row_size] * layout_.row_size;
@@ -67,7 +68,7 @@ class Runs {
  private:
   int64_t StartOfBlock(int64_t at) const { return layout_.line ? at - at % layout_.line % kBlock : at; }
 
-  static constexpr int64_t kRowsAhead = 16, kRowBytes = 512;
+  static constexpr int64_t kRowsAhead = 8, kRowBytes = 512;
   Layout layout_{};
   const int32_t* rows_ = nullptr;
   int64_t leaf_size_ = 0;

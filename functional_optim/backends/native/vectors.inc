@@ -41,13 +41,13 @@ FO_INLINE U32 ToBrain(F32 value, U32 carry) {
   return ((U32)value + (carry & (U32)(value == value))) >> 16;
 }
 
-FO_INLINE void PrefetchPast(const void* address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + kPrefetchBytes));
+FO_INLINE void PrefetchPast(const void* address, int64_t bytes = kPrefetchBytes) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + bytes));
 }
 
 template <typename Real>
-FO_INLINE Vector<Real> Load(const Real* address) {
-  PrefetchPast(address);
+FO_INLINE Vector<Real> Load(const Real* address, int64_t ahead = kPrefetchBytes) {
+  PrefetchPast(address, ahead);
   return Read<Vector<Real>>(address);
 }
 
