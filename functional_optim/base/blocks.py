@@ -1,7 +1,8 @@
 """How a leaf is cut into the blocks that each have one scale in 8-bit storage.
 
 A block is 32 consecutive elements of a *line*: the leaf's last axis, or its last few if that one is short.
-No block crosses a slice of a stack, a row of a table, or a shard that holds a multiple of 32 of each line.
+A block never spans two slices of a stack or two rows of a table. Nor does it span two shards, if each shard
+holds a multiple of 32 elements of a line.
 The scales have the leaf's axes: the line's first axis counts its blocks, and any further ones have size 1.
 """
 

@@ -1,4 +1,4 @@
-"""A float32 master as a bfloat16 parameter and the 16 bits that the parameter lacks."""
+"""Storing a float32 master in two halves: the bfloat16 parameter, and the 16 bits that it lacks."""
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ _cast = jax.lax.bitcast_convert_type
 
 @jax.custom_jvp
 def joined(param: jax.Array, remainder: jax.Array) -> jax.Array:
-    """The master, exactly."""
+    """Rebuilds the float32 master, exactly."""
     return _cast((_cast(param, jnp.int16).astype(jnp.int32) << 16) + remainder.astype(jnp.int32), jnp.float32)
 
 

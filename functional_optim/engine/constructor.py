@@ -54,7 +54,8 @@ class Common(KeywordOnly, total=False):
 def constructor(function: Callable[P, Optimizer]) -> Callable[P, Optimizer]:
     """Decorates a constructor that ends in `**common` and hands that on to `build`.
 
-    Its signature then spells those arguments out, for `help` and for `optax.inject_hyperparams`.
+    Its signature at run time then lists those arguments, for `help` and for `optax.inject_hyperparams`. A
+    misspelt argument gets an error that suggests the right name.
     """
     signature = inspect.signature(function)
     parameters = {name: p for name, p in signature.parameters.items() if p.kind is not p.VAR_KEYWORD}

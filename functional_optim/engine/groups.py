@@ -44,7 +44,7 @@ class Group(ByValue):
 class Member(ByValue):
     """A group with its rule and all its options filled in and checked.
 
-    The one whose pattern is `None` holds the optimizer's own options, and takes the remaining leaves.
+    The member whose pattern is `None` holds the optimizer's own options, for the leaves in no group.
     `storage` holds the arguments of `Storage` that the group sets for itself.
     """
 

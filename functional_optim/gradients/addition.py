@@ -121,7 +121,10 @@ def _concatenated(old: Rows, new: Rows) -> Rows:
 
 
 def _into_buffer(buffer: Rows, new: Rows, path: str) -> Rows:
-    """Adds each entry to the buffer's entry of that index, or to a free one. No other values move."""
+    """Adds each new row to the buffer's row of the same index, or puts it in a free place.
+
+    No other values are read or written, but the work on the indices grows with the buffer's capacity.
+    """
     if not (size := len(new.indices)):
         return buffer
     new = coalesced(replaced(new, length=buffer.length))
@@ -146,8 +149,8 @@ def _refuse(needed: np.ndarray, capacity: int, path: str) -> np.ndarray:
     if np.max(needed) > capacity:
         raise ValueError(
             f"The gradients at {path!r} hold {np.max(needed)} distinct rows so far; expected at most "
-            f"{capacity}, the capacity that fo.absent_like got in rows=. The number of lookups in a whole "
-            "window is always enough."
+            f"{capacity}, the capacity that fo.absent_like got in rows=. The number of lookups in all "
+            "micro-batches of a step is always enough."
         )
     return np.zeros_like(needed)
 

@@ -11,7 +11,7 @@ from functional_optim.jax_compat.jaxprs import holds
 from functional_optim.jax_compat.primitives import name_of
 
 Run: TypeAlias = Callable[..., tuple[list[Any], Any]]
-"""Stands in for a body. It returns the body's results, and notes: any pytree of arrays."""
+"""A function that replaces a body. It returns the body's results, and *notes*: any further tree of arrays."""
 
 _CALLS = {"jit", "remat2", "shard_map", "call", "closed_call", "eval_jaxpr"}
 _CALLS |= {"compute_on", "xla_metadata_call"}
@@ -25,7 +25,7 @@ class Control(NamedTuple):
         kind: What sort of equation it is.
         name: The primitive's name.
         settings: Its other parameters.
-        first: How many operands only decide, and go to no body.
+        first: How many leading operands go to no body: a branch's index, or a loop condition's constants.
         consts: How many of a loop's other operands come before the carry.
         carry: How many values a loop carries.
         length: A scan's number of iterations.
@@ -47,7 +47,7 @@ class Control(NamedTuple):
         return dict(self.settings).get("newly_manual_axes", frozenset())
 
     def layout_of(self, position: int) -> tuple[Any, list[tuple[Any, ...]], tuple[Any, ...]]:
-        """A `shard_map`'s mesh, the axes that split each leading dimension of a result, and the rest."""
+        """A `shard_map`'s mesh, the axes that split each dimension of a result, and those that do not."""
         params = dict(self.settings)
         entries = [*params["out_specs"][position]] or [None]
         splits = [
@@ -118,7 +118,7 @@ def can_be_linearized(jaxpr: Any) -> bool:
 
 
 def rerun_branch(control: Control, branches: Sequence[Callable[[], Any]], index: Any) -> Any:
-    """Runs the one of `branches` that the equation would."""
+    """Runs one of `branches`, chosen as the equation chooses among its own: by `index` or by platform."""
     if not control.by_platform:
         return jax.lax.switch(index, branches)
     platforms = dict(control.settings)["branches_platforms"]  # a switch would compile the others' too
@@ -178,7 +178,8 @@ def _scan(control: Control, params: dict[str, Any], run: Run, operands: Sequence
 
 def _shard_map(control: Control, params: dict[str, Any], run: Run, operands: Sequence[Any]) -> Any:
     mesh, axes, out_specs = params["mesh"], control.manual_axes, params["out_specs"]
-    out_specs = out_specs if isinstance(out_specs, list) else list(out_specs)  # a list may still be filled
+    # A list is not copied, since interception.py fills it only while the body runs.
+    out_specs = out_specs if isinstance(out_specs, list) else list(out_specs)
 
     def shard(*blocks: Any) -> Any:
         results, notes = run(*blocks)

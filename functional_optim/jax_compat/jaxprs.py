@@ -17,7 +17,7 @@ def opened(jaxpr: Any) -> Any:
 
 
 def is_literal(atom: Any) -> bool:
-    """Whether an operand is written into the jaxpr, and so is no variable."""
+    """Whether an operand is written into the jaxpr, rather than a variable."""
     return isinstance(atom, core.Literal)
 
 
@@ -142,8 +142,9 @@ def split_off_views(jaxpr: Any, first: int) -> tuple[Excerpt, list[tuple[bool, i
     """Finds the outputs from `first` on that are an input, or one that is cast, reshaped or transposed.
 
     Returns:
-        A jaxpr that gives all outputs from `first` on, and for each of its inputs, whether that is an input
-        of `jaxpr` or else an output, and which one. It takes no view as an input, but repeats it.
+        A jaxpr that gives all outputs from `first` on, by computing those views again from the inputs.
+        Also the source of each of its inputs: `(True, i)` for input i of `jaxpr`, or `(False, i)` for
+        output i.
     """
     body = opened(jaxpr)
     views, eqns = {*body.constvars, *body.invars}, []

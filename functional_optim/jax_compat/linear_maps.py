@@ -14,7 +14,7 @@ from jax.extend import core
 
 
 class LinearMap(Protocol):
-    """A function of known arrays and of tangents, linear in those. Tangents and results have keys."""
+    """A function of known arrays and of tangents, linear in the tangents. Those and its results are dicts."""
 
     def forward(self, known: Sequence[Any], tangents: Mapping[int, Any]) -> Mapping[int, Any]:
         """Returns the results. A tangent that is left out is zero."""

@@ -210,7 +210,7 @@ def _shard_alike_primitive() -> Any:
         if not getattr(jax.config, "jax_use_shardy_partitioner", True):
             return results
         # Each module counts from the same number, or the persistent cache would never find a program again.
-        # It is clear of the numbers that JAX 0.10 counts up from 0.
+        # That number is large, because JAX 0.10 numbers its own groups from 0.
         groups = counters.setdefault(module.module, itertools.count(1 << 32))
         for array, model, aval in zip(
             results, args[len(results) :], ctx.avals_in[len(results) :], strict=True

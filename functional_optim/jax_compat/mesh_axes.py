@@ -44,7 +44,7 @@ def assembled(
     `splits` has the axes that split each dimension, and `copies` those along which blocks are repeated.
     """
     axes = tuple(axis for axis in mesh.axis_names if axis in copies or any(axis in each for each in splits))
-    # Flags that are constant along a dimension stay so, and the devices along it are merged like copies.
+    # If a block has one flag for a whole dimension, so does the result: the devices' flags are OR-ed.
     sizes = [math.prod(mesh.shape[axis] for axis in split) for split in splits]
     kept = [split if stacked.shape[1 + i] * sizes[i] == shape[i] else () for i, split in enumerate(splits)]
     merged = tuple(axis for axis in axes if not any(axis in each for each in kept))

@@ -13,7 +13,7 @@ Role = Literal["stop", "pairs", "rule", "mask", "all", "unknown"]
 _PAIRWISE = {"device_put", "optimization_barrier", "shard_alike", "sort", "psum", "psum_invariant", "pvary"}
 _PAIRWISE |= {"functional_optim_shard_alike"}
 _RULES = {"custom_vjp_call", "CustomVJPTraced", "OptRemat", "VmapOf"}
-# These hold a jaxpr that combines elements, or that their own derivative takes the place of.
+# These hold a jaxpr that we need not read: it only combines elements, or a custom derivative replaces it.
 _WHOLE: tuple[str, ...] = ("scatter", "reduce", "select_and_scatter", "custom_jvp_call", "CustomJVPTraced")
 _WHOLE += ("custom_linear_solve", "CustomRoot")
 

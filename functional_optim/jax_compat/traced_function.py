@@ -1,7 +1,7 @@
 """A function that is traced anew at each use, and that `jit` still recognises if the trace is the same.
 
-As a static argument, a closure would be compiled again for each new function object, and never again after a
-variable that it reads has changed.
+A plain closure is a poor static argument. `jit` would compile again for each new function object, but would
+not notice that a variable which the closure reads has changed.
 """
 
 import dataclasses

@@ -80,9 +80,9 @@ def adafactor(
     Args:
         lr: The largest step, relative to the parameter's root mean square.
         beta2_decay: Step `t` enters the second moment with the weight `t ** beta2_decay`.
-        eps: The floors on the gradient's scale (by default the dtype's epsilon) and on the parameter's.
+        eps: Lower bounds on the gradient's scale and on the parameter's. `None` is the dtype's epsilon.
         d: The largest root mean square of the normalised gradient.
-        weight_decay: Decoupled decay.
+        weight_decay: The decoupled weight decay.
         maximize: Ascends instead of descending.
 
     Examples:

@@ -140,7 +140,7 @@ def adagrad(
         lr: The learning rate.
         lr_decay: Divides the learning rate by `1 + lr_decay * (the leaf's earlier steps)`.
         weight_decay: An L2 penalty, added to the gradient.
-        initial_accumulator_value: Where the sum of squares starts.
+        initial_accumulator_value: The initial value of the sum of squared gradients.
         eps: Added to the root of that sum.
         maximize: Ascends instead of descending.
 
@@ -178,7 +178,7 @@ def rmsprop(
         alpha: The decay rate of the mean square.
         eps: Added to its root.
         weight_decay: An L2 penalty, added to the gradient.
-        momentum: The share of the buffer of normalised gradients that each step keeps.
+        momentum: The momentum, which applies to the normalised gradients.
         centered: Divides by the standard deviation instead of the root mean square.
         maximize: Ascends instead of descending.
 
@@ -211,7 +211,7 @@ def adadelta(
     """`torch.optim.Adadelta`. `Optimizer` describes the arguments that all constructors share.
 
     Args:
-        lr: A factor on each change.
+        lr: The learning rate, which multiplies each update.
         rho: The decay rate of the mean squares of gradients and of changes.
         eps: Added inside both roots.
         weight_decay: An L2 penalty, added to the gradient.

@@ -76,7 +76,7 @@ class AdamW(Adam):
 
 
 class FusedAdam(Adam):
-    """Adam under the names of Apex's options."""
+    """Adam, with the names that Apex gives its options."""
 
     kernel = "adam"
     domains: ClassVar[Mapping[str, Domain]] = {
@@ -223,11 +223,11 @@ def fused_adam(
 
     Args:
         lr: The learning rate.
-        bias_correction: Corrects the moments for their start at zero.
+        bias_correction: Corrects the bias that the moments have from starting at zero.
         betas: The decay rates of the first and second moments.
         eps: Added to the root of the corrected second moment.
         adam_w_mode: Decouples the weight decay; otherwise it is an L2 penalty.
-        weight_decay: The decay.
+        weight_decay: The strength of the weight decay.
         amsgrad: Must be false, as in Apex.
         set_grad_none: What `opt.zero_grad(grads)` does when it is not given `set_to_none`.
         capturable: Has no effect: every step can be compiled.

@@ -108,11 +108,11 @@ def muon(
 
     Args:
         lr: The learning rate.
-        weight_decay: Decoupled decay.
+        weight_decay: The decoupled weight decay.
         momentum: The decay rate of the mean gradient.
-        nesterov: Looks one step of momentum ahead.
+        nesterov: Uses Nesterov momentum.
         ns_coefficients: The coefficients of the Newton-Schulz polynomial.
-        eps: The floor on the update's norm.
+        eps: A lower bound on the norm that the update is divided by.
         ns_steps: The number of Newton-Schulz rounds.
         adjust_lr_fn: How the matrix's shape scales the learning rate; `None` means `"original"`.
         transposed: Set it for kernels stored as `(inputs, outputs)`, as Flax stores them.

@@ -15,7 +15,7 @@ from functional_optim.rules.arithmetic import Number
 
 
 class Rprop(Rule):
-    """Riedmiller and Braun's Rprop: each element has a step size, which grows while its sign holds."""
+    """Riedmiller and Braun's Rprop. An element's step size grows while its gradient keeps its sign."""
 
     domains: ClassVar[Mapping[str, Domain]] = {
         "lr": NON_NEGATIVE,
@@ -60,7 +60,7 @@ def rprop(
 
     Args:
         lr: The step size at a leaf's first step. Later values have no effect on it.
-        etas: The factors on the step size when the sign flips and when it holds.
+        etas: The factors that multiply the step size if the gradient's sign changes, and if it does not.
         step_sizes: The smallest and the largest step size.
         maximize: Ascends instead of descending.
 

@@ -23,7 +23,7 @@ from functional_optim.rules.arithmetic import (
 
 
 class SGD(Rule):
-    """PyTorch's SGD, whose buffer starts as the leaf's first gradient, undampened."""
+    """PyTorch's SGD. The momentum buffer starts as the leaf's first gradient, without dampening."""
 
     kernel = "sgd"
     domains: ClassVar[Mapping[str, Domain]] = {
@@ -84,8 +84,8 @@ def sgd(
 
     Args:
         lr: The learning rate.
-        momentum: The share of the buffer that each step keeps.
-        dampening: The share of each gradient, after a leaf's first, that stays out of the buffer.
+        momentum: The factor that multiplies the momentum buffer at each step.
+        dampening: Each gradient but a leaf's first is multiplied by `1 - dampening` as it enters the buffer.
         weight_decay: An L2 penalty, added to the gradient.
         nesterov: Steps along the gradient plus `momentum` times the new buffer.
         maximize: Ascends instead of descending.

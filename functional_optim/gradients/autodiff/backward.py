@@ -1,4 +1,4 @@
-"""The backward pass, which gives each gradient its kind."""
+"""The backward pass, which decides whether each gradient is an array, `None`, a `Maybe` or `Rows`."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -84,7 +84,7 @@ class Backward:
 
 
 def _structured(jaxpr: Any, inputs: Sequence[int], sparse: frozenset[int]) -> dict[int, Described]:
-    """The gradients at `inputs`. Those that become `Rows` have no dense array, not even outside `jit`."""
+    """The gradients at `inputs`. For those that become `Rows`, no dense array is made, even outside `jit`."""
 
     def needed(i: int, gradient: Described) -> Described:
         term = gradient.sparse() if i in sparse else None

@@ -11,7 +11,7 @@ from functional_optim.jax_compat.mesh_axes import manual_axes
 from functional_optim.jax_compat.primitives import bound_axes
 
 
-class Rule:
+class BackwardRule:
     """One use of a backward rule. We observe JAX's own call of the rule, and so need not call it again.
 
     Attributes:
@@ -23,7 +23,7 @@ class Rule:
         self._unserved: frozenset[int] = frozenset()
 
     def watch(self, operands: Sequence[Any]) -> list[Any]:
-        """Returns the same operands, for the rule's function to be called with."""
+        """Passes the operands through an identity whose backward pass notes which of them get `None`."""
 
         def note(_: None, cotangents: Sequence[Any]) -> Any:
             passed = [None if isinstance(each, SymbolicZero) else each for each in cotangents]
@@ -40,7 +40,7 @@ class Rule:
         return self._unserved
 
 
-class StagedRule(Rule):
+class StagedRule(BackwardRule):
     """A rule in a jaxpr, whose backward pass JAX may have cached. So we trace it again to watch it."""
 
     def __init__(self, watched: Sequence[int], eqn: Any) -> None:

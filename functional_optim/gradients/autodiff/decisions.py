@@ -31,7 +31,7 @@ from functional_optim.jax_compat.primitives import is_mask
 def run_deciding(
     eqn: Any, step: Step, operands: Sequence[Any], run: Callable[[Sequence[Any]], list[Any]]
 ) -> tuple[list[Any], Any]:
-    """Returns the results and the decisions of an equation that decides. `run` runs it as it is."""
+    """Returns the results and decisions of an equation that contains a branch. `run` runs it unchanged."""
     if is_mask(eqn):
         return run(operands), (_taken(operands[0].astype(jnp.int32), 2), [{}, {}])
     return _with_decisions(eqn, step)(*operands)
@@ -60,7 +60,10 @@ _programs: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDicti
 
 
 def _with_decisions(eqn: Any, step: Step) -> Callable[..., Any]:
-    """The function lives as long as the equation's jaxprs do, so calls outside `jit` compile it once."""
+    """A function that runs the equation and also returns its decisions.
+
+    It is cached for as long as the equation's jaxprs live, so calls outside `jit` compile it only once.
+    """
     found = control_of(eqn)
     assert found is not None
     control, bodies = found
@@ -80,7 +83,7 @@ def _with_decisions(eqn: Any, step: Step) -> Callable[..., Any]:
 
 
 def _taken(index: Any, count: int) -> jax.Array:
-    """All decisions inside a `shard_map` get one type, since branches must agree on their types."""
+    """A one-hot vector for `index`. It varies over all `shard_map` axes, so branches agree on its type."""
     return as_varying(index == jnp.arange(count, dtype=index.dtype), manual_axes())
 
 

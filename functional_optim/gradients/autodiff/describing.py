@@ -1,7 +1,7 @@
 """Running a backward pass, and finding on the way which of its results are mostly zeros.
 
-Every equation runs as it is. Beside its result goes a second description, the result's terms. When the caller
-uses the terms, the dense result is dead code.
+Every equation runs unchanged. Its result is also described as a sum of *terms* (see `terms.py`), such as the
+rows that a scatter adds to zeros. If the caller uses only the terms, the dense result becomes dead code.
 """
 
 import functools
@@ -39,7 +39,7 @@ from functional_optim.jax_compat.primitives import zeros_unless_taken
 def described(
     jaxpr: Any, inputs: Sequence[Any] = (), sparse: Iterable[Sequence[int]] = ()
 ) -> list[Described]:
-    """Returns the outputs of a jaxpr with their terms. Rows and slices are sought for the `sparse` shapes."""
+    """Returns the outputs of a jaxpr with their terms. `sparse` has the shapes that may get rows."""
     row_sizes = {math.prod(shape[axis + 1 :]) for shape in sparse for axis in range(len(shape))}
     return _Interpreter(row_sizes).run(jaxpr, inputs)
 
@@ -55,7 +55,7 @@ def _one(term: Sparse | None) -> Terms:
 
 
 class _Interpreter:
-    """It has a method for each meaning of an equation, and for each kind of equation with a body."""
+    """Runs a jaxpr. It has a method for each `transposes.Meaning`, and for a call, a scan and a branch."""
 
     def __init__(self, row_sizes: set[int]) -> None:
         self.row_sizes = row_sizes
@@ -137,7 +137,7 @@ class _Interpreter:
         return (Slices(jnp.reshape(sizes.dense > 0, (-1, *[1] * (eqn.outvars[0].aval.ndim - 1)))),)
 
     def call(self, control: Control, bodies: Sequence[Any], operands: Sequence[Described]) -> list[Described]:
-        """The body returns shared values in place of their masked copies, which are then made outside."""
+        """Makes the body return shared values unmasked, and masks them outside, where that can be dropped."""
         first: dict[int, int] = {}  # for a shared result, the first one with the same value
         zeros: set[int] = set()
 
@@ -231,7 +231,7 @@ class _Interpreter:
 
 
 def _common(term: Sparse | None, types: Sequence[Any], dense: Any) -> Sparse:
-    """A branch's term, or its zeros, in a type that holds the terms of all branches, which have `types`."""
+    """Converts a branch's term, or `None` for zeros, to a type that fits all branches' term `types`."""
     if any(isinstance(each, Slices) for each in types):
         flags = [jax.eval_shape(terms.flags_of, each) for each in types]
         shape = jnp.broadcast_shapes(*(each.shape for each in flags))
@@ -251,7 +251,7 @@ def _typed_for_all(value: Any, *types: Any) -> Any:
 
 
 def _of_whole_array(control: Control, position: int, term: Sparse | None) -> Sparse | None:
-    """Numbers the rows of a `shard_map`'s block as those of its result, and keeps one copy of each."""
+    """Turns row indices within a `shard_map`'s block into global ones, and drops the replicas' copies."""
     if not control.manual_axes or not isinstance(term, Rows):
         return term
     _, (along, *others), copies = control.layout_of(position)

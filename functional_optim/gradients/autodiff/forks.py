@@ -1,4 +1,7 @@
-"""Finding the leaves that are absent whenever the branch that uses them is not taken."""
+"""Finding the leaves whose flag can be true although the branch that computes their gradient is not taken.
+
+Such a leaf cannot share a gradient buffer, since the buffer would then hold another leaf's gradient.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,7 +10,7 @@ from functional_optim.gradients.autodiff.plans import NO_GRADIENT, Plan
 
 
 class _Use(NamedTuple):
-    """What becomes of a value: whether it goes on to a branch, and whether it is used twice before that."""
+    """Whether a value flows into a branch, and whether it has more than one use on the way there."""
 
     branches: bool = False
     forks: bool = False
@@ -16,7 +19,8 @@ class _Use(NamedTuple):
 def forks(plan: Plan) -> list[bool]:
     """Whether each input may be reached although the branch that gives it its gradient is not taken.
 
-    That needs a second use, of slope zero for instance, on the way from the input to that branch.
+    That happens only if the input, or a value between it and the branch, has a second use. That use may add
+    nothing to the gradient, as `round` does.
     """
     return [use is not None and use.forks for use in _uses(plan, [_Use()] * len(plan.outputs))]
 

@@ -106,10 +106,10 @@ class Loss:
 
 
 def _is_fixed(leaf: Any) -> bool:
-    """Equinox keeps activation functions among the leaves, and narrow integers are quantised weights."""
+    """Whether a leaf is frozen by default: a function, as in Equinox, a mask, or a quantised weight."""
     if not is_numeric(leaf):
         return callable(leaf)
-    if not hasattr(leaf, "dtype"):  # a Python bool is a module's setting, and means that it was not filtered
+    if not hasattr(leaf, "dtype"):  # a Python bool suggests a module that was not filtered, so we refuse it
         return False
     return leaf.dtype == jnp.bool_ or (jnp.issubdtype(leaf.dtype, jnp.integer) and leaf.dtype.itemsize < 4)
 

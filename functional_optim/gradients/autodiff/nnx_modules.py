@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from functional_optim.base.messages import describe
-from functional_optim.base.paths import PyTree
+from functional_optim.base.types import PyTree
 
 _TAG = "functional_optim.grad"
 
@@ -33,11 +33,11 @@ class Arguments:
         return {**self.arguments, **trained}
 
     def leaving(self, aux: Any) -> PyTree:
-        """What has to come out of the transformation."""
+        """What the transformed function must return beside the loss: `aux`, and any changed modules."""
         return aux
 
     def left(self, carried: PyTree) -> Any:
-        """Takes what `leaving` gave, and returns `aux`."""
+        """Takes the result of `leaving` after the transformation, and returns `aux`."""
         return carried
 
 
@@ -75,7 +75,7 @@ def _flattened(tree: Any, is_leaf: Callable[[Any], bool]) -> tuple[list[Any], An
 
 
 class _WithModules(Arguments):
-    """Each module is split into its trained state and the rest, and gets back what the loss changed."""
+    """Splits each module into its trained state and the rest, and writes back what the loss changed."""
 
     def __init__(self, nnx: Any, arguments: Mapping[Any, Any], filters: Mapping[int, Any]) -> None:
         self.nnx, self.order, self.trained = nnx, list(arguments), {}

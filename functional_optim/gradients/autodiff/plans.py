@@ -1,4 +1,4 @@
-"""Plans, which say which values of a computation hand a gradient on to which."""
+"""Plans. A plan is the graph along which gradients flow in a computation, without its arithmetic."""
 
 import functools
 import itertools
@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
-from functional_optim.gradients.autodiff.custom_rules import Rule, StagedRule
+from functional_optim.gradients.autodiff.custom_rules import BackwardRule, StagedRule
 from functional_optim.jax_compat.control_flow import Control, control_of
 from functional_optim.jax_compat.jaxprs import carries_gradient, is_literal, opened
 from functional_optim.jax_compat.primitives import is_ref, name_of, role_of
@@ -20,12 +20,13 @@ class Step(NamedTuple):
     """One equation, over numbered values.
 
     Attributes:
-        kind: Under `"all"`, every result reaches every operand, and under `"pairs"` its own. Under
-            `"alternate"`, those at even places reach those at even places, and so do the odd ones.
-        operands: The operands; for a branch and a while loop, without those that only decide.
+        kind: How a gradient flows back. `"all"`: from every result to every operand. `"pairs"`: from result i
+            to operand i. `"alternate"`: like `"all"`, but separately for the even and the odd positions.
+            The other kinds follow their `bodies`.
+        operands: The operands, without a branch's index or the constants of a while loop's condition.
         results: The results.
         bodies: The plans of a call's or a loop's body, or of the branches.
-        decides: Whether a branch in here has to be watched at run time.
+        decides: Whether it is or contains a branch, so that the branch taken must be recorded at run time.
         consts: How many of a loop's operands come before the carry.
         carry: How many values a loop carries.
         length: A scan's number of iterations.
@@ -42,7 +43,7 @@ class Step(NamedTuple):
     carry: int = 0
     length: int = 0
     reverse: bool = False
-    rule: Rule | None = None
+    rule: BackwardRule | None = None
 
 
 class Plan(NamedTuple):
@@ -54,7 +55,7 @@ class Plan(NamedTuple):
 
     @property
     def decides(self) -> bool:
-        """Whether any step does."""
+        """Whether any step contains a branch."""
         return any(step.decides for step in self.steps)
 
 
@@ -62,8 +63,8 @@ IDLE = Step("all", ())
 _MASK = (Plan((1,), (NO_GRADIENT,), ()), Plan((1,), (1,), ()))
 
 
-def step_of(eqn: Any, operands: tuple[int, ...], new_rule: Callable[[list[int]], Rule]) -> Step:
-    """The step of an equation that is given no ref, without its results."""
+def step_of(eqn: Any, operands: tuple[int, ...], new_rule: Callable[[list[int]], BackwardRule]) -> Step:
+    """The step of an equation that has no refs among its operands. `with_results` then adds its results."""
     role = role_of(eqn)
     if role == "stop" or not any(operands):
         return IDLE
@@ -120,7 +121,7 @@ def ref_step(operands: tuple[int, ...], refs: tuple[int, ...], results: tuple[in
 def _warn_once(name: str) -> None:
     warnings.warn(
         f"fo.grad cannot look inside the primitive {name!r}, so every parameter that enters it gets a "
-        "gradient, used or not. Pass it only what it uses, or mark what is idle with fo.mask.",
+        "gradient, used or not. Pass it only what it uses, or remove the other gradients with fo.mask.",
         stacklevel=2,
     )
 

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from functional_optim.gradients.autodiff.custom_rules import Rule
+from functional_optim.gradients.autodiff.custom_rules import BackwardRule
 from functional_optim.gradients.autodiff.plans import NO_GRADIENT, Plan, Step
 
 # Whether a value is reached is an OR of conditions, held as an integer with one bit for each. So a program
@@ -18,10 +18,12 @@ NEVER, ALWAYS, SOMETIMES = 0, 1, 2
 
 
 class Reach:
-    """The inputs of a plan that its one output, the loss, reaches. The backward pass must have run.
+    """The inputs of a plan that the gradient of its one output, the loss, reaches.
+
+    Create it after the backward pass. Before that, each custom rule is assumed to give all its gradients.
 
     Attributes:
-        inputs: The positions of those that it may reach.
+        inputs: The positions of the inputs that it may reach.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -34,7 +36,7 @@ class Reach:
         self.inputs = [i for i, flag in enumerate(self._static) if flag != NEVER]
 
     def flags(self, decisions: Any, axes: frozenset[Any]) -> dict[int, jax.Array]:
-        """A scalar boolean for each input that is reached `SOMETIMES`, the same all along `axes`."""
+        """A scalar boolean for each input that is reached `SOMETIMES`. Devices agree on it along `axes`."""
         inputs = [i for i, flag in enumerate(self._static) if flag == SOMETIMES]
         if not inputs:
             return {}
@@ -42,7 +44,7 @@ class Reach:
         return dict(zip(inputs, found, strict=True))
 
 
-def _without_rules(plan: Plan, unserved: dict[Rule, frozenset[int]], copies: int) -> Plan:
+def _without_rules(plan: Plan, unserved: dict[BackwardRule, frozenset[int]], copies: int) -> Plan:
     """Returns a plan with ordinary steps in place of the custom rules, so that it is hashable by value.
 
     JAX and PyTorch run a backward rule whenever the loss is connected to its results, and pass it zeros if a
@@ -95,7 +97,7 @@ class _Walk:
     def __init__(self) -> None:
         self.conditions: dict[int, jax.Array] = {}
         self.known: dict[Any, Any] = {}
-        self.rules: dict[Rule, None] = {}
+        self.rules: dict[BackwardRule, None] = {}
 
     def flag(self, condition: jax.Array) -> int:
         bit = SOMETIMES << (len(self.conditions) + 1)

@@ -1,4 +1,4 @@
-"""The derivative of a switch, whose transpose gives operands of different branches the same result."""
+"""The derivative of a switch. In its backward pass, operands of different branches share one result."""
 
 import collections
 import functools
@@ -26,8 +26,8 @@ class Branch(NamedTuple):
     reads: Sequence[int]
 
 
-class Slots:
-    """The results of a switch, each of which the branches may fill with different things of one type."""
+class SharedResults:
+    """The results of a switch. Each branch may use a result for something else, as long as its type fits."""
 
     def __init__(self, branches: int) -> None:
         self.types: list[Any] = []
@@ -36,30 +36,32 @@ class Slots:
         self.filled: dict[Any, int] = collections.defaultdict(int)
 
     def place(self, aval: Any, contents: dict[int, Any], kind: Hashable = None) -> int:
-        """Returns a slot that is free in the branches of `contents`. Only things of one `kind` share."""
+        """Gives `contents` a result that its branches do not use yet. Only those of one `kind` share it."""
         rank = max(self.filled[aval, kind, branch] for branch in contents)
-        slot = self.positions.setdefault((aval, kind, rank), len(self.types))
-        if slot == len(self.types):
+        place = self.positions.setdefault((aval, kind, rank), len(self.types))
+        if place == len(self.types):
             self.types.append(aval)
         for branch, content in contents.items():
             self.filled[aval, kind, branch] = rank + 1
-            self.contents[branch][slot] = content
-        return slot
+            self.contents[branch][place] = content
+        return place
 
     def fill(self, branch: int, value_of: Callable[[Any], Any]) -> list[Any]:
-        """What a branch returns: `value_of` its contents, and zeros in the other slots."""
+        """What a branch returns: `value_of` each of its contents, and zeros for the other results."""
         own, zeros = self.contents[branch], functools.cache(jaxprs.zeros_of)
-        return [value_of(own[slot]) if slot in own else zeros(aval) for slot, aval in enumerate(self.types)]
+        return [
+            value_of(own[place]) if place in own else zeros(aval) for place, aval in enumerate(self.types)
+        ]
 
 
 class Linearized(Traced):
-    """A branch that returns its results, its notes and its linearization.
+    """A traced branch that returns its results, its notes (see `Run`) and its linearization.
 
     Attributes:
         active: The switch's operands that it reads and that have tangents.
         moving: Its results that have tangents.
-        map: The jaxpr from the tangents of the first, and the residuals, to the tangents of the second.
-        residuals: Gives the arrays of the linearization, from the operands and results at `sources`.
+        map: The jaxpr from the tangents of `active`, and the residuals, to the tangents of `moving`.
+        residuals: The jaxpr that computes the linearization's arrays from the values at `sources`.
     """
 
     def __init__(self, branch: Branch, operands: Sequence[Any], tangents: dict[int, Any]) -> None:
@@ -95,7 +97,11 @@ def one_of(index: Any, branch: Callable[[int], Any], count: int) -> Any:
 
 
 class Derivative:
-    """The linear map of a switch. Its known arrays end with the index, and `saved` has each branch's own."""
+    """The `LinearMap` of a switch.
+
+    The last of the known arrays is the switch's index. For each branch, `saved` holds the positions of the
+    known arrays that it reads.
+    """
 
     def __init__(
         self,
@@ -133,7 +139,7 @@ class Derivative:
             for operand, value in pull.values.items():
                 users[operand][position] = value
 
-        slots, assigned, homes = Slots(len(pulls)), {}, {}
+        shared, assigned, homes = SharedResults(len(pulls)), {}, {}
         for operand, own in users.items():
             aval, key = pulls[min(own)].types[0][own[min(own)]], tuple(own.items())
             # A mask that varies between devices would change the type of a gradient that does not.
@@ -141,9 +147,9 @@ class Derivative:
             if key not in assigned:
                 # A gradient that could become rows must not share with a dense one.
                 is_sparse = all(pulls[position].placed[operand] for position in own)
-                assigned[key] = slots.place(aval, own, (is_sparse, operand if apart else None))
+                assigned[key] = shared.place(aval, own, (is_sparse, operand if apart else None))
             homes[operand] = assigned[key]
-        nested = {i: slots.types[homes[i]] for pull in pulls for i in pull.types[1]}
+        nested = {i: shared.types[homes[i]] for pull in pulls for i in pull.types[1]}
 
         def branch(position: int) -> Any:
             values, inner = pulls[position](inputs[position])
@@ -154,7 +160,7 @@ class Derivative:
                 else constant(position in users[i], varying_axes(aval))
                 for i, aval in nested.items()
             }
-            return slots.fill(position, values.__getitem__), flags
+            return shared.fill(position, values.__getitem__), flags
 
         values, flags = one_of(index, branch, len(pulls))
         occupants = collections.Counter(homes.values())
@@ -215,7 +221,10 @@ class _Pull(Traced):
 
 
 class _Sink(NamedTuple):
-    """Reads tangents and gives them no cotangent, so that the custom rules before them still run."""
+    """A `LinearMap` that uses tangents but gives them no cotangent.
+
+    JAX would otherwise drop the custom rules that computed those tangents, and those rules must still run.
+    """
 
     size: int
 

@@ -1,9 +1,11 @@
 """A switch whose derivative does no work for the branches that are not taken.
 
-JAX's backward `cond` has a result for each operand, and the branch taken fills all but its own with zeros.
-Here operands of one type that no branch uses together share a result, which is masked outside the `cond`.
-There the mask fuses into a sum, or is dropped where the gradient's flag says the same. Nor does the forward
-`cond` return its operands as residuals, which would copy the weights.
+JAX's backward `cond` returns a gradient for each operand, so the branch taken writes zeros for all operands
+that it does not use. Here, operands of one type share a result if no branch uses them together. Each one's
+gradient is that result, masked outside the `cond`. XLA fuses the mask into a later sum, and a step drops it,
+because the gradient's flag says the same.
+
+JAX's forward `cond` also returns its operands as residuals, which copies the weights. This one does not.
 """
 
 import functools
@@ -17,7 +19,7 @@ from functional_optim.gradients.autodiff.switch_derivative import (
     Branch,
     Derivative,
     Linearized,
-    Slots,
+    SharedResults,
     one_of,
 )
 from functional_optim.jax_compat import jaxprs, linear_maps
@@ -25,7 +27,7 @@ from functional_optim.jax_compat.jaxprs import Traced
 
 
 def switch(index: Any, branches: Sequence[Branch], operands: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """Returns the results of the branch at `index`, and each branch's notes: zeros unless it ran."""
+    """Returns the results of the branch at `index`, and each branch's notes, all zeros unless it ran."""
 
     @jax.custom_jvp
     def run(index: Any, operands: Sequence[Any]) -> Any:
@@ -56,22 +58,22 @@ def _jvp(branches: Sequence[Branch], primals: Any, tangents: Any) -> Any:
     index, operands = primals
     live = {i: each for i, each in enumerate(tangents[1]) if not isinstance(each, SymbolicZero)}
     parts = [Linearized(branch, operands, live) for branch in branches]
-    # What the derivative needs is found among the operands, the results and the slots, in this order.
-    slots, count = Slots(len(parts)), len(parts[0].types[0])
+    # What the derivative needs is found among the operands, the results and the residuals, in this order.
+    shared, count = SharedResults(len(parts)), len(parts[0].types[0])
     known: dict[int, int] = {}
 
     def locate(position: int, is_operand: bool, i: int) -> int:
         if is_operand or i < count:
             found = branches[position].reads[i] if is_operand else len(operands) + i
         else:
-            found = len(operands) + count + slots.place(parts[position].jaxpr.out_avals[i], {position: i})
+            found = len(operands) + count + shared.place(parts[position].jaxpr.out_avals[i], {position: i})
         return known.setdefault(found, len(known))
 
     saved = [[locate(position, *source) for source in part.sources] for position, part in enumerate(parts)]
 
     def branch(position: int) -> Any:
         outputs = parts[position]([operands[i] for i in branches[position].reads])
-        residuals = slots.fill(position, jax.tree.leaves(outputs).__getitem__)
+        residuals = shared.fill(position, jax.tree.leaves(outputs).__getitem__)
         return outputs[0], _beside_idle_notes(parts, position, outputs[1]), residuals
 
     results, notes, residuals = one_of(index, branch, len(parts))

@@ -1,4 +1,4 @@
-"""Writing down the plan of a loss while JAX differentiates it, so that it runs once, as under `jax.grad`."""
+"""Recording the `Plan` of a loss while JAX differentiates it. The loss runs once, as under `jax.grad`."""
 
 import contextlib
 import itertools
@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from functional_optim.gradients.autodiff.custom_rules import Rule
+from functional_optim.gradients.autodiff.custom_rules import BackwardRule
 from functional_optim.gradients.autodiff.decisions import on_any_device, run_deciding
 from functional_optim.gradients.autodiff.missing_derivatives import NO_DERIVATIVE, blocked_operands
 from functional_optim.gradients.autodiff.plans import (
@@ -43,14 +43,14 @@ def is_taping() -> bool:
 
 
 class Tape:
-    """The steps of a loss so far. It is made inside `jax.vjp`, from the values that are differentiated.
+    """The steps of a loss so far. Create it inside `jax.vjp`, from the values that are differentiated.
 
-    Values are looked up by `id`, because the result of a function of slope zero, such as `round`, may be a
-    plain array rather than a tracer.
+    Each value that depends on those gets a number. Values are looked up by `id`, because the result of a
+    function whose slope is zero, such as `round`, may be a plain array rather than a tracer.
 
     Attributes:
-        decisions: Those of each step that decides, under its position.
-        axes: The named axes, bound around the loss, along which it moves values between devices.
+        decisions: For each step that contains a branch, the branches taken, under the step's position.
+        axes: The named axes that are bound outside the loss, and over which it has a collective.
     """
 
     def __init__(self, inputs: Sequence[Any]) -> None:
@@ -65,7 +65,7 @@ class Tape:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Writes down the operations in its body."""
+        """Records the operations that run inside this context."""
         _thread.depth = getattr(_thread, "depth", 0) + 1
         try:
             with intercepted(self):
@@ -112,7 +112,7 @@ class Tape:
             new = tuple(self._number(value) for value in results if carries_gradient(jax.typeof(value)))
             self._steps.append(ref_step(numbers, refs, new))
             return results
-        step, decisions = step_of(operation, numbers, Rule), None
+        step, decisions = step_of(operation, numbers, BackwardRule), None
         if step.decides:
             results, decisions = run_deciding(operation, step, operands, run)
         elif step.rule and any(has_tangent(value, self._differentiation) for value in operands):
@@ -124,11 +124,11 @@ class Tape:
         return results
 
     def alias(self, values: Sequence[Any], copies: Sequence[Any]) -> None:
-        """Writes down that `copies` stand for `values`."""
+        """Records that `copies` stand for `values`."""
         self._pair(self._known(values), copies)
 
     def shard_map(self, control: Control, body: Callable[..., Any], operands: Sequence[Any]) -> list[Any]:
-        """Runs a `shard_map`, whose steps are written down among the others."""
+        """Runs a `shard_map`, and records the steps of its body as if they were inline."""
         outer, self.decisions = self.decisions, {}
         inputs, outputs = self._known(operands), list[int]()
 

@@ -25,7 +25,7 @@ class FixedRows(Rows):
 
 
 class Slices(NamedTuple):
-    """Something that is zero outside `flags`, which have the gradient's rank and broadcast to its shape."""
+    """A term that is zero where `flags` is false. They have the gradient's rank, and broadcast to it."""
 
     flags: Any
 
@@ -76,19 +76,19 @@ def flags_of(term: Sparse) -> jax.Array:
 
 
 def chooses_slices(term: Sparse) -> bool:
-    """Whether a term of one layer is a choice among its experts, and not just a part of the layer."""
+    """Whether a term within one layer selects experts at run time, unlike a fixed part or an element."""
     return isinstance(term, Slices) or (not isinstance(term, FixedRows) and term.values.ndim > 1)
 
 
 def only_if(taken: Any, term: Sparse) -> Sparse:
-    """A term that is nothing unless `taken`."""
+    """`term` if `taken` is true, and otherwise a term that lists nothing."""
     if isinstance(term, Slices):
         return Slices(term.flags & taken)
     return replaced(term, indices=jnp.where(taken, term.indices, UNUSED))
 
 
 def no_rows(table: Any, count: int) -> Rows:
-    """Unused entries for a gradient of the type `table`."""
+    """`Rows` with `count` unused entries, for a gradient of the type `table`."""
     indices, values = jnp.full(count, UNUSED, jnp.int32), jnp.zeros((count, *table.shape[1:]), table.dtype)
     return Rows(*sharded_as_rows(indices, values, table), table.shape[0])
 
@@ -112,7 +112,7 @@ def viewed(term: Sparse, shape: Sequence[int], order: Sequence[int], after: Any)
 
 
 def moved(term: Sparse, places: Rows) -> Sparse:
-    """The term of an array whose rows have become the values of `places`."""
+    """The term of an array after its rows were written at `places.indices` of a larger one."""
     if isinstance(term, Rows):
         indices = places.indices.at[term.indices].get(
             mode="fill", fill_value=UNUSED, wrap_negative_indices=False
