@@ -70,3 +70,12 @@ def test_outside_jit_the_loss_runs_once_and_may_share_a_leaf_with_it():
     assert (grad, aux, len(calls)) == (6, -3, 1)
     with pytest.raises(ValueError, match="support JVP"):  # an outer derivative is not silently zero
         jax.grad(lambda w: fo.grad(loss, has_aux=True)(w)[1])(jnp.array(3.0))
+
+
+def test_outside_jit_a_closure_cannot_hide_that_the_loss_needs_it():
+    def loss(w):
+        negated = on_host(w)
+        return jax.jit(lambda: negated.sum())()
+
+    with pytest.raises(ValueError, match="support JVP"):
+        fo.grad(loss)(jnp.ones(2))

@@ -14,6 +14,15 @@ NO_DERIVATIVE = (NotImplementedError, ValueError)
 """What JAX raises for such an operation."""
 
 
+@jax.custom_vjp
+def with_dummy_tangent(value: jax.Array, source: jax.Array) -> jax.Array:
+    """`value`, as a tracer of the differentiation that `source` belongs to. It passes no gradient on."""
+    return value
+
+
+with_dummy_tangent.defvjp(lambda value, _: (value, None), lambda *_: (None, None))
+
+
 def blocked_operands(operation: Any) -> list[bool]:
     """For each operand of an operation that JAX failed to differentiate, whether it may be the cause."""
     if (found := control_of(operation)) is None:

@@ -12,7 +12,11 @@ import jax.numpy as jnp
 
 from functional_optim.gradients.autodiff.custom_rules import BackwardRule
 from functional_optim.gradients.autodiff.decisions import on_any_device, run_deciding
-from functional_optim.gradients.autodiff.missing_derivatives import NO_DERIVATIVE, blocked_operands
+from functional_optim.gradients.autodiff.missing_derivatives import (
+    NO_DERIVATIVE,
+    blocked_operands,
+    with_dummy_tangent,
+)
 from functional_optim.gradients.autodiff.plans import (
     IDLE,
     NO_GRADIENT,
@@ -96,11 +100,17 @@ class Tape:
             ]
             if not blocked:
                 raise
-            operands = list(operands)
+            source, operands = operands[blocked[0]], list(operands)
             for i in blocked:
                 operands[i] = jnp.copy(without_tangent(operands[i]))  # a copy has an id of its own
                 self._blocked[self._number(operands[i])] = error
-        return self._record(operation, operands, run)
+        results = self._record(operation, operands, run)
+        # Outside jit the results are plain arrays now, which an inner jit could close over unrecorded.
+        for i, result in enumerate(results):
+            if (number := self._find(result)) and not has_tangent(result, self._differentiation):
+                results[i] = with_dummy_tangent(result, source)
+                self._pair((number,), [results[i]])
+        return results
 
     def _record(self, operation: Operation, operands: Sequence[Any], run: Callable[..., Any]) -> list[Any]:
         self.axes |= collective_axes(operation)
