@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 
 import functional_optim as fo
-from benchmarks.timing import Contender, jitted, report
+from benchmarks.steps import training_step
+from benchmarks.timing import Contender, report, stepping
 
 LAYERS, EXPERTS = 12, 4
 OPT = fo.adamw(lr=1e-4)
@@ -53,10 +54,7 @@ def _gradients(transform: Callable[[Loss], Any], loss: Loss, params: Any, x: jax
 
 
 def _training(gradients: Callable[..., Any], params: Any, x: jax.Array) -> Contender:
-    def step(carry: Any, x: jax.Array) -> Any:
-        return OPT.step(carry[0], gradients(carry[0], x), carry[1])
-
-    return jitted(step, (jax.tree.map(jnp.copy, params), OPT.init(params)), x)
+    return stepping(OPT, training_step(OPT, gradients), jax.tree.map(jnp.copy, params), (x,))
 
 
 def _accumulated(params: Any, xs: jax.Array) -> Any:

@@ -2,7 +2,7 @@
 
 import argparse
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -12,24 +12,19 @@ import optax
 
 import functional_optim as fo
 from benchmarks.models import small_leaves
+from benchmarks.steps import Step, update_step
 
-Steps = Mapping[str, tuple[Any, Callable[..., Any]]]
-"""Under each name, an optimizer and a function of `(optimizer, params, grads, state)`."""
-
-
-def _ours(opt: fo.Optimizer, params: Any, grads: Any, state: Any) -> Any:
-    return opt.step(params, grads, state)
+Steps = Mapping[str, tuple[optax.GradientTransformation, Step]]
 
 
-def _optax(opt: Any, params: Any, grads: Any, state: Any) -> Any:
-    updates, state = opt.update(grads, state, params)
-    return optax.apply_updates(params, updates), state
+def _steps(optimizers: Mapping[str, optax.GradientTransformation]) -> Steps:
+    return {name: (opt, update_step(opt)) for name, opt in optimizers.items()}
 
 
-def _seconds(opt: Any, step: Callable[..., Any], params: Any, state: Any) -> tuple[float, float]:
+def _seconds(step: Step, params: Any, state: Any) -> tuple[float, float]:
     jax.clear_caches()
     start = time.perf_counter()
-    jitted = jax.jit(lambda *args: step(opt, *args), donate_argnums=(0, 2), keep_unused=True)
+    jitted = jax.jit(step, donate_argnums=(0, 2), keep_unused=True)
     lowered = jitted.lower(params, params, state)
     middle = time.perf_counter()
     lowered.compile()
@@ -40,7 +35,7 @@ def _report(title: str, steps: Steps, leaves: int, rounds: int, sharding: Any = 
     params = jax.device_put([np.zeros(shape, jnp.float32) for shape in small_leaves(leaves)], sharding)
     states = [opt.init(params) for opt, _ in steps.values()]
     samples = [
-        [_seconds(*pair, params, state) for pair, state in zip(steps.values(), states, strict=True)]
+        [_seconds(step, params, state) for (_, step), state in zip(steps.values(), states, strict=True)]
         for _ in range(rounds)
     ]
     medians = np.median(samples, 0)
@@ -52,12 +47,12 @@ def _report(title: str, steps: Steps, leaves: int, rounds: int, sharding: Any = 
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
-_PEERS: Steps = {"fo.adamw": (fo.adamw(), _ours), "optax": (optax.adamw(1e-3), _optax)}
+_PEERS = _steps({"fo.adamw": fo.adamw(), "optax": optax.adamw(1e-3)})
 
 
 def _leaves(rounds: int) -> None:
     # A program that only returns its arguments shows what JAX and XLA need for any step.
-    floor: Steps = {"returning the arguments": (fo.adamw(), lambda _, params, grads, state: (params, state))}
+    floor: Steps = {"returning the arguments": (fo.adamw(), lambda params, grads, state: (params, state))}
     _report("1,000 leaves", {**_PEERS, **floor}, 1000, rounds)
     _report("3,000 leaves", {"fo.adamw": _PEERS["fo.adamw"], **floor}, 3000, 1)
 
@@ -71,11 +66,11 @@ def _sharded(rounds: int) -> None:
 def _groups(rounds: int) -> None:
     groups = [fo.Group(str(i), lr=1e-3 * 0.999**i) for i in range(1000)]
     for title, scheduler in (("", None), (", under a scheduler", fo.schedulers.CosineAnnealingLR(100))):
-        steps = {
-            "a group each": (fo.adamw(groups=groups, scheduler=scheduler), _ours),
-            "one group": (fo.adamw(scheduler=scheduler), _ours),
+        optimizers = {
+            "a group each": fo.adamw(groups=groups, scheduler=scheduler),
+            "one group": fo.adamw(scheduler=scheduler),
         }
-        _report(f"1,000 leaves with a rate each{title}", steps, 1000, rounds)
+        _report(f"1,000 leaves with a rate each{title}", _steps(optimizers), 1000, rounds)
 
 
 CASES = {"leaves": _leaves, "sharded": _sharded, "groups": _groups}

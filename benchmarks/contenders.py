@@ -14,7 +14,8 @@ import torch
 
 import functional_optim as fo
 from benchmarks.models import Shapes
-from benchmarks.timing import Contender, jitted
+from benchmarks.steps import through_update
+from benchmarks.timing import Contender, jitted, stepping
 
 LR, DECAY = 1e-3, 1e-2
 
@@ -63,26 +64,14 @@ def ours(
     params, grads = arrays(shapes, dtype), arrays(shapes, dtype)
     if flags is not None:
         grads = fo.mask(grads, [jnp.array(flag) for flag in flags])
-    return jitted(
-        lambda carry, g: opt.step(carry[0], g, carry[1]), (params, opt.init(params)), grads, steps=steps
-    )
+    return stepping(opt, opt.step, params, grads, steps=steps)
 
 
 def ours_scaled(shapes: Shapes) -> Contender:
     """Unscaling, the finite check, clipping and the step."""
     opt, scaler, params = fo.adamw(LR, weight_decay=DECAY, max_grad_norm=1.0), fo.GradScaler(), arrays(shapes)
     carry = params, opt.init(params), scaler.init()
-    return jitted(lambda carry, g: scaler.step(opt, carry[0], g, *carry[1:]), carry, arrays(shapes))
-
-
-def optax_step(opt: optax.GradientTransformation) -> Callable[[Any, Any], Any]:
-    """`update` and `apply_updates`, as a function of `((params, state), grads)`."""
-
-    def step(carry: Any, grads: Any) -> Any:
-        updates, state = opt.update(grads, carry[1], carry[0])
-        return optax.apply_updates(carry[0], updates), state
-
-    return step
+    return jitted(lambda carry, g: scaler.step(opt, carry[0], g, *carry[1:]), carry, [arrays(shapes)])
 
 
 def optax_adamw(**options: Any) -> optax.GradientTransformation:
@@ -92,8 +81,7 @@ def optax_adamw(**options: Any) -> optax.GradientTransformation:
 
 def through_optax(shapes: Shapes, opt: optax.GradientTransformation, steps: int = 1) -> Contender:
     """Any optax transformation, jitted and donated."""
-    params = arrays(shapes)
-    return jitted(optax_step(opt), (params, opt.init(params)), arrays(shapes), steps=steps)
+    return stepping(opt, through_update(opt), arrays(shapes), arrays(shapes), steps=steps)
 
 
 def streaming(shapes: Shapes, *, steps: int = 1) -> Contender:
@@ -105,7 +93,7 @@ def streaming(shapes: Shapes, *, steps: int = 1) -> Contender:
         param, *state = carry
         return param + grad, *(-array for array in state)
 
-    return jitted(step, tuple(carry), grad, steps=steps)
+    return jitted(step, tuple(carry), [grad], steps)
 
 
 def pytorch(

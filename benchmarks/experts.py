@@ -19,7 +19,8 @@ def main() -> None:
     times = []
     for count in COUNTS:
         switch, stack = (
-            routed.experts(count, args.batch, stacked=s, with_optax=not s) for s in (False, True)
+            routed.experts(count, args.batch, stacked=stacked, with_optax=not stacked)
+            for stacked in (False, True)
         )
         contenders = {
             "functional_optim, switch": switch["fo.adamw"],

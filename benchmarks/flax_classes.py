@@ -1,6 +1,6 @@
 """An AdamW update of GPT-2 small's shapes through each of the Flax classes, against the bare step.
 
-python -m benchmarks.flax_classes [--rounds 15] [--only nnx]
+python -m benchmarks.flax_classes [--rounds 9] [--flax]
 """
 
 import argparse
@@ -13,11 +13,11 @@ from flax.training import train_state
 
 import functional_optim as fo
 from benchmarks.models import gpt2_small
-from benchmarks.timing import Contender, report
+from benchmarks.timing import Contender, race
 from functional_optim.flax import Optimizer, TrainState
 
 OPT = fo.adamw()
-STEPS = 5
+STEPS = 20  # in a row, so that Python prepares one call while the device runs the last
 # All contenders step the same parameters and moments, so that where those lie in memory favours none.
 BUFFERS: list[jax.Array] = []
 
@@ -71,23 +71,20 @@ def with_nnx(cls: Any, grads: Any, jit: Any = jax.jit) -> Contender:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--only", choices=["linen", "nnx"])
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--flax", action="store_true", help="time Flax's own classes instead of ours")
     args, grads = parser.parse_args(), arrays(0.01)
-    cases = {
-        "linen": lambda: {
-            "our TrainState": with_linen(TrainState, grads),
-            "Flax's TrainState": with_linen(train_state.TrainState, grads),
-        },
-        "nnx": lambda: {
-            "our Optimizer, nnx.jit": with_nnx(Optimizer, grads, nnx.jit),
-            "our Optimizer, jax.jit": with_nnx(Optimizer, grads),
-            "Flax's Optimizer, nnx.jit": with_nnx(nnx.Optimizer, grads, nnx.jit),
-        },
+    state, optimizer = (train_state.TrainState, nnx.Optimizer) if args.flax else (TrainState, Optimizer)
+    contenders = {
+        "opt.step": bare(grads),
+        "TrainState": with_linen(state, grads),
+        "Optimizer, nnx.jit": with_nnx(optimizer, grads, nnx.jit),
+        "Optimizer, jax.jit": with_nnx(optimizer, grads),
     }
-    for name, make in cases.items():
-        if args.only in (None, name):
-            report(name, {**make(), "opt.step": bare(grads)}, args.rounds)
+    seconds = race(contenders, args.rounds)
+    print("| | ms a step | this / opt.step |\n| --- | --- | --- |")
+    for name, each in seconds.items():
+        print(f"| {name} | {each * 1e3:.1f} | {each / seconds['opt.step']:.2f} |")
 
 
 if __name__ == "__main__":

@@ -32,6 +32,7 @@ from benchmarks.models import (
     small_leaves,
     transformer_shapes,
 )
+from benchmarks.steps import training_step
 
 # NVIDIA's published figures for the H100 SXM, under the names of XLA's target description.
 _DEVICE = {
@@ -122,14 +123,7 @@ def _scaled() -> tuple[Any, ...]:
 
 
 def _training(opt: Any, gradient: Callable[..., Any], params: Any, *batch: Any) -> tuple[Any, ...]:
-    def step(params: Any, batch: Any, state: Any) -> Any:
-        grads = gradient(params, *batch)
-        if isinstance(opt, fo.Optimizer):
-            return opt.step(params, grads, state)
-        updates, state = opt.update(grads, state, params)
-        return optax.apply_updates(params, updates), state
-
-    return step, params, batch, jax.eval_shape(opt.init, params)
+    return training_step(opt, gradient), params, batch, jax.eval_shape(opt.init, params)
 
 
 def _given(opt: optax.GradientTransformation) -> tuple[Any, ...]:

@@ -12,6 +12,7 @@ import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +28,7 @@ from torch import nn
 import functional_optim as fo
 from benchmarks.timing import Contender, report
 from functional_optim import privacy
+from functional_optim.jax_compat import cpu_windows
 
 LR, CLIP = 0.1, 1.0
 
@@ -107,6 +109,11 @@ def ours(model: nn.Module, noise: float, images: Any, labels: Any) -> Step:
     return jax_runner(step, params, dp.init(params, jax.random.key(0)), images, labels)
 
 
+def ours_as_written(*args: Any) -> Step:
+    """Ours with the model's own convolutions and poolings, which shows what `cpu_windows` gains."""
+    return mock.patch.object(cpu_windows, "equivalent", lambda *_: None)(ours(*args))
+
+
 def with_jax_privacy(
     model: nn.Module, noise: float, images: Any, labels: Any, micro: int | None = None
 ) -> Step:
@@ -157,6 +164,7 @@ def with_opacus(model: nn.Module, noise: float, images: Any, labels: Any, ghost:
 
 SIDES: dict[str, Callable[..., Step]] = {
     "functional_optim": ours,
+    "functional_optim, convolutions as written": ours_as_written,
     "jax_privacy": with_jax_privacy,
     "jax_privacy, microbatches of 8": functools.partial(with_jax_privacy, micro=8),
     "Opacus": with_opacus,

@@ -16,25 +16,19 @@ from benchmarks.contenders import (
     LR,
     arrays,
     optax_adamw,
-    optax_step,
     tensors,
     torch_device,
     wait_for_torch,
 )
 from benchmarks.models import routed_by_index, routed_by_switch
-from benchmarks.timing import Contender, jitted
+from benchmarks.steps import training_step
+from benchmarks.timing import Contender, stepping
 
 _BATCHES = 16
 
 
 def _training(opt: Any, gradient: Callable[..., Any], params: Any, batches: list[Any]) -> Contender:
-    def step(carry: Any, batch: Any) -> Any:
-        grads = gradient(carry[0], *batch)
-        if isinstance(opt, fo.Optimizer):
-            return opt.step(carry[0], grads, carry[1])
-        return optax_step(opt)(carry, grads)
-
-    return jitted(step, (params, opt.init(params)), each_of=batches)
+    return stepping(opt, training_step(opt, gradient), params, *batches)
 
 
 def _torch_training(opt: torch.optim.Optimizer, loss: Callable[..., Any], batches: list[Any]) -> Contender:

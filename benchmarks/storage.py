@@ -54,7 +54,7 @@ def _distilgpt2(seed: int) -> tuple[torch.nn.Module, Iterator[torch.Tensor]]:
     return model, (model(batch, labels=batch).loss for batch in batches)
 
 
-TASKS = {"digits": Task(_digits, 1e-3, 500), "distilgpt2": Task(_distilgpt2, 5e-5, 20)}
+TASKS = {"digits": Task(_digits, 1e-3, 500), "distilgpt2": Task(_distilgpt2, 5e-5, 50)}
 
 
 class _Ours:

@@ -8,6 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import optax
+
+from benchmarks.steps import Step
 
 
 @dataclasses.dataclass
@@ -20,29 +23,34 @@ class Contender:
     temporary_bytes: int | None = None
 
 
-def jitted(
-    step: Callable[..., Any], carry: Any, *inputs: Any, steps: int = 1, each_of: Sequence[Any] = ()
-) -> Contender:
-    """Compiles `carry = step(carry, *inputs)` with the carry donated. More than one step runs in a `scan`.
+def jitted(step: Callable[[Any, Any], Any], carry: Any, inputs: Sequence[Any], steps: int = 1) -> Contender:
+    """Compiles `carry = step(carry, x)` with the carry donated, where `x` is each of `inputs` in turn.
 
-    With `each_of`, the one input is each of those batches in turn.
+    If `steps` is above 1, each call takes that many steps in a `scan`.
     """
-    supply = itertools.cycle([(batch,) for batch in each_of] or [inputs])
+    supply = itertools.cycle(inputs)
 
-    def loop(carry: Any, *inputs: Any) -> Any:
+    def loop(carry: Any, x: Any) -> Any:
         if steps == 1:
-            return step(carry, *inputs)
-        return jax.lax.scan(lambda carry, _: (step(carry, *inputs), None), carry, length=steps)[0]
+            return step(carry, x)
+        return jax.lax.scan(lambda carry, _: (step(carry, x), None), carry, length=steps)[0]
 
     start = time.perf_counter()
-    compiled = jax.jit(loop, donate_argnums=0).lower(carry, *next(supply)).compile()
+    compiled = jax.jit(loop, donate_argnums=0).lower(carry, next(supply)).compile()
     seconds = time.perf_counter() - start
 
     def run() -> None:
         nonlocal carry
-        carry = jax.block_until_ready(compiled(carry, *next(supply)))
+        carry = jax.block_until_ready(compiled(carry, next(supply)))
 
     return Contender(run, steps, seconds, compiled.memory_analysis().temp_size_in_bytes)
+
+
+def stepping(
+    opt: optax.GradientTransformation, step: Step, params: Any, *inputs: Any, steps: int = 1
+) -> Contender:
+    """Starts `opt` on `params`, and calls `step` with each of `inputs` in turn."""
+    return jitted(lambda carry, x: step(carry[0], x, carry[1]), (params, opt.init(params)), inputs, steps)
 
 
 def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, float]:

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import functional_optim as fo
-from benchmarks.contenders import DECAY, LR, arrays, optax_adamw, optax_step
+from benchmarks.contenders import DECAY, LR, arrays, optax_adamw
 from benchmarks.models import language_model, mlp, transformer_shapes
-from benchmarks.timing import Contender, jitted
+from benchmarks.steps import training_step
+from benchmarks.timing import Contender, stepping
 
 Model = tuple[Callable[[Any, Any], jax.Array], Callable[[], Any], Any]
 """A loss, a function that makes its parameters, and a batch."""
@@ -37,22 +38,12 @@ def deep_mlp(layers: int = 24, width: int = 1024, batch: int = 256) -> Model:
 def contenders(model: Model) -> dict[str, Contender]:
     """The model's training step, with our AdamW on each path and with optax's."""
     loss, init, batch = model
-
-    def with_ours(**options: Any) -> Contender:
-        opt, params = fo.adamw(LR, weight_decay=DECAY, **options), init()
-
-        def step(carry: Any, batch: Any) -> Any:
-            return opt.step(carry[0], fo.grad(loss)(carry[0], batch), carry[1])
-
-        return jitted(step, (params, opt.init(params)), batch)
-
-    opt, params = optax_adamw(), init()
-
-    def step(carry: Any, batch: Any) -> Any:
-        return optax_step(opt)(carry, jax.grad(loss)(carry[0], batch))
-
+    sides = {
+        "fo.adamw": (fo.adamw(LR, weight_decay=DECAY), fo.grad),
+        "fo.adamw, fused=False": (fo.adamw(LR, weight_decay=DECAY, fused=False), fo.grad),
+        "optax": (optax_adamw(), jax.grad),
+    }
     return {
-        "fo.adamw": with_ours(),
-        "fo.adamw, fused=False": with_ours(fused=False),
-        "optax": jitted(step, (params, opt.init(params)), batch),
+        name: stepping(opt, training_step(opt, grad(loss)), init(), (batch,))
+        for name, (opt, grad) in sides.items()
     }
