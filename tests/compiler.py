@@ -11,7 +11,7 @@ import jax
 import jaxlib.version
 
 # Each flag has its usual value and its quick one. An unknown flag would end the process.
-FLAGS = {"xla_backend_optimization_level": (3, 0)}
+FLAGS = {"xla_backend_optimization_level": (3, 0), "xla_cpu_parallel_codegen_split_count": (32, 1)}
 if jaxlib.version.__version_info__ < (0, 11):
     FLAGS["xla_cpu_use_fusion_emitters"] = ("true", "false")
 

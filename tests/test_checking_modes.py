@@ -235,6 +235,7 @@ def test_strict_promotion_with_float64(part):
         assert jax.eval_shape(step, *args)
 
 
+@pytest.mark.sample(every=4)
 @pytest.mark.parametrize("part", PARTS)
 def test_no_operation_makes_a_nan_or_an_infinity_without_jit(part, x32):
     with under(part, [*WHILE_TRACING[:2], *WHILE_RUNNING, jax.disable_jit]):
@@ -243,6 +244,7 @@ def test_no_operation_makes_a_nan_or_an_infinity_without_jit(part, x32):
     assert_same_result(part, found)
 
 
+@pytest.mark.sample(every=4)
 @pytest.mark.parametrize("part", PARTS)
 def test_checkify(part, x32):
     with under(part, []):

@@ -77,6 +77,7 @@ def in_torch(tree, p, h, route):
             return Relay.apply(run(x), run(y))
 
 
+@pytest.mark.sample(every=3)
 @pytest.mark.parametrize(("seed", "rules"), [(seed, seed >= 16) for seed in range(21)])
 def test_generated_programs_leave_the_same_gradients_absent(seed, rules):
     tree, params, routes = program(seed, rules)

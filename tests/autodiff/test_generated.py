@@ -10,6 +10,7 @@ from tests.autodiff.kinds import assert_dense_equal
 from tests.autodiff.programs import jax_loss, program
 
 
+@pytest.mark.sample(every=3)
 @pytest.mark.parametrize("seed", range(100, 105))
 def test_values_are_those_of_jax(seed):
     tree, params, routes = program(seed)
@@ -21,6 +22,7 @@ def test_values_are_those_of_jax(seed):
         assert_dense_equal(grads, expected)
 
 
+@pytest.mark.sample(every=2)
 @pytest.mark.parametrize("seed", range(200, 204))
 def test_chains_of_custom_rules_and_shared_buffers_change_no_value(seed):
     tree, params, routes = program(seed, rules=True)

@@ -38,6 +38,7 @@ def step_on_both_paths(params, grads, **options):
     return [opt.step(params, grads, state) for opt in opts]
 
 
+@pytest.mark.sample(every=3)
 @pytest.mark.usual_compiler
 @pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "complex128"])
 def test_both_paths_agree_at_every_size(dtype):
@@ -49,6 +50,7 @@ def test_both_paths_agree_at_every_size(dtype):
     chex.assert_trees_all_close(kernel, xla, rtol=bound, atol=bound)
 
 
+@pytest.mark.sample(every=3)
 @pytest.mark.usual_compiler
 @pytest.mark.parametrize("moment_dtype", [None, "bfloat16"])
 @pytest.mark.parametrize("master_weights", [False, True])

@@ -20,6 +20,7 @@ def compiled(*steps):
     return [json.loads(line) for line in run("-m", "benchmarks.h100", *steps).splitlines()]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("model", "share"), [("mlp", 1.05), ("transformer", 1.05), ("switch", 0.5)])
 def test_a_whole_step_needs_no_more_memory_than_with_optax(model, share):
     ours, theirs = compiled(model, f"{model}-optax")
@@ -27,6 +28,7 @@ def test_a_whole_step_needs_no_more_memory_than_with_optax(model, share):
     assert ours["largest copy"] < 1024 * 1024  # the smallest matrix
 
 
+@pytest.mark.sweep
 def test_nothing_has_the_size_of_a_stack_or_a_table():
     for found, elements in zip(compiled("stack", "table"), (32 * 512 * 512, 1_000_000 * 64), strict=True):
         assert found["largest copy"] <= elements / 32
@@ -39,12 +41,14 @@ def test_large_absent_leaves_are_skipped_without_a_copy():
     assert found["temporary bytes"] < 1e6
 
 
+@pytest.mark.sweep
 def test_hundreds_of_small_leaves_are_merged():
     (found,) = compiled("300-small-leaves")
     assert 0 < found["kernels"] <= 40
     assert found["copies"] <= 1  # the vector of step counts
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("peer", "steps"),
     [
@@ -78,5 +82,6 @@ for step in (opt.step, through_update):
 """
 
 
+@pytest.mark.sweep
 def test_the_update_can_be_offloaded_to_the_host():
     assert run("-c", OFFLOADED).split() == ["True", "True"]

@@ -70,6 +70,7 @@ def test_the_persistent_cache_finds_a_sharded_step_again(tmp_path):
     assert len(list(tmp_path.glob("*train*-cache"))) == 1
 
 
+@pytest.mark.sample(every=3)
 @pytest.mark.parametrize("on_host", [(2,), (0, 2), (0, 1, 2)], ids=["state", "parameters too", "everything"])
 def test_arrays_in_pinned_host_memory_stay_there(on_host):
     args = PARAMS, GRADS, OPT.init(PARAMS)

@@ -9,6 +9,7 @@ from tests.support import require_cuda_compiler, run_python
 pytestmark = [pytest.mark.h100, pytest.mark.usual_compiler]
 
 
+@pytest.mark.sweep
 def test_each_device_holds_an_eighth_and_the_update_exchanges_only_the_norm():
     require_cuda_compiler()
     output = run_python("-m", "benchmarks.sharded_7b", "--layout", "sharded")

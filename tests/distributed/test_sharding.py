@@ -100,6 +100,7 @@ def test_state_follows_parameters_that_are_made_in_the_same_jit(kind):
     assert state.slots["exp_avg"].sharding.shard_shape((8, 4)) == (4, 4)
 
 
+@pytest.mark.sample(every=3)
 @both_kinds
 @pytest.mark.parametrize("clip", [None, 1.0])
 def test_the_update_needs_no_collective_but_the_norm(kind, clip):
@@ -117,6 +118,7 @@ OTHERS = fo.adafactor(
 )
 
 
+@pytest.mark.sample(every=5)
 @pytest.mark.parametrize(
     ("opt", "tolerance"), [(OTHERS, 1e-12), (fo.muon(), 5e-4)], ids=["adafactor", "muon"]
 )
@@ -221,6 +223,7 @@ def test_errors():
         jax.jit(lambda params: init(opt, params, "data", mesh=mesh))(tree(0))
 
 
+@pytest.mark.sample(every=3)
 @both_kinds
 @pytest.mark.parametrize(
     ("rule", "axis", "rows"),

@@ -19,6 +19,7 @@ def outline(tree):
     return jax.tree.map(lambda x: (x.shape, x.dtype, x.weak_type), tree)
 
 
+@pytest.mark.sample(every=2)
 @every_optimizer
 def test_mixed_trees_keep_their_dtypes_and_absent_leaves_their_bits(make):
     dtypes = ["float16", "bfloat16", "float32", "float64"]
@@ -42,6 +43,7 @@ def test_mixed_trees_keep_their_dtypes_and_absent_leaves_their_bits(make):
             assert_same_bits((params, state._replace(count=before[1].count)), before)
 
 
+@pytest.mark.sample(every=4)
 @every_optimizer
 def test_vmap_sweeps_the_learning_rate_and_the_flags(make):
     params, grads = matrices(0), matrices(1)
@@ -59,6 +61,7 @@ def test_vmap_sweeps_the_learning_rate_and_the_flags(make):
         )
 
 
+@pytest.mark.sample(every=7)
 @every_optimizer
 def test_grad_through_steps_matches_finite_differences(make):
     params, grads = matrices(0), matrices(1)
@@ -83,6 +86,7 @@ def test_grad_through_steps_matches_finite_differences(make):
         assert by_scale == pytest.approx(expected, rel=1e-5, abs=1e-9)
 
 
+@pytest.mark.sample(every=4)
 @every_optimizer
 def test_inputs_change_only_when_donated(make):
     opt, params, grads = (
@@ -101,6 +105,7 @@ def test_inputs_change_only_when_donated(make):
     assert_same_bits(grads, before[1])
 
 
+@pytest.mark.sample(every=4)
 @every_optimizer
 def test_update_is_step_in_optaxs_form(make):
     opt, params = make(lr=0.1), matrices(0)

@@ -35,6 +35,7 @@ def test_the_second_moment_of_a_bfloat16_parameter_decays(fused):
     assert state.slots["exp_avg_sq"] == pytest.approx(0.000368, rel=1e-3)
 
 
+@pytest.mark.sample(every=4)
 @every_optimizer
 def test_the_master_copy_follows_a_float32_run(make):
     half = {"a": matrices(0, jnp.bfloat16)["a"], "b": matrices(0, jnp.float16)["b"]}

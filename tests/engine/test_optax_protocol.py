@@ -12,6 +12,7 @@ from tests.engine.optimizers import ALL, matrices
 from tests.support import assert_same_bits
 
 
+@pytest.mark.sample(every=2)
 @pytest.mark.parametrize("name", ALL)
 def test_update_needs_no_params_unless_it_depends_on_them(name):
     opt = ALL[name](**{} if name in ("rprop", "adafactor", "asgd") else {"weight_decay": 0.0})

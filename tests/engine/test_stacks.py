@@ -25,6 +25,7 @@ def two_steps(opt, params, *grads):
     return params, state
 
 
+@pytest.mark.sample(every=7)
 @pytest.mark.parametrize("axes", [(1,), (0, 1), (0, 2)], ids=str)
 @pytest.mark.parametrize("name", ["adam", "adamw-xla", "nadam", "rprop", "adafactor"])
 def test_slices_step_as_leaves_of_their_own(name, axes):
@@ -43,6 +44,7 @@ def test_slices_step_as_leaves_of_their_own(name, axes):
     assert stacked.step_counts(found, state)[""].shape == tuple(param.shape[a] for a in axes)
 
 
+@pytest.mark.sample(every=5)
 @pytest.mark.parametrize(
     "target", [None, Target("cuda"), Target(sharded=True)], ids=["own", "gpu", "sharded"]
 )
@@ -58,6 +60,7 @@ def test_rows_of_a_stack_are_its_present_slices(options, target, x32):
     assert found[1].steps.tolist() == [2, 2, 0, 0, 0, 0, 2, 2, 0, 0]
 
 
+@pytest.mark.sample(every=3)
 @both_paths
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
 def test_rows_of_a_table_round_as_the_whole_table_does(dtype, fused, x32):
@@ -148,6 +151,7 @@ def test_a_step_can_be_differentiated_through_rows():
     chex.assert_trees_all_close(*(jax.grad(moved)(values, sparse) for sparse in (True, False)))
 
 
+@pytest.mark.sample(every=5)
 @pytest.mark.parametrize("spec", [jax.P(), jax.P("d"), jax.P(None, "d")], ids=str)
 @pytest.mark.parametrize("options", [{}, {"stacked": {"": 0}}], ids=["table", "stack"])
 def test_rows_from_a_batch_that_an_explicit_axis_shards(options, spec):

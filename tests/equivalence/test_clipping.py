@@ -73,6 +73,7 @@ def test_value(name, flags):
     assert_match(fo.clip_grad_value(ours_with(GRADIENTS[name], flags), 0.75), tensors)
 
 
+@pytest.mark.sample(every=4)
 @pytest.mark.parametrize("dtype", [np.float64, np.complex128, np.float32])
 @pytest.mark.parametrize("fused", [None, False])
 def test_max_grad_norm_is_clip_then_step(fused, dtype):

@@ -17,6 +17,7 @@ from tests.equivalence.lockstep import constructor, iterations, programs  # noqa
 from tests.equivalence.partial_lockstep import SPARSE_CASES, Tables  # noqa: E402
 
 
+@pytest.mark.sample(every=3)
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 @pytest.mark.parametrize("case", SPARSE_CASES, ids=str)
 @settings(max_examples=6)

@@ -21,6 +21,7 @@ ONE_OF_EACH = [*{case.name: case for case in CASES if case.fused is None}.values
 ADAMW = Case("AdamW", {"lr": 0.1, "eps": 1e-3})
 
 
+@pytest.mark.sample(every=5)
 @pytest.mark.parametrize("case", ONE_OF_EACH, ids=str)
 @settings(max_examples=3, phases=["generate"])
 @given(program=programs)

@@ -49,6 +49,7 @@ def in_double(options):
     return {name: value.double() if torch.is_tensor(value) else value for name, value in options.items()}
 
 
+@pytest.mark.sample(every=7)
 @pytest.mark.parametrize("case", CONFIGURATIONS, ids=str)
 def test_configuration(case):
     case = Case(case.name, in_double(case.options))

@@ -94,6 +94,7 @@ def test_zeroing_keeps_the_flags_of_slices_and_empties_rows():
     assert fo.zero_grad([kinds()["rows"][0]]) == [None]
 
 
+@pytest.mark.sample(every=3)
 @pytest.mark.parametrize("order", [2, 1, 3.5, np.inf, -np.inf, -1])
 def test_norms_count_what_is_present_after_summing_repeats(order):
     names = ["slices", "rows", "grid of rows", "rows on", "rows off"]

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.support import require, run_example
 
 torch = require("torch")
@@ -9,6 +11,7 @@ for module in ("accelerate", "flax", "peft", "transformers"):
     require(module)
 
 
+@pytest.mark.sweep
 def test_the_example_ends_where_the_unbroken_run_does(tmp_path):
     printed = run_example("finetune_smollm", "--tiny", "--float64", cwd=tmp_path)
     rows = re.findall(r"^(full|LoRA) +(\d) +(JAX|resumed) +(\S+)", printed, re.MULTILINE)

@@ -70,6 +70,7 @@ def saved(run):
     )
 
 
+@pytest.mark.sample(every=3)
 @pytest.mark.filterwarnings("ignore:Detected call of")
 @pytest.mark.parametrize("name", SCHEDULERS)
 def test_every_scheduler_continues(name):

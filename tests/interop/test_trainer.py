@@ -127,6 +127,7 @@ def test_a_folder_gives_the_trained_values_with_no_further_argument(name, finish
     runs.assert_moments(state, trainer.model, trainer.optimizer)
 
 
+@pytest.mark.sample(every=3)
 @pytest.mark.parametrize("name", ["llama", "lora", "named adapter", "mixtral", "neox"])
 def test_trainer_resumes_from_our_folder_and_ends_where_the_unbroken_run_does(name, finished, tmp_path):
     unbroken, folder = finished(name)
@@ -144,6 +145,7 @@ def test_trainer_resumes_from_our_folder_and_ends_where_the_unbroken_run_does(na
         assert_same_bits(interop.Layout(params).read(loaded), params)
 
 
+@pytest.mark.sample(every=2)
 @pytest.mark.parametrize("name", ["llama", "mixtral"])
 def test_sharded_weights_read_and_resume_like_whole_ones(name, finished, tmp_path):
     unbroken, folder = finished(name)

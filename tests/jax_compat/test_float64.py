@@ -10,6 +10,7 @@ from functional_optim.jax_compat.numpy_constants import closes_over_numpy
 from functional_optim.jax_compat.python_rounding import draws_random_numbers, replay
 
 
+@pytest.mark.usual_compiler
 @pytest.mark.filterwarnings("error")
 def test_float64_survives_lowering_batching_and_differentiation(x32):
     def lost_in_float32(x):
@@ -21,6 +22,7 @@ def test_float64_survives_lowering_batching_and_differentiation(x32):
     assert (values.tolist(), slopes.tolist(), values.dtype) == ([1, 9], [2, 6], jnp.float32)
 
 
+@pytest.mark.usual_compiler
 @pytest.mark.parametrize(
     "wrap", [lambda f: f, jax.jit, lambda f: lambda x: jax.lax.cond(x > 0, f, lambda x: (x, x), x)]
 )

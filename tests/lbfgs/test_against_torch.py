@@ -41,11 +41,13 @@ def test_the_arguments_and_defaults_are_torchs():
     assert positional == [(p.name, p.default) for p in theirs][1:]
 
 
+@pytest.mark.sample(every=4)
 @pytest.mark.parametrize(("name", "options", "steps"), CASES, ids=str)
 def test_iterates_counts_and_stops(name, options, steps):
     assert_as_close_as_torch_is_to_itself(PROBLEMS[name], options, steps)
 
 
+@pytest.mark.sweep
 def test_torchs_own_configurations():
     require("expecttest")
     database = require("torch.testing._internal.common_optimizers").optim_db
@@ -62,6 +64,7 @@ def test_float32(x32):
     assert_as_close_as_torch_is_to_itself(problem, {**WOLFE, "max_iter": 4}, 3)
 
 
+@pytest.mark.sample(every=2)
 @pytest.mark.parametrize("options", [{"lr": 0.3}, WOLFE], ids=["fixed", "wolfe"])
 def test_an_absent_gradient_is_zeros(options):
     def loss(xp, p, step):
@@ -95,6 +98,7 @@ def test_complex_parameters():
     np.testing.assert_allclose(ours, theirs.detach(), rtol=1e-12)
 
 
+@pytest.mark.sweep
 def test_the_example_ends_where_pytorch_does(tmp_path):
     require("matplotlib")
     steps = ["--adam-steps", 100, "--lbfgs-steps", 12]

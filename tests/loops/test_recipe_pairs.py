@@ -58,6 +58,7 @@ def plain_loop(unfreeze):
     return {**params, "stack": np.stack(params["stack"])}
 
 
+@pytest.mark.sample(every=4)
 @pytest.mark.parametrize("recipes", PAIRS, ids="+".join)
 def test_two_recipes_compose(recipes):
     mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2])

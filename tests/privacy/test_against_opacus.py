@@ -133,6 +133,7 @@ def test_every_short_order_after_a_backward(poisson):
         compare(Pair(poisson), "FB" + "".join(calls))
 
 
+@pytest.mark.sample(every=2)
 @pytest.mark.parametrize("options", [{}, {"per_layer": True}, {"frozen": "0.bias"}, {"name": "SGD"}], ids=str)
 def test_a_run_with_empty_and_physical_batches(options):
     pair = Pair(**options)

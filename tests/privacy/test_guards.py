@@ -35,6 +35,7 @@ def in_scan(dp, order, *carry):
 MODES = {"eager": follow, "jit": jax.jit(follow, static_argnums=(0, 1)), "scan": in_scan}
 
 
+@pytest.mark.sample(every=4)
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("order", ["ZFBSZFBS", "FBSFZBS", "FBSZFBSZ", "FBZFBSZFFBZBS", "FFBSZFBS"])
 def test_every_valid_order_gives_the_same_two_steps(mode, order):

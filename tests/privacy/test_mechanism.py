@@ -139,6 +139,7 @@ def test_a_physical_batch_cannot_be_added_twice():
         dp.step(params, grads, state)
 
 
+@pytest.mark.sample(every=3)
 @pytest.mark.parametrize(
     "optimizer",
     [

@@ -86,6 +86,7 @@ CONVOLUTIONS = [
 ]
 
 
+@pytest.mark.sample(every=3)
 @pytest.mark.parametrize(("layout", "kernel", "options"), CONVOLUTIONS)
 def test_convolutions(layout, kernel, options):
     image = {"N": 2, "C": 2, "H": 7, "W": 8, "D": 3}

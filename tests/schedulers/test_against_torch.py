@@ -60,6 +60,7 @@ def test_all_fifteen_have_torchs_arguments_and_defaults():
         assert ours == [argument for argument in theirs if argument[0] != "optimizer"]
 
 
+@pytest.mark.usual_compiler
 @pytest.mark.parametrize("name", BY_NAME)
 def test_training_in_scan_equals_torch(name):
     assert cases.largest_difference(BY_NAME[name]) < 1e-12
@@ -113,6 +114,7 @@ VARIANTS = {
 }
 
 
+@pytest.mark.usual_compiler
 @pytest.mark.parametrize("name", VARIANTS)
 def test_variants_are_positioned_by_the_count_alone(name):
     case = VARIANTS[name]
@@ -145,6 +147,7 @@ def random_case(rng, depth):
     )
 
 
+@pytest.mark.sample(every=4)
 @pytest.mark.parametrize("seed", range(9))
 def test_random_nestings(seed):
     rng = random.Random(seed)

@@ -65,6 +65,7 @@ def compiled(function, counts=COUNTS):
     return jax.jit(jax.vmap(function))(np.array(counts, np.int32))
 
 
+@pytest.mark.sample(every=3)
 @pytest.mark.usual_compiler
 @pytest.mark.parametrize("x64", [False, True])
 @pytest.mark.parametrize("name", [*TRACED, *ON_HOST])

@@ -22,6 +22,7 @@ def half(*shape, seed=0):
     return random_like(np.empty(shape, jnp.bfloat16), seed)
 
 
+@pytest.mark.sample(every=3)
 @pytest.mark.usual_compiler
 @both_paths
 @pytest.mark.parametrize("make", [fo.adamw, fo.sgd, fo.rmsprop])

@@ -28,13 +28,17 @@ def moments(make, params, state, **options):
     return make(**options).convert(params, state)[1].slots
 
 
-def moves(opt, grads):
-    """The change of a parameter at each step."""
-
+@functools.partial(jax.jit, static_argnums=0)
+def _moves(opt, grads):
     def step(state, grad):
         return opt.step(jnp.zeros_like(grad), grad, state)[::-1]
 
-    return np.asarray(jax.lax.scan(step, opt.init(grads[0]), grads)[1])
+    return jax.lax.scan(step, opt.init(grads[0]), grads)[1]
+
+
+def moves(opt, grads):
+    """The change of a parameter at each step."""
+    return np.asarray(_moves(opt, grads))
 
 
 @pytest.mark.parametrize(
@@ -68,6 +72,7 @@ RULES = {
 }
 
 
+@pytest.mark.sample(every=5)
 @pytest.mark.parametrize("make", RULES.values(), ids=RULES)
 def test_each_rule_stays_near_its_float32_run(make):
     grads = normal(100, *SHAPE) + normal(*SHAPE, seed=1)
@@ -75,6 +80,7 @@ def test_each_rule_stays_near_its_float32_run(make):
     assert np.linalg.norm(found - expected) < 0.02 * np.linalg.norm(expected)
 
 
+@pytest.mark.sample(every=2)
 @pytest.mark.usual_compiler
 @pytest.mark.parametrize("rule", ["adam", "sgd"])
 def test_the_kernel_and_xla_store_the_same_at_every_shape(rule):
@@ -91,6 +97,7 @@ def test_the_kernel_and_xla_store_the_same_at_every_shape(rule):
     assert [slot.dtype == jnp.int8 for slot in stored] == [True] * 5 + [False] * 2
 
 
+@pytest.mark.sample(every=5)
 @both_paths
 @pytest.mark.parametrize("noise", [0.0, 0.3, 3.0])
 def test_neighbours_whose_gradients_differ_by_1e8(noise, fused):
@@ -169,6 +176,7 @@ def test_a_group_can_opt_out_or_in():
         assert slots["master"]["a"] is slots["master_remainder"]["b"] is None
 
 
+@pytest.mark.sample(every=5)
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 @pytest.mark.parametrize("make", ["init", "jit", "init_sharded"])
 def test_sharding_adds_no_collective(make, kind):
