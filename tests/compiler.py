@@ -1,4 +1,4 @@
-"""Switches between XLA's usual CPU compiler, which users have, and settings that compile four times as fast.
+"""Switches between the CPU compiler that users have and settings of XLA that compile much faster.
 
 The quick settings skip LLVM's optimizations. Their code is slower, and it does not fuse a multiplication
 with an addition, so its last bit can differ. A test for which that matters is marked `usual_compiler`.
