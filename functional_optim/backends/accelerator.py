@@ -19,7 +19,8 @@ _OPERANDS_FOR_LEAVES = 84
 # Merging saves a launch of a few microseconds, but keeps the gradients alive until the last is computed, and
 # takes more registers. So only leaves of up to this many elements are merged.
 _SMALL = 1 << 15
-# A loop's condition may go through the host, so skipping pays only from about this many elements.
+# Skipping an absent leaf takes a loop, whose condition may go through the host. That pays only from about this
+# many elements.
 _LARGE = 1 << 24
 
 
@@ -53,7 +54,7 @@ class Accelerator(Portable):
                 merged.append(batch)
             else:
                 yield from apart(batch, vectors, [places[i].entry for i in batch])
-        for window in _windows(merged):  # vectors that are too long to merge on are cut down first
+        for window in _windows(merged):  # XLA merges only on short vectors, so each window gets its own part
             entries = np.array([places[i].entry for batch in window for i in batch])
             narrow, start = jax.tree.map(functools.partial(_taken, entries), vectors), 0
             for batch in window:
@@ -108,6 +109,7 @@ def _taken(entries: np.ndarray, vector: jax.Array) -> jax.Array:
 
 
 def _windows(merged: Iterable[list[int]]) -> Iterator[list[list[int]]]:
+    """Groups the batches so that the entries of each group make a vector of under `_MERGED_BYTES`."""
     window: list[list[int]] = []
     for batch in merged:
         if sum(map(len, window)) + len(batch) > _ENTRIES_PER_WINDOW:

@@ -12,8 +12,8 @@ import jax
 import numpy as np
 
 from functional_optim.base.stacks import Stack
+from functional_optim.base.types import Slots
 
-Slots: TypeAlias = dict[str, jax.Array]
 Updated: TypeAlias = tuple[jax.Array, Slots]
 
 # The names of what is stored beside a rule's own slots. MASTER is a float32 copy of the parameter, and
@@ -53,7 +53,10 @@ class Leaf(NamedTuple):
 
 
 Origins: TypeAlias = Callable[[], Sequence[Any]]
-"""Returns, for each `Leaf`, one that holds an `Origin` in place of each array. It reads the whole program."""
+"""Says where in the program each array is computed and last read, as `Leaf`s that hold an `Origin` for each.
+
+A call scans the whole program, so a back end makes one only if it needs the answer.
+"""
 
 
 class Place(NamedTuple):
@@ -62,7 +65,8 @@ class Place(NamedTuple):
     Attributes:
         entry: Its first entry in the vectors.
         stack: Its slices.
-        skipped: When `go` is false: never, only in a step that is not finite, or whenever it is absent.
+        skipped: How often `go` is false. It is "rarely" if only a step that is not finite is skipped, and
+            "often" if the gradient may be absent.
     """
 
     entry: int
@@ -113,7 +117,8 @@ class Backend(abc.ABC):
 
     Attributes:
         sharded: Whether the program runs on several devices.
-        embedded: Whether it is a CPU's program that another runtime will run.
+        embedded: Whether it is CPU code that another runtime will run: an exported program, or the part of a
+            GPU's program that runs on the host.
     """
 
     sharded: bool = False

@@ -17,7 +17,7 @@ from functional_optim.base.blocks import BLOCK, line_axis
 
 _TOO_LARGE = np.uint32(0x7E800000)  # the bits of 2**126; from there on a value counts as infinite
 _INFINITY = np.uint32(0x7F800000)
-_LEAST_SCALE = np.uint32(0x0D80)  # the upper bits of 2**-100, by which the finest position can be divided
+_LEAST_SCALE = np.uint32(0x0D80)  # the upper bits of 2**-100; dividing by less could overflow
 _LEVEL = np.uint32(260)  # 253 steps of this size cover one unit of the upper 16 bits
 
 
@@ -56,27 +56,29 @@ def _rough_root(second: jax.Array) -> jax.Array:
 
 
 def _rounded(position: jax.Array, noise: jax.Array) -> jax.Array:
-    """Takes a position in 65,536ths of a level."""
+    """Rounds a position, given in 65,536ths of a level, up or down to a level."""
     return (position.astype(jnp.int32) + noise.astype(jnp.int32)) >> 16
 
 
 def encode_second(value: jax.Array, scales: tuple[int, ...], noise: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns uint8 codes, and uint32 scales that hold the upper bits of the floor and of the span."""
+    """Returns uint8 codes and uint32 scales. Code 0 is zero, and 255 is infinity.
+
+    A scale's lower half holds the upper 16 bits of the block's first level. Its upper half holds the distance
+    from there to the last level, in the same units.
+    """
     size = _size(jax.lax.stop_gradient(value))
     blocks = _in_blocks(size, scales)
     top = jnp.where(blocks < _TOO_LARGE, blocks, 0).max(-1).reshape(scales) >> 16
-    floor = jnp.minimum(
-        ((blocks - 1).min(-1).reshape(scales) + 1) >> 16, top
-    )  # zeros wrap, and so are left out
+    # Subtracting 1 turns a zero into the largest integer, so this is the smallest value that is not zero.
+    least = (blocks - 1).min(-1).reshape(scales) + 1
+    floor = jnp.minimum(least >> 16, top)
     span = top + 1 - floor
     rate = np.float32(65536 / _LEVEL) / span.astype(jnp.float32)
-    above = jnp.minimum(size, _TOO_LARGE).astype(jnp.int32) - _per_element(floor << 16, size.shape).astype(
-        jnp.int32
-    )
+    start = _per_element(floor << 16, size.shape).astype(jnp.int32)
+    above = jnp.minimum(size, _TOO_LARGE).astype(jnp.int32) - start
     codes = 1 + _rounded(above.astype(jnp.float32) * _per_element(rate, size.shape), noise)
-    return jnp.where(size == 0, 0, jnp.where(size < _TOO_LARGE, codes, 255)).astype(
-        jnp.uint8
-    ), floor | span << 16
+    codes = jnp.where(size == 0, 0, jnp.where(size < _TOO_LARGE, codes, 255))
+    return codes.astype(jnp.uint8), floor | span << 16
 
 
 def decode_second(codes: jax.Array, scales: jax.Array) -> jax.Array:
@@ -89,10 +91,11 @@ def decode_second(codes: jax.Array, scales: jax.Array) -> jax.Array:
 def encode_first(
     value: jax.Array, second: jax.Array | None, scales: tuple[int, ...], noise: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns int8 codes, and uint16 scales that hold the upper bits of the largest magnitude."""
+    """Returns int8 codes, with -128 for NaN, and each block's largest magnitude as its upper 16 bits."""
     value, second = jax.lax.stop_gradient((value, second))
     if second is not None:
-        usable = _size(second) < _TOO_LARGE  # the others count as infinite, which debug_infs would stop at
+        # Multiplying by 0 stands in for dividing by infinity, at which `jax.debug_infs` would stop.
+        usable = _size(second) < _TOO_LARGE
         value = jnp.where(usable, value / _rough_root(second), value * 0)
     finite = _size(value) < _TOO_LARGE
     value = jnp.where(finite, value, 0)

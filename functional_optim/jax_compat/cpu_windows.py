@@ -1,6 +1,8 @@
 """Equivalents of the convolutions and poolings that XLA's CPU backend is slow at.
 
-They take most of a small network's private step. Other platforms keep the original operations.
+Only the per-example gradients of private training use them, and docs/privacy.md gives the gain. Each computes
+the same function of one example as the operation that it replaces, so clipping and noise do not depend on
+them. Other platforms keep the original operations.
 """
 
 import functools
