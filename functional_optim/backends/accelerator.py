@@ -19,8 +19,8 @@ _OPERANDS_FOR_LEAVES = 84
 # Merging saves a launch of a few microseconds, but keeps the gradients alive until the last is computed, and
 # takes more registers. So only leaves of up to this many elements are merged.
 _SMALL = 1 << 15
-# Skipping an absent leaf takes a loop, whose condition may go through the host. That pays only from about this
-# many elements.
+# Skipping an absent leaf takes a loop, whose condition may go through the host. That pays only from about
+# this many elements.
 _LARGE = 1 << 24
 
 

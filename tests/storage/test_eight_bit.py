@@ -84,7 +84,7 @@ def test_each_rule_stays_near_its_float32_run(make):
 @pytest.mark.usual_compiler
 @pytest.mark.parametrize("rule", ["adam", "sgd"])
 def test_the_kernel_and_xla_store_the_same_at_every_shape(rule):
-    shapes = [(70_001,), (130, 33), (600, 8), (40, 12, 3, 3), (2, 33_000), (4096, 1), (5,)]
+    shapes = [(70_001,), (130, 33), (600, 8), (40, 12, 3, 3), (2, 33_000), (5, 1010), (4096, 1), (5,)]
     params = random_like([np.empty(shape, "float32") for shape in shapes], 0)
     opts = [RULES[rule](0.1, moment_dtype=jnp.int8, fused=fused) for fused in (None, False)]
     state = opts[0].step(params, random_like(params, 1), opts[0].init(params))[1]
@@ -94,7 +94,7 @@ def test_the_kernel_and_xla_store_the_same_at_every_shape(rule):
         if jnp.issubdtype(a.dtype, jnp.integer):  # XLA's fused multiply-adds tip a rare value over
             assert np.mean(np.asarray(a) != np.asarray(b)) < 3e-3
     stored = next(iter(kernel.slots.values()))
-    assert [slot.dtype == jnp.int8 for slot in stored] == [True] * 5 + [False] * 2
+    assert [slot.dtype == jnp.int8 for slot in stored] == [True] * 6 + [False] * 2
 
 
 @pytest.mark.sample(every=5)
