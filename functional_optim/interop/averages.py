@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Mapping, MutableMapping
-from typing import Any, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
 import numpy as np
 
@@ -15,9 +15,12 @@ from functional_optim.base.paths import flatten
 from functional_optim.interop.checkpoint_parts import Checkpoint, nodes_in, open_checkpoint
 from functional_optim.interop.layout import Layout, layout_or_flat
 from functional_optim.interop.tensors import in_place_of, is_tensor
-from functional_optim.interop.torch_types import Model, Module, Tensor
+from functional_optim.interop.torch_types import Model, Tensor
 from functional_optim.interop.weights import is_module, read_weights
 from functional_optim.schedulers.arguments import optional, steps
+
+if TYPE_CHECKING:
+    from torch.optim.swa_utils import AveragedModel
 
 _PREFIX = "module."  # of the weights in the state dict of an AveragedModel
 
@@ -50,7 +53,7 @@ def _holder(content: Mapping[str, Any], key: str | None) -> tuple[dict[str, Any]
     return holder, {name.removeprefix(_PREFIX): x for name, x in holder.items() if name.startswith(_PREFIX)}
 
 
-def _is_live(source: object) -> TypeGuard[Module]:
+def _is_live(source: object) -> TypeGuard[AveragedModel]:
     if is_module(source) and not hasattr(source, "n_averaged"):
         raise TypeError(f"The averaged model is {describe(source)}; expected an AveragedModel.")
     return is_module(source)
@@ -58,7 +61,7 @@ def _is_live(source: object) -> TypeGuard[Module]:
 
 def average_from_torch(
     averager: Averager,
-    source: Module | Checkpoint,
+    source: AveragedModel | Checkpoint,
     *,
     layout: Layout | None = None,
     key: str | None = None,
@@ -84,10 +87,11 @@ def average_from_torch(
     if not isinstance(averager, Averager):
         raise TypeError(f"averager is {describe(averager)}; expected the result of fo.ema or fo.swa.")
     count = optional(steps(0))("count", count)
+    weights: Model
     if _is_live(source):
         n_averaged, weights = int(source.n_averaged), source.module
     else:
-        content = open_checkpoint(source, mapped=True).content
+        content = open_checkpoint(cast(Checkpoint, source), mapped=True).content
         holder, weights = _holder(content, key)
         n_averaged = int(holder["n_averaged"])
         if count is None and holder is content.get("averaging_state"):
@@ -106,7 +110,7 @@ def average_from_torch(
 
 def average_to_torch(
     average: Average,
-    target: Module | MutableMapping[str, Any],
+    target: AveragedModel | MutableMapping[str, Any],
     *,
     layout: Layout | None = None,
     key: str | None = None,

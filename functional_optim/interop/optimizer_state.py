@@ -192,7 +192,9 @@ def entry_writes(
             if not arrays or not (step or kind.state_at_once):
                 writes.append(functools.partial(group.state.pop, key, None))
                 continue
-            entry = {name: _scalar(group, weight, old.get(name), value) for name, value in numbers.items()}
+            entry: dict[str, Tensor | float] = {
+                name: _scalar(group, weight, old.get(name), x) for name, x in numbers.items()
+            }
             if shared or not kind.keeps_steps:
                 del entry["step"]
             elif kind.integer_steps:

@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import sys
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple, TypeAlias, TypeGuard
 
 from functional_optim.base.messages import describe, listing
 from functional_optim.interop.tensors import is_tensor
@@ -21,6 +21,9 @@ _WRAPPERS = frozenset(
     ["DataParallel", "DistributedDataParallel", "DifferentiallyPrivateDistributedDataParallel"]
 )
 _USUAL_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
+
+_Entry: TypeAlias = "tuple[str, str, Tensor, bool, Module | None]"
+"""A tensor's key, its name without wrappers, the tensor, whether it is a parameter, and its layer."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -192,7 +195,7 @@ def check_copies_agree(copies: list[Weight]) -> None:
             )
 
 
-def _of_state_dict(state_dict: StateDict) -> Iterator[tuple[str, str, Tensor, bool, None]]:
+def _of_state_dict(state_dict: StateDict) -> Iterator[_Entry]:
     keys = [key for key, value in state_dict.items() if isinstance(key, str) and is_tensor(value)]
     for key, name in zip(keys, unwrapped(keys), strict=True):
         tensor = state_dict[key]
@@ -200,11 +203,11 @@ def _of_state_dict(state_dict: StateDict) -> Iterator[tuple[str, str, Tensor, bo
         yield key, name, tensor, inexact and name.rpartition(".")[2] not in _USUAL_BUFFERS, None
 
 
-def _of_module(module: Module, key: str, name: str) -> Iterator[tuple[str, str, Tensor, bool, Module | None]]:
+def _of_module(module: Module, key: str, name: str) -> Iterator[_Entry]:
     for own, tensor in module.named_parameters(recurse=False, remove_duplicate=False):
         yield key + own, name + own, tensor, tensor.is_floating_point() or tensor.is_complex(), module
-    for own, tensor in module.named_buffers(recurse=False, remove_duplicate=False):
-        yield key + own, name + own, tensor, False, module
+    for own, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+        yield key + own, name + own, buffer, False, module
     for own, child in module._modules.items():  # named_children() would drop a shared layer's second name
         if child is not None:
             yield from _of_module(

@@ -124,9 +124,8 @@ class TorchRun:
 
     def take_values(self, other: TorchRun) -> None:
         """Copies the parameters and the buffers from another run of the same model."""
-        for ours, theirs in zip(self.model.parameters(), other.model.parameters(), strict=True):
-            ours.data = theirs.data.to(ours.dtype, copy=True)
-        for ours, theirs in zip(self.model.buffers(), other.model.buffers(), strict=True):
+        tensors = ([*run.model.parameters(), *run.model.buffers()] for run in (self, other))
+        for ours, theirs in zip(*tensors, strict=True):
             ours.data = theirs.data.to(ours.dtype, copy=True)
 
     def take_gradients(self, other: TorchRun) -> None:
