@@ -167,9 +167,8 @@ def _advice(roles: Roles, reused: int) -> Iterable[str]:
             "Unless they are being accumulated, return none: fo.zero_grad(grads) gives None for each."
         )
     # A GradScaler's state is eight bytes, which are not worth a warning.
-    updated = [
-        part for part in (*roles.parameters, *roles.states) if type(part.tree).__name__ != "ScalerState"
-    ]
+    states = [part for part in roles.states if type(part.tree).__name__ != "ScalerState"]
+    updated = [*roles.parameters, *states, *roles.averages]
     kept = [Part(part.name, [b for b in part.buffers if not b.donated]) for part in updated]
     if kept := [part for part in kept if part.buffers]:
         yield (

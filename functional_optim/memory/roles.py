@@ -54,12 +54,16 @@ class Part(NamedTuple):
 
 
 class Roles(NamedTuple):
-    """What the parts of a step are for. `trains` says whether it returns an optimizer's state."""
+    """What the parts of a step are for.
+
+    `averages` are the `fo.Average`s that it updates. `trains` says whether it returns an optimizer's state.
+    """
 
     parameters: list[Part]
     states: list[Part]
     gradients_in: list[Part]
     gradients_out: list[Part]
+    averages: list[Part]
     trains: bool
 
 
@@ -85,6 +89,10 @@ def _find(trees: Sequence[PyTree], wanted: Callable[[Part], bool], taken: Sequen
 def _is_state(part: Part) -> bool:
     home = type(part.tree).__module__.partition(".")[0]
     return home in ("functional_optim", "optax") and type(part.tree).__name__.endswith("State")
+
+
+def _is_average(part: Part) -> bool:
+    return (type(part.tree).__module__, type(part.tree).__name__) == ("functional_optim.averaging", "Average")
 
 
 def _shapes(tree: PyTree) -> dict[str, tuple[int, ...]] | None:
@@ -187,4 +195,5 @@ def roles_of(jaxpr: Any, arguments: Sequence[PyTree], results: PyTree) -> Roles:
     ]
     copies = sum(each in (_Kind.AVERAGE, _Kind.WEIGHTS) for each in kinds[: len(spare)])
     gradients_out = sorted(spare, key=lambda part: _has_flags(part.tree))[copies:]
-    return Roles(parameters, states, gradients, gradients_out, bool(new_states))
+    averages = _find(arguments, _is_average)[: len(_find([results], _is_average))]
+    return Roles(parameters, states, gradients, gradients_out, averages, bool(new_states))

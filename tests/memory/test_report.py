@@ -158,3 +158,15 @@ def test_seven_billion_parameters_need_no_memory(capsys):
 def test_errors():
     with pytest.raises(TypeError, match="expected a function"):
         fo.memory_report(PARAMS)
+
+
+def test_an_average_that_is_not_donated():
+    params, opt, averager = {"w": jax.ShapeDtypeStruct((64, 64), "float32")}, fo.sgd(), fo.ema()
+
+    def step(params, state, average):
+        return *opt.step(params, params, state), averager.update(average, params)
+
+    arguments = params, jax.eval_shape(opt.init, params), jax.eval_shape(averager.init, params)
+    with pytest.warns(UserWarning, match="not donated, so the step holds it twice: average"):
+        fo.memory_report(step, *arguments, donate_argnums=(0, 1))
+    assert not fo.memory_report(step, *arguments, donate_argnums=(0, 1, 2)).warnings
