@@ -111,7 +111,7 @@ class PerEpoch(Curve):
     @property
     def last_epoch(self) -> int:  # type: ignore[override]
         """The wrapped scheduler's `last_epoch`, converted from epochs to steps."""
-        return (self.inner.last_epoch + 1) * (self.steps_per_epoch or 1) - 1
+        return (self.inner.last_epoch + 1) * self._length - 1
 
     @property
     def closed(self) -> bool:
