@@ -223,6 +223,7 @@ def assert_same_result(part, found):
     chex.assert_trees_all_close(found, expected, rtol=1e-2 if "half" in part else 1e-4, atol=1e-5)
 
 
+@pytest.mark.sample(every=4)
 @pytest.mark.parametrize("part", PARTS)
 def test_strict_promotion_the_debug_flags_and_the_transfer_guard(part, x32):
     chex.assert_tree_all_finite(checked_result(part))

@@ -4,6 +4,7 @@ import ast
 import doctest
 import importlib
 import re
+import runpy
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,8 @@ import functional_optim as fo
 from tests.support import ROOT, require, run_python
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+# New users copy these, so each gets a fresh interpreter. The others share this one and its imports.
+FIRST_PAGES = ["README.md", "walk-through.md"]
 NEEDS = {"interop": "torch", "testing": "torch", "flax": "flax", "privacy.accounting": "dp_accounting"}
 
 
@@ -21,10 +24,14 @@ def snippets(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
-def test_snippets_run(page, tmp_path):
+def test_snippets_run(page, x32, tmp_path, monkeypatch):
     require("torch")
     (tmp_path / "page.py").write_text(snippets(page))
-    run_python("page.py", cwd=tmp_path, env={"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"})
+    if page.name in FIRST_PAGES:
+        run_python("page.py", cwd=tmp_path, env={"JAX_PLATFORMS": "cpu"})
+    else:
+        monkeypatch.chdir(tmp_path)
+        runpy.run_path("page.py", run_name="__main__")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

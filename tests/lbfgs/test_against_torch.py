@@ -20,7 +20,7 @@ from tests.lbfgs.problems import (
     sensitivity,
     torch_run,
 )
-from tests.support import ROOT, require, run_python
+from tests.support import require, run_example
 
 torch = require("torch")
 
@@ -102,7 +102,7 @@ def test_complex_parameters():
 def test_the_example_ends_where_pytorch_does(tmp_path):
     require("matplotlib")
     steps = ["--adam-steps", 100, "--lbfgs-steps", 12]
-    printed = run_python(ROOT / "examples/physics_informed.py", *steps, cwd=tmp_path)
+    printed = run_example("physics_informed", *steps, cwd=tmp_path)
     ours, theirs = np.array(re.findall(r"loss (\S+) after Adam and (\S+) with", printed), float)
     assert ours[0] == pytest.approx(theirs[0], rel=1e-6)
     assert max(ours[1], theirs[1]) < ours[0] / 30
