@@ -223,7 +223,7 @@ def assert_same_result(part, found):
     chex.assert_trees_all_close(found, expected, rtol=1e-2 if "half" in part else 1e-4, atol=1e-5)
 
 
-@pytest.mark.sample(every=4)
+@pytest.mark.sample(every=6)
 @pytest.mark.parametrize("part", PARTS)
 def test_strict_promotion_the_debug_flags_and_the_transfer_guard(part, x32):
     chex.assert_tree_all_finite(checked_result(part))
@@ -236,7 +236,7 @@ def test_strict_promotion_with_float64(part):
         assert jax.eval_shape(step, *args)
 
 
-@pytest.mark.sample(every=4)
+@pytest.mark.sample(every=6)
 @pytest.mark.parametrize("part", PARTS)
 def test_no_operation_makes_a_nan_or_an_infinity_without_jit(part, x32):
     with under(part, [*WHILE_TRACING[:2], *WHILE_RUNNING, jax.disable_jit]):
@@ -245,7 +245,7 @@ def test_no_operation_makes_a_nan_or_an_infinity_without_jit(part, x32):
     assert_same_result(part, found)
 
 
-@pytest.mark.sample(every=4)
+@pytest.mark.sample(every=6)
 @pytest.mark.parametrize("part", PARTS)
 def test_checkify(part, x32):
     with under(part, []):

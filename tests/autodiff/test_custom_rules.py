@@ -167,6 +167,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.sample(every=3)
 @pytest.mark.filterwarnings("ignore:.*deprecated")
 @pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
 def test_real_layers_lose_no_gradient(layer, x32):

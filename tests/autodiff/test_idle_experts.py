@@ -48,6 +48,7 @@ def loss_of(model):
     return lambda p, task: (model(p, jnp.linspace(0, 1, 2 * WIDTH).reshape(2, WIDTH), task) ** 2).sum()
 
 
+@pytest.mark.sample(every=3)
 @pytest.mark.parametrize("model", LAYERS.values(), ids=LAYERS)
 def test_all_experts_share_the_gradients_of_one(model):
     loss = loss_of(model)

@@ -78,6 +78,7 @@ LOOKUPS = {
 }
 
 
+@pytest.mark.sample(every=3)
 @pytest.mark.parametrize(("lookup", "expected"), LOOKUPS.values(), ids=LOOKUPS)
 def test_a_table_that_is_only_indexed_gets_rows(lookup, expected):
     grad, program = sparse_gradient(lookup, TABLE, IDS)
@@ -243,6 +244,7 @@ STACKS = {
 }
 
 
+@pytest.mark.sample(every=3)
 @pytest.mark.parametrize(("model", "stack", "expected"), STACKS.values(), ids=STACKS)
 def test_a_stack_gets_a_flag_for_each_expert_that_has_tokens(model, stack, expected):
     grad, _ = sparse_gradient(model, stack, SIZES)

@@ -169,6 +169,7 @@ print(fo.kernel_status().detail, digest.hexdigest())
 """
 
 
+@pytest.mark.sweep
 def test_every_instruction_set_gives_the_same_bits():
     ceilings = ["baseline", "avx2", ""] if platform.machine() == "x86_64" else ["baseline"]
     lines = [

@@ -65,6 +65,7 @@ for _ in range(2):
 """
 
 
+@pytest.mark.sweep
 def test_the_persistent_cache_finds_a_sharded_step_again(tmp_path):
     run_python("-c", CACHED, tmp_path, env={"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"})
     assert len(list(tmp_path.glob("*train*-cache"))) == 1

@@ -9,6 +9,7 @@ import sys
 
 import jax
 import numpy as np
+import pytest
 
 import functional_optim as fo
 from tests.support import ROOT, assert_same_bits, require
@@ -63,6 +64,7 @@ def on_one_device():
     return params, state
 
 
+@pytest.mark.sweep
 def test_two_processes_equal_one_device_and_survive_a_kill(tmp_path_factory):
     steps, unbroken = finish(tmp_path_factory.mktemp("unbroken"))
     assert steps == list(range(1, 13))

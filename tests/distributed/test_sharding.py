@@ -147,6 +147,7 @@ def test_state_over_replicated_parameters(kind):
     assert gathered == ["6,8", "8,12"]  # the two parameters, and none of their state
 
 
+@pytest.mark.sample(every=3)
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT, (EXPLICIT, AUTO)], ids=["auto", "explicit", "mixed"])
 def test_half_precision_state_over_replicas_of_a_sharded_model(kind):
     opt = fo.adamw(0.1, master_weights=True, moment_dtype=jnp.bfloat16)
@@ -254,6 +255,7 @@ def test_a_stack_sharded_over_experts_adds_no_collective(kind, rule, axis, rows)
     assert_close(found, run(*[jax.devices("cpu")[0]] * 2)[0])
 
 
+@pytest.mark.sample(every=2)
 @both_kinds
 def test_rows_accumulate_for_a_table_and_a_stack_that_are_sharded_by_row(kind):
     opt = fo.adamw(stacked={"stack": 0}, groups=[fo.Group("table", fo.sparse_adam())])

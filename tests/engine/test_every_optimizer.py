@@ -19,7 +19,7 @@ def outline(tree):
     return jax.tree.map(lambda x: (x.shape, x.dtype, x.weak_type), tree)
 
 
-@pytest.mark.sample(every=2)
+@pytest.mark.sample(every=4)
 @every_optimizer
 def test_mixed_trees_keep_their_dtypes_and_absent_leaves_their_bits(make):
     dtypes = ["float16", "bfloat16", "float32", "float64"]

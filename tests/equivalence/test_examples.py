@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.support import require, run_example
 
 require("torch")
@@ -13,6 +15,7 @@ def run(name, steps, tmp_path):
     return printed
 
 
+@pytest.mark.sweep
 def test_stacked_experts(tmp_path):
     printed = run("stacked_experts", 200, tmp_path)
     (accuracy, stacked), (_, whole) = re.findall(r"accuracy (\S+)%, (\S+) from PyTorch", printed)

@@ -20,7 +20,7 @@ ONE_OF_EACH = list({(case.name, case.fused): case for case in CASES}.values())
 ADAMW = Case("AdamW", {"lr": 0.1, "eps": 1e-3})
 
 
-@pytest.mark.sample(every=5)
+@pytest.mark.sample(every=9)
 @pytest.mark.parametrize("flags", [False, True], ids=["None", "Maybe"])
 @pytest.mark.parametrize("case", CASES, ids=str)
 @settings(max_examples=10)
@@ -46,14 +46,14 @@ def test_complex(case):
     )
 
 
-@pytest.mark.sample(every=8)
+@pytest.mark.sample(every=17)
 @pytest.mark.usual_compiler
 @pytest.mark.parametrize("case", ONE_OF_EACH, ids=str)
 def test_a_long_run(case):
     Lockstep(case, flags=True).run(iterations(150))
 
 
-@pytest.mark.sample(every=4)
+@pytest.mark.sample(every=7)
 @pytest.mark.parametrize("case", [case for case in ONE_OF_EACH if case.fused is None], ids=str)
 def test_the_accelerators_program(case):
     with pretend(Target("cuda")):

@@ -31,6 +31,7 @@ def test_the_accelerators_program():
         Tables(SPARSE_CASES[1]).run(iterations(12))
 
 
+@pytest.mark.sweep
 @pytest.mark.usual_compiler
 def test_float32(x32):
     Tables(SPARSE_CASES[0], np.float32).run(iterations(12))

@@ -29,6 +29,7 @@ def test_float64(case, program):
     Stacks(case).run(program)
 
 
+@pytest.mark.sample(every=2)
 @pytest.mark.parametrize("target", [Target(), Target("cuda")], ids=["portable", "cuda"])
 def test_the_programs_for_other_devices(target):
     with pretend(target):

@@ -7,6 +7,7 @@ import pytest
 from tests.support import require, run_example
 
 
+@pytest.mark.sample(every=2)
 @pytest.mark.parametrize(
     ("name", "package"),
     [("nnx", "flax"), ("linen", "flax"), ("equinox", "equinox"), ("optax", "optax"), ("orbax", "orbax")],

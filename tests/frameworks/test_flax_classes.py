@@ -146,6 +146,7 @@ def test_a_schedulers_metric(run, scaler):
     assert (run.held.learning_rate(), run.params()["b"][0]) == (0.25, 0.75)
 
 
+@pytest.mark.sample(every=5)
 @both
 @pytest.mark.parametrize("direction", ["from Flax", "to Flax", "with a scaler"])
 def test_checkpoints(run, direction, tmp_path):

@@ -15,6 +15,7 @@ require("orbax.checkpoint")
 from tests.frameworks.saved_run import OPT, four_steps, restore, save, start  # noqa: E402
 
 
+@pytest.mark.sweep
 def test_a_new_process_continues_bit_for_bit(tmp_path, x32):
     halfway = four_steps(start())
     save(tmp_path / "halfway", halfway)

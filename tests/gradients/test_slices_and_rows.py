@@ -52,6 +52,7 @@ def test_densify_and_mask_undo_each_other(kind):
     assert meaning(grad) == meaning(fo.mask(*fo.densify(grad, PARAM))) == expected
 
 
+@pytest.mark.sample(every=2)
 @each_kind
 def test_accumulate_over_every_pair_of_kinds(kind):
     new, meant = kinds()[kind]

@@ -88,6 +88,7 @@ def test_bad_input():
         interop.from_torch(*train(model, optimizer, 1), lr=lambda count: 0.5**count)
 
 
+@pytest.mark.sample(every=2)
 @pytest.mark.parametrize(
     ("make", "metric"),
     [

@@ -54,6 +54,7 @@ def step_layers(axis, opt, params, state, step):
     return opt.step(params, jax.tree.map(lambda x: fo.Maybe(jnp.sin(3 * x + step), flags), params), state)
 
 
+@pytest.mark.sample(every=2)
 @pytest.mark.parametrize(
     ("kind", "axis"), [("AdamW", 0), ("NAdam", 1), ("Rprop", 2), ("Adafactor", 1), ("Muon", 0)]
 )

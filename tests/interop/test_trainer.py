@@ -114,6 +114,7 @@ def assert_same_weights(found, expected, atol):
     )
 
 
+@pytest.mark.sample(every=5)
 @pytest.mark.filterwarnings("error:.*(param_names|scheduler|requires_grad)")
 @pytest.mark.parametrize("name", MODELS)
 def test_a_folder_gives_the_trained_values_with_no_further_argument(name, finished):
@@ -197,6 +198,7 @@ SCHEDULES = [
 ]
 
 
+@pytest.mark.sample(every=3)
 @pytest.mark.filterwarnings("ignore:Detected call of")
 @pytest.mark.parametrize(("name", "options"), SCHEDULES)
 def test_trainers_schedules_need_no_host_callback(name, options, x32):

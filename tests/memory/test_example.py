@@ -8,6 +8,7 @@ torch = require("torch")
 require("matplotlib")
 
 
+@pytest.mark.sweep
 @pytest.mark.usual_compiler
 def test_the_example_measures_both_sides_and_plots(x32, tmp_path):
     printed = run_example("gradient_memory", "--layers=8", "--width=64", "--batch=16", cwd=tmp_path)

@@ -118,6 +118,7 @@ def compare(pair, order):
             return
 
 
+@pytest.mark.sample(every=2)
 @pytest.mark.parametrize("poisson", [True, False])
 @hypothesis.settings(max_examples=25)
 @hypothesis.given(

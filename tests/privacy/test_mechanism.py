@@ -182,6 +182,7 @@ def test_a_sweep_can_trace_the_noise_the_bound_and_the_learning_rate():
     np.testing.assert_allclose(jax.jit(jax.vmap(run))(jnp.array([0.5, 2.0]))[0][1], run(2.0)[0], rtol=1e-12)
 
 
+@pytest.mark.sample(every=2)
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_a_sharded_batch_gives_the_same_step(axis_type):
     dp = private(fo.adam(), noise_multiplier=1.0, max_grad_norm=1.0)

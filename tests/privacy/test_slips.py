@@ -44,6 +44,7 @@ def test_a_batch_that_lost_what_the_sampler_gave_it_is_refused(slip):
     assert_refused(WHOLE, start(WHOLE), slip(pieces(10)[0]), "not batch.data")
 
 
+@pytest.mark.sample(every=2)
 @pytest.mark.parametrize(
     "data",
     [np.ones(8), jnp.ones((8, 2), jnp.bfloat16), np.ones((8, 4, 8), np.uint8), np.ones((8, 32), np.int64)],
@@ -91,6 +92,7 @@ def test_a_samplers_batches_can_be_stacked_and_scanned():
     assert (params["w"], state.steps, state.refused) == (-9, 1, 0)
 
 
+@pytest.mark.sample(every=3)
 @pytest.mark.parametrize(
     ("dp", "second"),
     [

@@ -65,7 +65,7 @@ def compiled(function, counts=COUNTS):
     return jax.jit(jax.vmap(function))(np.array(counts, np.int32))
 
 
-@pytest.mark.sample(every=3)
+@pytest.mark.sample(every=7)
 @pytest.mark.usual_compiler
 @pytest.mark.parametrize("x64", [False, True])
 @pytest.mark.parametrize("name", [*TRACED, *ON_HOST])
@@ -104,6 +104,7 @@ def test_a_product_of_a_million_factors_does_not_drift(factor, x32):
     assert jax.jit(rate)(np.int32(10**6)) == pytest.approx(expected, rel=2e-5)
 
 
+@pytest.mark.sample(every=3)
 @pytest.mark.parametrize(
     "function",
     [
@@ -208,6 +209,7 @@ def test_a_scheduler_treats_each_slices_rate_as_a_groups(scheduler):
     np.testing.assert_allclose(run(stacked, jnp.zeros(3)), run(apart, list(jnp.zeros(3))), rtol=1e-12)
 
 
+@pytest.mark.sample(every=3)
 @pytest.mark.parametrize(
     "make",
     [

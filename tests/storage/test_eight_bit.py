@@ -176,7 +176,7 @@ def test_a_group_can_opt_out_or_in():
         assert slots["master"]["a"] is slots["master_remainder"]["b"] is None
 
 
-@pytest.mark.sample(every=5)
+@pytest.mark.sample(every=6)
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 @pytest.mark.parametrize("make", ["init", "jit", "init_sharded"])
 def test_sharding_adds_no_collective(make, kind):
