@@ -25,6 +25,7 @@ from benchmarks.steps import training_step
 from benchmarks.timing import Contender, stepping
 
 _BATCHES = 16
+_TABLE_BATCHES = 256  # so many that a batch's rows have left the cache when it comes again
 
 
 def _training(opt: Any, gradient: Callable[..., Any], params: Any, batches: list[Any]) -> Contender:
@@ -85,7 +86,7 @@ def table(rows: int = 1_000_000, width: int = 64, lookups: int = 4096) -> dict[s
     """Looks up random rows of a table, others at each step."""
 
     def ids(rows: int) -> np.ndarray:
-        return np.random.default_rng(0).integers(rows, size=(_BATCHES, lookups))
+        return np.random.default_rng(0).integers(rows, size=(_TABLE_BATCHES, lookups))
 
     def loss(table: jax.Array, ids: jax.Array) -> jax.Array:
         return jnp.mean(jnp.tanh(table[ids]) ** 2)

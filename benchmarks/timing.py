@@ -12,6 +12,10 @@ import optax
 
 from benchmarks.steps import Step
 
+# Each turn starts with untimed steps, as in a training loop. After another contender's turn, a short step
+# takes several calls to reach its usual time, while threads wake and the caches refill.
+_WARM_UP_SECONDS = 0.04
+
 
 @dataclasses.dataclass
 class Contender:
@@ -58,7 +62,9 @@ def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, float]:
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, contender in contenders.items():
-            contender.run()  # untimed: wakes this library's threads, and lets the other's go to sleep
+            warm = time.perf_counter() + _WARM_UP_SECONDS
+            while time.perf_counter() < warm:
+                contender.run()
             start = time.perf_counter()
             contender.run()
             samples[name].append((time.perf_counter() - start) / contender.steps)
