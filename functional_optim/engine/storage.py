@@ -58,8 +58,11 @@ class Storage(NamedTuple):
 
     def check(self, rule: Rule, options: Options, dtype: np.dtype, slots: Slots) -> None:
         """Raises ValueError if a leaf of `dtype` with these slots cannot be stored in this way."""
-        for name in filter(lambda name: name in MASTERS or name.endswith(SCALE), slots):
-            raise ValueError(f"its slot {name!r} has a name that the engine reserves; expected another name.")
+        for name in slots:
+            if _is_reserved(name):
+                raise ValueError(
+                    f"its slot {name!r} has a name that the engine reserves; expected another name."
+                )
         if self.master_weights == "compact" and dtype.itemsize < 4 and dtype != jnp.bfloat16:
             raise ValueError(
                 f"it is {dtype}; master_weights='compact' expects bfloat16. Give it master_weights=True."
@@ -107,9 +110,7 @@ class Storage(NamedTuple):
         work = working_dtype(param.dtype)
         if REMAINDER in stored:
             param = compact_master.joined(param, stored[REMAINDER])
-        slots = {
-            name: slot for name, slot in stored.items() if name not in MASTERS and not name.endswith(SCALE)
-        }
+        slots = {name: slot for name, slot in stored.items() if not _is_reserved(name)}
         if any(name + SCALE in stored for name in slots):
             slots = _from_8_bits(stored)
         return jax.tree.map(
@@ -140,6 +141,11 @@ class Storage(NamedTuple):
             result = {name: rounded(name, slot) for name, slot in slots.items()}
         master = next((name for name in MASTERS if name in stored), None)
         return _with_master(new.astype(work), param.dtype, result, master)
+
+
+def _is_reserved(name: str) -> bool:
+    """Whether this names a master or a slot's scales, rather than one of a rule's slots."""
+    return name in MASTERS or name.endswith(SCALE)
 
 
 def _with_master(

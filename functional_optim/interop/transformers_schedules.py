@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,9 @@ import numpy as np
 
 from functional_optim.base.types import Schedule
 from functional_optim.engine.options import ByValue
+from functional_optim.rules.arithmetic import Number
 
 _MODULE = "transformers.optimization"
-
-Number: TypeAlias = float | jax.Array
 
 
 def _progress(step: Number, warmup: int, total: int) -> Number:
