@@ -61,7 +61,8 @@ def test_a_compiled_step_does_not_compute_their_gradients():
         def step(p, state):
             return opt.step(p, fo.grad(lambda p: jnp.tanh(p["base"] @ p["base"] + p["lora"]).sum())(p), state)
 
-        return jax.jit(step).lower(params, opt.init(params)).compile().as_text().count(" dot(")
+        program = jax.jit(step).lower(params, opt.init(params)).compile().as_text()
+        return program.count(" dot(") + program.count('custom_call_target="__cublas')
 
     assert (products(fo.sgd(frozen="base")), products(fo.sgd())) == (1, 3)
 

@@ -51,6 +51,9 @@ def test_slices_step_as_leaves_of_their_own(name, axes):
 @pytest.mark.parametrize("options", [{}, {"moment_dtype": "bfloat16", "master_weights": True}], ids=len)
 def test_rows_of_a_stack_are_its_present_slices(options, target, x32):
     param, values = random_like([np.empty((5, 2, 33), jnp.bfloat16), np.empty((4, 2, 33), "float32")], 0)
+    # XLA fuses other multiplications and additions in each program, so an update's last bit may differ. Two
+    # steps of 0.1 must then not cancel a weight, or that bit would be most of what is left.
+    param += jnp.sign(param) / 2
     rows = fo.Rows(jnp.array([3, -1, 0, 3]), values.at[1].set(jnp.nan))
     flagged = fo.Maybe(fo.densify(rows, param.astype("float32"))[0], jnp.array([1, 0, 0, 1, 0], bool))
     opt = fo.adamw(0.1, stacked={"": (0, 1)}, skip_nonfinite=True, **options)

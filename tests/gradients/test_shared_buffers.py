@@ -59,18 +59,17 @@ def test_the_norm_reads_a_shared_buffer_once():
 def test_a_switchs_experts_still_share_their_gradient_at_the_step(x32):
     experts, opt = [jnp.ones((128, 128))] * 16, fo.adamw()
 
-    def step(experts, state, x, index):
-        grads = fo.grad(lambda p: jax.lax.switch(index, [lambda w=w: jnp.sum((x @ w) ** 2) for w in p]))(
-            experts
-        )
-        grads = fo.freeze(
-            SCALER.unscale(fo.accumulate(None, grads, weight=0.5), SCALER.init())[0], "3", index < 9
-        )
-        return opt.step(experts, fo.clip_grad_norm(fo.clip_grad_value(grads, 1.0), 1.0)[0], state)
+    def temporary_bytes(grad):
+        def step(experts, state, x, index):
+            # No matrix product, since cuBLAS's workspace would count among the temporaries.
+            grads = grad(lambda p: jax.lax.switch(index, [lambda w=w: jnp.sum((x * w) ** 2) for w in p]))(
+                experts
+            )
+            unscaled, _ = SCALER.unscale(fo.accumulate(None, grads, weight=0.5), SCALER.init())
+            clipped, _ = fo.clip_grad_norm(fo.clip_grad_value(fo.freeze(unscaled, "3", index < 9), 1.0), 1.0)
+            return opt.step(experts, clipped, state)
 
-    compiled = (
-        jax.jit(step, donate_argnums=(0, 1))
-        .lower(experts, opt.init(experts), jnp.ones((2, 128)), 0)
-        .compile()
-    )
-    assert compiled.memory_analysis().temp_size_in_bytes < 4 * experts[0].nbytes
+        lowered = jax.jit(step, donate_argnums=(0, 1)).lower(experts, opt.init(experts), jnp.ones(128), 0)
+        return lowered.compile().memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(fo.grad) < 4 * experts[0].nbytes < temporary_bytes(jax.grad)
