@@ -4,6 +4,8 @@ import argparse
 import gc
 import math
 import os
+import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +22,7 @@ from benchmarks import routed, training
 from benchmarks.contenders import (
     DECAY,
     LR,
+    fastest_in_torch,
     optax_adamw,
     ours,
     ours_scaled,
@@ -28,111 +31,115 @@ from benchmarks.contenders import (
     through_optax,
 )
 from benchmarks.models import Shapes, gpt2_small, resnet50, small_leaves
-from benchmarks.timing import report
+from benchmarks.timing import calls_per_wait, report
 
 
 def _size(shapes: Shapes) -> int:
     return sum(map(math.prod, shapes))
 
 
-def _adamw(title: str, shapes: Shapes, rounds: int, steps: int = 1) -> None:
+def _adamw(title: str, shapes: Shapes, rounds: int, steps: int = 1) -> bool:
     contenders = {
-        "fo.adamw": ours(shapes, steps=steps),
-        "optax": through_optax(shapes, optax_adamw(), steps),
-        "torch fused": pytorch(shapes, fused=True),
-        "torch foreach": pytorch(shapes, foreach=True),
-        "streaming pass": streaming(shapes, steps=steps),
+        "fo.adamw": lambda: ours(shapes, steps=steps),
+        "optax": lambda: through_optax(shapes, optax_adamw(), steps),
+        "torch fused": lambda: pytorch(shapes, fused=True),
+        "torch foreach": lambda: pytorch(shapes, foreach=True),
+        "streaming pass": lambda: streaming(shapes, steps=steps),
     }
-    report(f"AdamW, {title}", contenders, rounds, 28 * _size(shapes))
+    return report(f"AdamW, {title}", contenders, rounds, 28 * _size(shapes))
 
 
-def _other_rule(title: str, rule: str, rounds: int, **options: Any) -> None:
-    shapes = gpt2_small()
+def _other_rule(title: str, rule: str, rounds: int, **options: Any) -> bool:
+    shapes, fastest = gpt2_small(), fastest_in_torch(rule)
     contenders = {
-        f"fo.{rule.lower()}": ours(shapes, rule, **options),
-        "torch fused": pytorch(shapes, rule, fused=True, **options),
+        f"fo.{rule.lower()}": lambda: ours(shapes, rule, **options),
+        f"torch {fastest}": lambda: pytorch(shapes, rule, **{fastest: True}, **options),
     }
-    report(f"{title}, GPT-2 small", contenders, rounds, 20 * _size(shapes))
+    return report(f"{title}, GPT-2 small", contenders, rounds, 20 * _size(shapes))
 
 
-def _experts(batch: int, rounds: int, *, stacked: bool) -> None:
+def _experts(batch: int, rounds: int, *, stacked: bool) -> bool:
     title = f"4 layers of 32 experts {'in a stack' if stacked else 'in a switch'}, batch {batch}"
-    report(f"A whole training step, {title}", routed.experts(32, batch, stacked=stacked), 4 * rounds)
+    return report(f"A whole training step, {title}", routed.experts(32, batch, stacked=stacked), 2 * rounds)
 
 
-def _clipped(rounds: int) -> None:
+def _clipped(rounds: int) -> bool:
     shapes = gpt2_small()
     contenders = {
-        "fo.adamw": ours(shapes, max_grad_norm=1.0, skip_nonfinite=True),
-        "torch clip, fused": pytorch(shapes, clip=True, fused=True),
-        "optax clip, no check": through_optax(
+        "fo.adamw": lambda: ours(shapes, max_grad_norm=1.0, skip_nonfinite=True),
+        "torch clip, fused": lambda: pytorch(shapes, clip=True, fused=True),
+        "optax clip, no check": lambda: through_optax(
             shapes, optax.chain(optax.clip_by_global_norm(1.0), optax_adamw())
         ),
     }
-    report("Clip, finite check and AdamW, GPT-2 small", contenders, rounds, 32 * _size(shapes))
+    return report("Clip, finite check and AdamW, GPT-2 small", contenders, rounds, 32 * _size(shapes))
 
 
-def _scaled(rounds: int) -> None:
+def _scaled(rounds: int) -> bool:
     shapes = gpt2_small()
     contenders = {
-        "fo.GradScaler": ours_scaled(shapes),
-        "torch unscale, clip, fused": pytorch(shapes, clip=True, unscale=True, fused=True),
+        "fo.GradScaler": lambda: ours_scaled(shapes),
+        "torch unscale, clip, fused": lambda: pytorch(shapes, clip=True, unscale=True, fused=True),
     }
-    report("Unscale, clip, finite check and AdamW, GPT-2 small", contenders, rounds, 32 * _size(shapes))
+    return report(
+        "Unscale, clip, finite check and AdamW, GPT-2 small", contenders, rounds, 32 * _size(shapes)
+    )
 
 
-def _moments(dtype: Any, rounds: int) -> None:
+def _moments(dtype: Any, rounds: int) -> bool:
     shapes = gpt2_small()
     contenders = {
-        "fo.adamw": ours(shapes, moment_dtype=dtype),
-        "torch fused, float32": pytorch(shapes, fused=True),
+        "fo.adamw": lambda: ours(shapes, moment_dtype=dtype),
+        "torch fused, float32": lambda: pytorch(shapes, fused=True),
     }
-    report(f"{jnp.dtype(dtype)} moments, GPT-2 small", contenders, rounds)
+    return report(f"{jnp.dtype(dtype)} moments, GPT-2 small", contenders, rounds)
 
 
-def _master(rounds: int) -> None:
+def _master(rounds: int) -> bool:
     shapes = gpt2_small()
     contenders = {
-        "fo.adamw": ours(shapes, dtype=jnp.bfloat16, master_weights=True),
-        "fo.adamw, compact": ours(shapes, dtype=jnp.bfloat16, master_weights="compact"),
-        "streaming pass": streaming(shapes),
+        "fo.adamw": lambda: ours(shapes, dtype=jnp.bfloat16, master_weights=True),
+        "fo.adamw, compact": lambda: ours(shapes, dtype=jnp.bfloat16, master_weights="compact"),
+        "streaming pass": lambda: streaming(shapes),
     }
-    report("bfloat16 parameters with master weights, GPT-2 small", contenders, rounds, 28 * _size(shapes))
+    return report(
+        "bfloat16 parameters with master weights, GPT-2 small", contenders, rounds, 28 * _size(shapes)
+    )
 
 
-def _absent(rounds: int) -> None:
+def _absent(rounds: int) -> bool:
     shapes: Shapes = [(1024, 1024)] * 64
     contenders = {
-        "1 in 8 present": ours(shapes, flags=[i % 8 == 0 for i in range(64)]),
-        "all present": ours(shapes),
+        "1 in 8 present": lambda: ours(shapes, flags=[i % 8 == 0 for i in range(64)]),
+        "all present": lambda: ours(shapes),
     }
-    report("Run-time flags, 64 leaves of 1024 x 1024", contenders, rounds)
+    return report("Run-time flags, 64 leaves of 1024 x 1024", contenders, rounds)
 
 
-def _update(rounds: int) -> None:
+def _update(rounds: int) -> bool:
     shapes = gpt2_small()
     contenders = {
-        "fo.adamw update": through_optax(shapes, fo.adamw(LR, weight_decay=DECAY)),
-        "optax": through_optax(shapes, optax_adamw()),
+        "fo.adamw update": lambda: through_optax(shapes, fo.adamw(LR, weight_decay=DECAY)),
+        "optax": lambda: through_optax(shapes, optax_adamw()),
     }
-    report("update and apply_updates, GPT-2 small", contenders, rounds, 28 * _size(shapes))
+    return report("update and apply_updates, GPT-2 small", contenders, rounds, 28 * _size(shapes))
 
 
-def _whole_step(title: str, model: training.Model, rounds: int) -> None:
+def _whole_step(title: str, model: training.Model, rounds: int) -> bool:
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(model[1]()))
-    report(
+    return report(
         f"A whole training step, {title} ({size / 1e6:.1f} MB of parameters)",
         training.contenders(model),
         rounds,
     )
 
 
-CASES: dict[str, Callable[[int], None]] = {
+CASES: dict[str, Callable[[int], bool]] = {
     "switch": lambda rounds: _experts(256, rounds, stacked=False),
     "switch32": lambda rounds: _experts(32, rounds, stacked=False),
     "stack": lambda rounds: _experts(32, rounds, stacked=True),
     "table": lambda rounds: report(
-        "A whole training step, 4096 rows of 1,000,000", routed.table(), 4 * rounds
+        "A whole training step, 4096 rows of 1,000,000", routed.table(), 2 * rounds
     ),
     "gpt2": lambda rounds: _adamw("GPT-2 small", gpt2_small(), rounds),
     "resnet": lambda rounds: _adamw("ResNet-50", resnet50(), 2 * rounds),
@@ -151,27 +158,40 @@ CASES: dict[str, Callable[[int], None]] = {
 }
 
 
+def _ran(case: str, rounds: int) -> bool:
+    """Runs a case. An error is printed among the results, and does not end the later cases."""
+    gc.collect()
+    try:
+        return CASES[case](rounds)
+    except Exception:
+        print(f"\nFAILED: {case}\n\n```\n{traceback.format_exc()}```", flush=True)
+        return False
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
         "cases", nargs="*", default=list(CASES), help=f"any of {', '.join(CASES)}; all by default"
     )
-    parser.add_argument("--rounds", type=int, default=11, help="timed steps for each contender")
+    parser.add_argument("--rounds", type=int, default=7, help="timed turns for each contender")
     parser.add_argument("--without", nargs="+", default=[], metavar="CASE", help="cases to leave out")
     args = parser.parse_args()
     if unknown := {*args.cases, *args.without} - CASES.keys():
         parser.error(f"there is no case {unknown.pop()!r}; choose among {', '.join(CASES)}")
     if jax.default_backend() == "gpu" and not torch.cuda.is_available():
         parser.error("JAX has a GPU but torch has none; install torch's CUDA build, or set JAX_PLATFORMS=cpu")
+    if jax.default_backend() == "gpu":
+        torch.set_float32_matmul_precision("high")  # TensorFloat-32, which is JAX's default there
     print(
         f"{jax.devices()[0].device_kind}, {os.cpu_count()} CPU cores; jax {jax.__version__}, "
         f"optax {optax.__version__}, torch {torch.__version__}; "
-        f"path: {fo.adamw().active_path()} (CPU kernel: {fo.kernel_status().detail})"
+        f"path: {fo.adamw().active_path()} (CPU kernel: {fo.kernel_status().detail}); "
+        f"{calls_per_wait()} calls for each wait",
+        flush=True,
     )
-    for name in args.cases:
-        if name not in args.without:
-            CASES[name](args.rounds)
-            gc.collect()
+    failed = [name for name in args.cases if name not in args.without and not _ran(name, args.rounds)]
+    if failed:
+        sys.exit(f"These cases failed, in whole or in part: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -50,7 +51,7 @@ def scanned(stacked: Any, x: jax.Array) -> jax.Array:
 
 def _gradients(transform: Callable[[Loss], Any], loss: Loss, params: Any, x: jax.Array) -> Contender:
     compiled = jax.jit(transform(loss)).lower(params, x).compile()
-    return Contender(lambda: jax.block_until_ready(compiled(params, x)))
+    return Contender(lambda: compiled(params, x))
 
 
 def _training(gradients: Callable[..., Any], params: Any, x: jax.Array) -> Contender:
@@ -66,7 +67,7 @@ def _accumulated(params: Any, xs: jax.Array) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.branches", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=21, help="timed steps for each contender")
+    parser.add_argument("--rounds", type=int, default=11, help="timed turns for each contender")
     parser.add_argument("--width", type=int, default=256)
     parser.add_argument("--batch", type=int, default=128)
     args = parser.parse_args()
@@ -77,13 +78,22 @@ def main() -> None:
     print(f"{jax.devices()[0].device_kind}; jax {jax.__version__}; {size:.1f} MB of parameters")
 
     transforms: dict[str, Callable[[Loss], Any]] = {"fo.grad": fo.grad, "jax.grad": jax.grad}
-    for title, loss, params in (("unrolled", unrolled, layers), ("scan and remat", scanned, stacked)):
-        contenders = {name: _gradients(each, loss, params, xs[0]) for name, each in transforms.items()}
-        report(f"Gradients, {title}", contenders, args.rounds)
-    contenders = {name: _training(each(unrolled), layers, xs[0]) for name, each in transforms.items()}
-    report("Gradients and AdamW, unrolled", contenders, args.rounds)
-    window = {"4 micro-batches": _training(_accumulated, layers, xs), "1 batch": contenders["fo.grad"]}
-    report("Accumulation", window, args.rounds)
+    tables = {
+        f"Gradients, {title}": {
+            name: functools.partial(_gradients, each, loss, params, xs[0])
+            for name, each in transforms.items()
+        }
+        for title, loss, params in (("unrolled", unrolled, layers), ("scan and remat", scanned, stacked))
+    }
+    tables["Gradients and AdamW, unrolled"] = steps = {
+        name: functools.partial(_training, each(unrolled), layers, xs[0]) for name, each in transforms.items()
+    }
+    tables["Accumulation"] = {
+        "4 micro-batches": functools.partial(_training, _accumulated, layers, xs),
+        "1 batch": steps["fo.grad"],
+    }
+    ran = [report(title, builders, args.rounds) for title, builders in tables.items()]
+    sys.exit(not all(ran))
 
 
 if __name__ == "__main__":

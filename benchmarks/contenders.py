@@ -39,7 +39,7 @@ def torch_device() -> str:
     return "cuda" if jax.default_backend() == "gpu" else "cpu"
 
 
-def wait_for_torch() -> None:
+def wait_for_torch(_result: None) -> None:
     """Returns when torch's device has finished its work."""
     if torch_device() == "cuda":
         torch.cuda.synchronize()
@@ -114,10 +114,20 @@ def pytorch(
             torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
         scaler.step(opt)
         scaler.update()
-        wait_for_torch()
 
     run()  # allocates the state
-    return Contender(run, temporary_bytes=_peak_bytes(run, device))
+    return Contender(run, wait_for_torch, temporary_bytes=_peak_bytes(run, device))
+
+
+def fastest_in_torch(rule: str) -> str:
+    """`"fused"`, or `"foreach"` where torch refuses that, as 2.11 does for Adagrad on CUDA."""
+    (param,) = tensors([(1,)])
+    param.grad = param.detach().clone()
+    try:
+        getattr(torch.optim, rule)([param], fused=True).step()
+    except RuntimeError:
+        return "foreach"
+    return "fused"
 
 
 def _peak_bytes(run: Callable[[], None], device: str) -> int:

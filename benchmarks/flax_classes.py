@@ -13,7 +13,7 @@ from flax.training import train_state
 
 import functional_optim as fo
 from benchmarks.models import gpt2_small
-from benchmarks.timing import Contender, race
+from benchmarks.timing import Contender, seconds_of
 from functional_optim.flax import Optimizer, TrainState
 
 OPT = fo.adamw()
@@ -33,16 +33,23 @@ def looped(step: Any, carry: Any, grads: Any) -> Contender:
     BUFFERS[:] = BUFFERS or [leaves[i] for i in large]
     assert [leaves[i].shape for i in large] == [buffer.shape for buffer in BUFFERS]
 
-    def run() -> None:
-        for i, buffer in zip(large, BUFFERS, strict=True):
-            leaves[i] = buffer
-        carry = treedef.unflatten(leaves)
-        for _ in range(STEPS):
-            carry = step(carry, grads)
-        leaves[:] = jax.block_until_ready(jax.tree.leaves(carry))
-        BUFFERS[:] = [leaves[i] for i in large]
+    carry = None  # between turns, when another contender may have the buffers
 
-    return Contender(run, STEPS)
+    def run() -> Any:
+        nonlocal carry
+        if carry is None:
+            for i, buffer in zip(large, BUFFERS, strict=True):
+                leaves[i] = buffer
+            carry = treedef.unflatten(leaves)
+        carry = step(carry, grads)
+        return carry
+
+    def wait(result: Any) -> None:
+        nonlocal carry
+        leaves[:] = jax.block_until_ready(jax.tree.leaves(result))
+        BUFFERS[:], carry = [leaves[i] for i in large], None
+
+    return Contender(run, wait)
 
 
 def bare(grads: Any) -> Contender:
@@ -81,7 +88,7 @@ def main() -> None:
         "Optimizer, nnx.jit": with_nnx(optimizer, grads, nnx.jit),
         "Optimizer, jax.jit": with_nnx(optimizer, grads),
     }
-    seconds = race(contenders, args.rounds)
+    seconds = seconds_of(contenders, args.rounds, calls=STEPS)
     print("| | ms a step | this / opt.step |\n| --- | --- | --- |")
     for name, each in seconds.items():
         print(f"| {name} | {each * 1e3:.1f} | {each / seconds['opt.step']:.2f} |")

@@ -9,6 +9,7 @@ the same weights and batch, and must agree on a step without noise before they a
 import argparse
 import copy
 import functools
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -34,7 +35,7 @@ LR, CLIP = 0.1, 1.0
 
 Params = dict[str, Any]
 Step = Callable[[], Params]
-"""Takes a step, waits for it, and returns the parameters in the layout of its own framework."""
+"""Queues a step, and returns the parameters in the layout of its own framework."""
 
 
 def torch_model(name: str) -> nn.Module:
@@ -84,7 +85,7 @@ def jax_runner(step: Callable[..., Any], params: Params, state: Any, images: Any
     batch = (jnp.asarray(images.transpose(0, 2, 3, 1)), jnp.asarray(labels, jnp.int32))
 
     def run() -> Params:
-        *carry[:], _ = jax.block_until_ready(compiled(*carry, batch))
+        *carry[:], _ = compiled(*carry, batch)
         return carry[0]
 
     return run
@@ -172,8 +173,8 @@ SIDES: dict[str, Callable[..., Step]] = {
 }
 
 
-def compare(name: str, batch_size: int, rounds: int) -> None:
-    """Checks that the sides agree, and races them."""
+def compare(name: str, batch_size: int, rounds: int) -> bool:
+    """Checks that the sides agree, and races them. Returns whether all of them ran."""
     torch.manual_seed(0)
     model, generator = torch_model(name), np.random.default_rng(0)
     batch = (
@@ -186,8 +187,8 @@ def compare(name: str, batch_size: int, rounds: int) -> None:
         for path, value in (to_jax(found) if side.startswith("Opacus") else found).items():
             np.testing.assert_allclose(value, expected[path], atol=2e-6, rtol=0, err_msg=f"{side}: {path}")
 
-    contenders = {side: Contender(make(model, 1.0, *batch)) for side, make in SIDES.items()}
-    report(f"A private step: {name}, batch of {batch_size}", contenders, rounds)
+    builders = {side: lambda make=make: Contender(make(model, 1.0, *batch)) for side, make in SIDES.items()}
+    return report(f"A private step: {name}, batch of {batch_size}", builders, rounds)
 
 
 def main() -> None:
@@ -199,8 +200,11 @@ def main() -> None:
     args = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     warnings.filterwarnings("ignore", "Full backward hook")
-    for name in [args.model] if args.model else ["mlp", "cnn"]:
+    ran = [
         compare(name, args.batch_size, args.rounds)
+        for name in ([args.model] if args.model else ["mlp", "cnn"])
+    ]
+    sys.exit(not all(ran))
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from benchmarks.contenders import (
 )
 from benchmarks.models import routed_by_index, routed_by_switch
 from benchmarks.steps import training_step
-from benchmarks.timing import Contender, stepping
+from benchmarks.timing import Builders, Contender, stepping
 
 _BATCHES = 16
 _TABLE_BATCHES = 256  # so many that a batch's rows have left the cache when it comes again
@@ -39,16 +39,13 @@ def _torch_training(opt: torch.optim.Optimizer, loss: Callable[..., Any], batche
         loss(*next(supply)).backward()
         opt.step()
         opt.zero_grad()
-        wait_for_torch()
 
     for _ in batches:  # allocates the state
         run()
-    return Contender(run)
+    return Contender(run, wait_for_torch)
 
 
-def experts(
-    count: int, batch: int, *, stacked: bool, layers: int = 4, width: int = 512, with_optax: bool = True
-) -> dict[str, Contender]:
+def experts(count: int, batch: int, *, stacked: bool, layers: int = 4, width: int = 512) -> Builders:
     """Each layer uses one of `count` experts, another at each step. They are one array if `stacked`."""
     routes = np.random.default_rng(0).integers(count, size=(_BATCHES, layers))
     (x,) = arrays([(batch, width)])
@@ -61,28 +58,29 @@ def experts(
 
     loss = routed_by_index if stacked else routed_by_switch
     opt = fo.adamw(LR, weight_decay=DECAY, stacked={"*": 0} if stacked else None)
-    weights = [tensors([(width, width)] * count) for _ in range(layers)]
-    inputs = torch.tensor(np.asarray(x), device=torch_device())
+    gradient = fo.grad(loss, sparse="*") if stacked else fo.grad(loss)
 
-    def torch_loss(*route: int) -> torch.Tensor:
-        h = inputs
-        for layer, index in zip(weights, route, strict=True):
-            h = torch.tanh(h @ layer[index])
-        return (h * h).mean()
+    def in_torch() -> Contender:
+        weights = [tensors([(width, width)] * count) for _ in range(layers)]
+        inputs = torch.tensor(np.asarray(x), device=torch_device())
 
-    theirs = torch.optim.AdamW(itertools.chain(*weights), LR, weight_decay=DECAY, fused=True)
-    contenders = {
-        "fo.adamw": _training(
-            opt, fo.grad(loss, sparse="*") if stacked else fo.grad(loss), params(), batches
-        ),
-        "torch fused": _torch_training(theirs, torch_loss, routes.tolist()),
+        def torch_loss(*route: int) -> torch.Tensor:
+            h = inputs
+            for layer, index in zip(weights, route, strict=True):
+                h = torch.tanh(h @ layer[index])
+            return (h * h).mean()
+
+        theirs = torch.optim.AdamW(itertools.chain(*weights), LR, weight_decay=DECAY, fused=True)
+        return _torch_training(theirs, torch_loss, routes.tolist())
+
+    return {
+        "fo.adamw": lambda: _training(opt, gradient, params(), batches),
+        "torch fused": in_torch,
+        "optax": lambda: _training(optax_adamw(), jax.grad(loss), params(), batches),
     }
-    if with_optax:
-        contenders["optax"] = _training(optax_adamw(), jax.grad(loss), params(), batches)
-    return contenders
 
 
-def table(rows: int = 1_000_000, width: int = 64, lookups: int = 4096) -> dict[str, Contender]:
+def table(rows: int = 1_000_000, width: int = 64, lookups: int = 4096) -> Builders:
     """Looks up random rows of a table, others at each step."""
 
     def ids(rows: int) -> np.ndarray:
@@ -96,17 +94,21 @@ def table(rows: int = 1_000_000, width: int = 64, lookups: int = 4096) -> dict[s
             opt, gradient, arrays([(rows, width)])[0], [(jnp.array(each),) for each in ids(rows)]
         )
 
-    (weight,) = tensors([(rows, width)])
+    def in_torch() -> Contender:
+        (weight,) = tensors([(rows, width)])
 
-    def torch_loss(ids: torch.Tensor) -> torch.Tensor:
-        return (torch.nn.functional.embedding(ids, weight, sparse=True).tanh() ** 2).mean()
+        def torch_loss(ids: torch.Tensor) -> torch.Tensor:
+            return (torch.nn.functional.embedding(ids, weight, sparse=True).tanh() ** 2).mean()
 
-    batches = [(torch.tensor(each, device=torch_device()),) for each in ids(rows)]
+        batches = [(torch.tensor(each, device=torch_device()),) for each in ids(rows)]
+        return _torch_training(torch.optim.SparseAdam([weight], LR), torch_loss, batches)
+
+    sparse_gradient = fo.grad(loss, sparse="*")
     return {
-        "fo.sparse_adam": in_jax(fo.sparse_adam(LR), fo.grad(loss, sparse="*"), rows),
-        "torch SparseAdam": _torch_training(torch.optim.SparseAdam([weight], LR), torch_loss, batches),
-        "fo.sparse_adam, a tenth of the rows": in_jax(
-            fo.sparse_adam(LR), fo.grad(loss, sparse="*"), rows // 10
+        "fo.sparse_adam": lambda: in_jax(fo.sparse_adam(LR), sparse_gradient, rows),
+        "torch SparseAdam": in_torch,
+        "fo.sparse_adam, a tenth of the rows": lambda: in_jax(
+            fo.sparse_adam(LR), sparse_gradient, rows // 10
         ),
-        "optax": in_jax(optax.adam(LR), jax.grad(loss), rows),
+        "optax": lambda: in_jax(optax.adam(LR), jax.grad(loss), rows),
     }

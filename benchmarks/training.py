@@ -11,7 +11,7 @@ import functional_optim as fo
 from benchmarks.contenders import DECAY, LR, arrays, optax_adamw
 from benchmarks.models import language_model, mlp, transformer_shapes
 from benchmarks.steps import training_step
-from benchmarks.timing import Contender, stepping
+from benchmarks.timing import Builders, Contender, stepping
 
 Model = tuple[Callable[[Any, Any], jax.Array], Callable[[], Any], Any]
 """A loss, a function that makes its parameters, and a batch."""
@@ -35,15 +35,15 @@ def deep_mlp(layers: int = 24, width: int = 1024, batch: int = 256) -> Model:
     )
 
 
-def contenders(model: Model) -> dict[str, Contender]:
+def contenders(model: Model) -> Builders:
     """The model's training step, with our AdamW on each path and with optax's."""
     loss, init, batch = model
-    sides = {
-        "fo.adamw": (fo.adamw(LR, weight_decay=DECAY), fo.grad),
-        "fo.adamw, fused=False": (fo.adamw(LR, weight_decay=DECAY, fused=False), fo.grad),
-        "optax": (optax_adamw(), jax.grad),
-    }
+
+    def side(opt: Any, grad: Callable[..., Any]) -> Contender:
+        return stepping(opt, training_step(opt, grad(loss)), init(), (batch,))
+
     return {
-        name: stepping(opt, training_step(opt, grad(loss)), init(), (batch,))
-        for name, (opt, grad) in sides.items()
+        "fo.adamw": lambda: side(fo.adamw(LR, weight_decay=DECAY), fo.grad),
+        "fo.adamw, fused=False": lambda: side(fo.adamw(LR, weight_decay=DECAY, fused=False), fo.grad),
+        "optax": lambda: side(optax_adamw(), jax.grad),
     }
