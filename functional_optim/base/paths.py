@@ -31,6 +31,11 @@ class Flat(_Fields):
     def _sorted(self) -> list[int]:
         return sorted(range(len(self.paths)), key=self.paths.__getitem__)
 
+    @functools.cached_property
+    def index_of(self) -> dict[str, int]:
+        """The index of each path."""
+        return {path: index for index, path in enumerate(self.paths)}
+
     def starting_with(self, prefix: str) -> list[int]:
         """The indices of the leaves whose paths start with `prefix`, in the order of their paths."""
 

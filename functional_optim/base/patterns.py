@@ -28,7 +28,7 @@ def check_pattern(pattern: object) -> Pattern:
         chosen = [path for path, flag in flatten(pattern).by_path().items() if flag is True]
         raise TypeError(
             f"The pattern is a tree of booleans; {_EXPECTED}. List the paths that it selects"
-            + (f": [{listing(chosen)}]." if chosen else ".")
+            + (f": {chosen}." if chosen else ".")
         )
     if not callable(pattern):
         raise TypeError(f"The pattern is {pattern!r}; {_EXPECTED}.")
@@ -58,12 +58,11 @@ def _takes_two_arguments(function: Callable[..., Any]) -> bool:
     return True
 
 
-def matches(pattern: Pattern, path: str, leaf: Any) -> bool:
-    """Whether a glob, one of several globs, or a predicate selects the leaf at `path`."""
-    if callable(pattern):
-        return bool(pattern(path, leaf))
-    globs = (pattern,) if isinstance(pattern, str) else pattern
-    return path in globs or any(fnmatch.fnmatchcase(path, glob) for glob in globs)
+def globs_of(pattern: Pattern) -> list[Pattern]:
+    """The parts of a pattern, each of which must match something: its globs, or its one function."""
+    if isinstance(pattern, str) or callable(pattern):
+        return [pattern]
+    return list(pattern)
 
 
 def literal_prefix(glob: str) -> str:
@@ -71,36 +70,80 @@ def literal_prefix(glob: str) -> str:
     return re.split(r"[*?\[]", glob, maxsplit=1)[0]
 
 
+def _split_off_names(glob: str, tree: Flat) -> tuple[str, str]:
+    """Splits a glob into the start that stands for itself, and the rest, which may hold wildcards.
+
+    Keys may hold `*`, `?` and `[`. So a start that spells out the path of a subtree is text, and not a glob.
+    """
+    text = literal_prefix(glob)
+    dot = glob.rfind(".")
+    while dot > len(text):
+        subtree = glob[: dot + 1]
+        if tree.starting_with(subtree):
+            return subtree, glob[dot + 1 :]
+        dot = glob.rfind(".", 0, dot)
+    return text, glob[len(text) :]
+
+
+def _select_glob(glob: str, tree: Flat) -> list[int]:
+    if glob in tree.index_of:
+        return [tree.index_of[glob]]
+    text, rest = _split_off_names(glob, tree)
+    if not rest:
+        return []
+    # Matching every path would take quadratic time for a glob for each layer, so narrow them down first.
+    near = tree.starting_with(text)
+    for part in re.split(r"[*?]", rest.partition("[")[0]):
+        if part:
+            near = [i for i in near if part in tree.paths[i]]
+    return [i for i in near if fnmatch.fnmatchcase(tree.paths[i][len(text) :], rest)]
+
+
 def select(pattern: Pattern, tree: Flat) -> list[int]:
     """The indices of the leaves that `pattern` matches, in ascending order.
 
-    A glob is tried only on the paths that contain its literal parts. `tree` caches its sorted paths for that
-    search, so pass the same `tree` for all patterns.
+    A leaf's own path selects that leaf alone, whatever characters it holds. `tree` caches its sorted paths,
+    so pass the same `tree` for all patterns.
     """
     if callable(pattern):
         return [i for i, path in enumerate(tree.paths) if pattern(path, tree.leaves[i])]
+    globs = (pattern,) if isinstance(pattern, str) else pattern
+    return sorted({index for glob in globs for index in _select_glob(glob, tree)})
+
+
+def select_some(pattern: Pattern, params: Flat, argument: str) -> list[int]:
+    """`select` for a user's pattern, in which a glob that matches nothing is taken for a misspelling."""
     hits: set[int] = set()
-    for glob in (pattern,) if isinstance(pattern, str) else pattern:
-        prefix = literal_prefix(glob)
-        near = tree.starting_with(prefix)
-        if prefix == glob:
-            hits.update(i for i in near[:1] if tree.paths[i] == glob)
-            continue
-        for part in re.split(r"[*?]", glob.partition("[")[0])[1:]:
-            near = [i for i in near if part in tree.paths[i]] if part else near
-        hits.update(i for i in near if matches(glob, tree.paths[i], None))
+    for glob in globs_of(pattern) or [pattern]:
+        own = select(glob, params)
+        if not own:
+            raise ValueError(
+                f"The pattern {glob!r} of {argument}= matches no parameter. "
+                f"The paths are {listing(params.paths)}."
+            )
+        hits.update(own)
     return sorted(hits)
 
 
-def first_matches(patterns: Sequence[Pattern], params: Flat, argument: str) -> dict[int, int]:
-    """Maps the index of each matching leaf to that of its first pattern. Each pattern must match."""
+def first_matches(
+    patterns: Sequence[Pattern], params: Flat, argument: str, values: Sequence[object] | None = None
+) -> dict[int, int]:
+    """Maps the index of each matching leaf to that of its first pattern.
+
+    Each pattern must match a leaf that no earlier one has taken. If `values` has what each pattern assigns,
+    it may also just repeat what the earlier ones say.
+    """
     owners: dict[int, int] = {}
     for owner, pattern in enumerate(patterns):
-        if not (hits := select(pattern, params)):
-            raise ValueError(
-                f"The pattern {pattern!r} of {argument}= matches no parameter. "
-                f"The paths are {listing(params.paths)}."
-            )
+        hits = select_some(pattern, params, argument)
+        if all(index in owners for index in hits):
+            overruled = [index for index in hits if values is None or values[owners[index]] != values[owner]]
+            if overruled:
+                raise ValueError(
+                    f"The pattern {pattern!r} of {argument}= has no effect: earlier ones take all that it "
+                    f"matches, as {patterns[owners[overruled[0]]]!r} takes {params.paths[overruled[0]]!r}. "
+                    "The first match wins, so put it before them, or remove it."
+                )
         for index in hits:
             owners.setdefault(index, owner)
     return owners
@@ -108,7 +151,7 @@ def first_matches(patterns: Sequence[Pattern], params: Flat, argument: str) -> d
 
 def unfrozen(frozen: Pattern | None, params: Flat) -> dict[str, Any]:
     """The leaves that `frozen` does not select, by path. They must be floating-point or complex."""
-    skipped = {} if frozen is None else first_matches([frozen], params, "frozen")
+    skipped = set() if frozen is None else set(select_some(frozen, params, "frozen"))
     leaves = {path: params.leaves[index] for index, path in enumerate(params.paths) if index not in skipped}
     for path, leaf in leaves.items():
         check_inexact(leaf, f"The parameter {path!r}", " Name it in frozen=, or put None in its place.")

@@ -2,13 +2,12 @@
 
 import dataclasses
 import types
-import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from functional_optim.base.messages import listing, suggestion
 from functional_optim.base.paths import Flat
-from functional_optim.base.patterns import check_pattern, select
+from functional_optim.base.patterns import check_pattern, first_matches
 from functional_optim.base.types import Pattern
 from functional_optim.engine.options import ByValue, Options, anything, checked_option
 from functional_optim.engine.rule import Rule
@@ -92,19 +91,7 @@ class Member(ByValue):
 
 def assign(members: Sequence[Member], params: Flat) -> list[int]:
     """Returns the index of the member that governs each leaf."""
+    patterns = [member.pattern for member in members if member.pattern is not None]
+    owners = first_matches(patterns, params, "groups")
     rest = len(members) - 1
-    owners = [rest] * len(params.paths)
-    for index, member in enumerate(members[:rest]):
-        assert member.pattern is not None
-        hits = select(member.pattern, params)
-        if not hits:
-            raise ValueError(
-                f"The group {member.pattern!r} matches no parameter. The paths are {listing(params.paths)}."
-            )
-        free = [i for i in hits if owners[i] == rest]
-        if not free:
-            message = f"The group {member.pattern!r} has no effect: earlier groups take all that it matches."
-            warnings.warn(message, stacklevel=2)
-        for i in free:
-            owners[i] = index
-    return owners
+    return [owners.get(index, rest) for index in range(len(params.paths))]

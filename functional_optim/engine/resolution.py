@@ -12,7 +12,7 @@ import numpy as np
 
 from functional_optim.base.messages import check_inexact
 from functional_optim.base.paths import Flat, PyTree, flatten
-from functional_optim.base.patterns import first_matches
+from functional_optim.base.patterns import select_some
 from functional_optim.base.stacks import Stack
 from functional_optim.engine.config import Config
 from functional_optim.engine.groups import assign
@@ -67,7 +67,7 @@ class Resolved:
 
 def frozen_leaves(config: Config, params: Flat) -> set[int]:
     """The indices of the leaves that `frozen=` selects."""
-    return set() if config.frozen is None else set(first_matches([config.frozen], params, "frozen"))
+    return set() if config.frozen is None else set(select_some(config.frozen, params, "frozen"))
 
 
 def resolve(config: Config, params: PyTree) -> Resolved:

@@ -9,7 +9,7 @@ import numpy as np
 
 from functional_optim.base.dtypes import working_dtype
 from functional_optim.base.paths import Flat, flatten_model
-from functional_optim.base.patterns import check_pattern, first_matches
+from functional_optim.base.patterns import check_pattern, first_matches, select_some
 from functional_optim.base.types import Grads, Pattern, PyTree, Stacked
 from functional_optim.gradients.leaves import Maybe
 from functional_optim.gradients.rows import UNUSED, RowBuffer
@@ -42,7 +42,7 @@ def absent_like(
         ((4,), (64, 8))
     """
     flat, integers = flatten_model(params)
-    idle = integers | set(() if frozen is None else first_matches([check_pattern(frozen)], flat, "frozen"))
+    idle = integers | set(() if frozen is None else select_some(check_pattern(frozen), flat, "frozen"))
     axes, capacities = stack_axes(check_stacked(stacked), flat), _capacities(rows, flat)
 
     def absent(index: int, leaf: jax.Array) -> Maybe:
@@ -69,7 +69,8 @@ def _capacities(rows: Mapping[Any, int] | None, params: Flat) -> dict[int, int]:
     for pattern, size in zip(patterns, sizes, strict=True):
         if not isinstance(size, int | np.integer) or size < 1:
             raise ValueError(f"rows[{pattern!r}] is {size!r}; expected a positive whole number.")
-    found = {index: int(sizes[owner]) for index, owner in first_matches(patterns, params, "rows").items()}
+    owners = first_matches(patterns, params, "rows", sizes)
+    found = {index: int(sizes[owner]) for index, owner in owners.items()}
     for index in found:
         if not np.ndim(params.leaves[index]):
             raise ValueError(f"The parameter {params.paths[index]!r} is a scalar; rows= expects a table.")

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from functional_optim.base.messages import describe, listing
 from functional_optim.base.paths import Flat, dotted, flatten, flatten_model, lineage
-from functional_optim.base.patterns import check_pattern, literal_prefix, matches, select
+from functional_optim.base.patterns import check_pattern, globs_of, literal_prefix, select
 from functional_optim.base.types import Flag, Grads, Pattern, PyTree
 from functional_optim.gradients.addition import add, weighted
 from functional_optim.gradients.alignment import align
@@ -199,25 +199,37 @@ def freeze(grads: Grads, pattern: Pattern, when: Flag = True) -> Grads:
     _check_boolean(when, "when")
     present = not when if isinstance(when, bool) else jnp.logical_not(when)
     flat = flatten(grads, is_gradient)
-    found = {path: array_of(grad) for path, grad in flat.by_path().items() if grad is not None}
-    arrays = Flat(list(found), list(found.values()), None)
-    chosen = {arrays.paths[index] for index in select(pattern, arrays)}
-    if flat.paths and not chosen and not any(_could_hold(pattern, p) for p in flat.paths if p not in found):
-        raise ValueError(f"The pattern {pattern!r} matches no gradient. The paths are {listing(flat.paths)}.")
+    chosen = set()
+    for glob in globs_of(pattern) or [pattern]:
+        chosen.update(_selected_gradients(glob, flat))
     return flat.rebuild(
         _keep_if(grad, present, path) if path in chosen else grad for path, grad in flat.by_path().items()
     )
 
 
-def _could_hold(pattern: Pattern, path: str) -> bool:
-    """Whether `pattern` might match something at or below `path`, where the gradients hold only `None`."""
-    if callable(pattern) or not path or matches(pattern, path, None):
+def _selected_gradients(pattern: Pattern, grads: Flat) -> list[str]:
+    """The paths that one glob or function selects. Raises if it could not select any in a whole tree."""
+    absent = [path for path, grad in grads.by_path().items() if grad is None]
+    if callable(pattern):
+        arrays = {path: array_of(grad) for path, grad in grads.by_path().items() if grad is not None}
+        paths = [path for path, array in arrays.items() if pattern(path, array)]
+    else:
+        paths = [grads.paths[index] for index in select(pattern, grads)]
+    if grads.paths and not paths and not any(_could_match_below(pattern, path) for path in absent):
+        raise ValueError(
+            f"The pattern {pattern!r} matches no gradient. The paths are {listing(grads.paths)}."
+        )
+    return paths
+
+
+def _could_match_below(pattern: Pattern, path: str) -> bool:
+    """Whether a glob or function might match inside the subtree that the `None` at `path` stands for."""
+    if not isinstance(pattern, str):
+        return callable(pattern)
+    if not path or pattern.startswith(f"{path}."):
         return True
-    for glob in (pattern,) if isinstance(pattern, str) else pattern:
-        start = literal_prefix(glob)
-        if start.startswith(f"{path}.") or (start != glob and path.startswith(start)):
-            return True
-    return False
+    start = literal_prefix(pattern)
+    return start != pattern and path.startswith(start)
 
 
 def densify(grads: Grads, params: PyTree) -> tuple[PyTree, PyTree]:

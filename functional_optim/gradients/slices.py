@@ -30,7 +30,8 @@ def check_stacked(stacked: Stacked | None) -> CheckedStacked:
 def stack_axes(stacked: CheckedStacked, params: Flat) -> list[tuple[int, ...]]:
     """Returns the sorted axes along which each leaf is stacked. The first pattern that matches wins."""
     found: list[tuple[int, ...]] = [()] * len(params.paths)
-    for index, owner in first_matches([pattern for pattern, _ in stacked], params, "stacked").items():
+    patterns, given = [pattern for pattern, _ in stacked], [axes for _, axes in stacked]
+    for index, owner in first_matches(patterns, params, "stacked", given).items():
         (pattern, axes), shape = stacked[owner], np.shape(params.leaves[index])
         found[index] = tuple(sorted({axis % len(shape) for axis in axes if -len(shape) <= axis < len(shape)}))
         if len(found[index]) != len(axes):

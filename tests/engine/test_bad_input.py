@@ -56,7 +56,7 @@ def test_gradients(grads, error, message, wrap):
             fo.adam(groups=[fo.Group("*.scale")]),
             PARAMS,
             ValueError,
-            r"'\*.scale' matches no parameter.*'bias'",
+            r"'\*.scale' of groups= matches no parameter.*'bias'",
         ),
         (fo.muon(), PARAMS, ValueError, r"'bias': its shape is \(3,\); expected a 2-D"),
         (fo.muon(fused=True), {"w": np.ones((2, 2))}, RuntimeError, "Muon has no one-pass path"),

@@ -106,9 +106,8 @@ def test_none_among_the_parameters_is_no_parameter():
 
 
 def test_the_first_group_that_matches_wins():
-    with pytest.warns(UserWarning, match="'a' has no effect"):
-        opt = fo.sgd(groups=[fo.Group("*", lr=0.5), fo.Group("a", lr=0.25)])
-        assert opt.step({"a": 1.0}, {"a": 1.0}, opt.init({"a": 1.0}))[0] == {"a": 0.5}
+    opt, params = fo.sgd(groups=[fo.Group("a", lr=0.25), fo.Group("*", lr=0.5)]), {"a": 1.0, "b": 1.0}
+    assert opt.step(params, params, opt.init(params))[0] == {"a": 0.75, "b": 0.5}
 
 
 def test_a_users_rule_gets_absence_groups_and_schedules():
