@@ -153,7 +153,7 @@ def grad(
     """`jax.grad`, with gradients that are absent where PyTorch's would be.
 
     A leaf's gradient is an array where the loss always reaches it, `None` where it never does, and a `Maybe`
-    where a `lax.cond` or `lax.switch` decides. Complex gradients are JAX's: the conjugates of PyTorch's.
+    where a `lax.cond` or `lax.switch` decides. Complex gradients are PyTorch's: the conjugates of JAX's.
     NNX modules among the arguments are treated as `nnx.grad` treats them.
 
     Args:

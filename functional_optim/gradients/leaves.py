@@ -106,6 +106,16 @@ def map_values(function: Callable[[jax.Array], jax.Array], grads: Grads) -> Grad
     return jax.tree.map(apply, grads, is_leaf=is_gradient)
 
 
+def in_torch_convention(grad: Gradient) -> Gradient:
+    """Turns a leaf of `jax.grad` into PyTorch's gradient, against which a step descends.
+
+    They are conjugates: https://docs.pytorch.org/docs/stable/notes/autograd.html#complex-autograd-doc
+    """
+    if grad is None or not jnp.iscomplexobj(array_of(grad)):
+        return grad
+    return map_values(jnp.conj, grad)
+
+
 def map_rows(function: Callable[[Rows], Rows], grads: Grads) -> Grads:
     """Applies `function` to all `Rows`, also those in a `Maybe`. Other leaves stay the same objects."""
 

@@ -51,8 +51,8 @@ def test_dtypes_and_the_complex_convention_are_those_of_jax(x32):
         return sum((leaf * leaf.conj()).real.sum().astype(jnp.float32) for leaf in p.values())
 
     grads = fo.grad(loss)(params)
-    assert_same_bits(grads, jax.grad(loss)(params))
-    assert grads["z"] == 2 - 4j
+    assert_same_bits(grads, jax.tree.map(jnp.conj, jax.grad(loss)(params)))
+    assert grads["z"] == 2 + 4j
 
 
 PYTHON_FLOW = {

@@ -4,7 +4,6 @@ import inspect
 import re
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -94,7 +93,7 @@ def test_complex_parameters():
         return value.detach()
 
     optimizer.step(torch_closure)
-    ours, _, _ = opt.step(start, lambda z: (loss(z), jnp.conj(jax.grad(loss)(z))), opt.init(start))
+    ours, _, _ = opt.step(start, fo.value_and_grad(loss), opt.init(start))
     np.testing.assert_allclose(ours, theirs.detach(), rtol=1e-12)
 
 

@@ -13,7 +13,7 @@ from functional_optim.gradients.autodiff.plans import Plan
 from functional_optim.gradients.autodiff.reach import Reach
 from functional_optim.gradients.autodiff.tape import is_taping
 from functional_optim.gradients.autodiff.terms import Described, Sparse, no_rows
-from functional_optim.gradients.leaves import Gradient, Maybe, zeroed_while_absent
+from functional_optim.gradients.leaves import Gradient, Maybe, in_torch_convention, zeroed_while_absent
 from functional_optim.gradients.lifecycle import accumulate
 from functional_optim.gradients.rows import Rows, kept
 from functional_optim.gradients.slices import varying_rank
@@ -79,7 +79,7 @@ class Backward:
                 leaves[positions[i]] = (
                     _flagged(gradient, flags[i], forked[i], axes) if i in flags else gradient.dense
                 )
-        new = treedef.unflatten(leaves)
+        new = treedef.unflatten(map(in_torch_convention, leaves))
         return new if grads is None else accumulate(grads, new)
 
 
