@@ -6,7 +6,6 @@ Three runs get three budgets, each with the noise that just spends it. The plot 
 """
 
 import argparse
-import secrets
 
 import jax
 import jax.numpy as jnp
@@ -45,7 +44,9 @@ def example_loss(params: Params, example: tuple[jax.Array, jax.Array]) -> jax.Ar
     return -jax.nn.log_softmax(logits(params, pixels))[label]
 
 
-def train(target: float, epochs: int, data: Data, test: Data, key: jax.Array) -> list[tuple[float, float]]:
+def train(
+    target: float, epochs: int, data: Data, test: Data, key: jax.Array | None
+) -> list[tuple[float, float]]:
     """Returns epsilon and the test accuracy after each epoch."""
     noise = privacy.get_noise_multiplier(
         target_epsilon=target, target_delta=DELTA, sample_rate=SAMPLE_RATE, steps=round(epochs / SAMPLE_RATE)
@@ -86,16 +87,15 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=20)
     parser.add_argument("--seed", type=int, help="repeats a run; noise from a known seed protects nothing")
     args = parser.parse_args()
-    if args.seed is None:
-        key = jax.random.wrap_key_data(jnp.frombuffer(secrets.token_bytes(8), np.uint32))
-    else:
-        key = jax.random.key(args.seed)
+    keys = [None] * len(TARGETS)  # each run then draws a secret key of its own
+    if args.seed is not None:
+        keys = list(jax.random.split(jax.random.key(args.seed), len(TARGETS)))
     x, x_test, y, y_test = train_test_split(*load_digits(return_X_y=True), test_size=0.2, random_state=0)
 
     figure = Figure(figsize=(6, 3.6), layout="constrained")
     axes = figure.subplots()
-    for target, run_key in zip(TARGETS, jax.random.split(key, len(TARGETS)), strict=True):
-        epsilons, accuracies = np.transpose(train(target, args.epochs, (x, y), (x_test, y_test), run_key))
+    for target, key in zip(TARGETS, keys, strict=True):
+        epsilons, accuracies = np.transpose(train(target, args.epochs, (x, y), (x_test, y_test), key))
         axes.plot(epsilons, 100 * accuracies, marker=".", label=f"noise for ε = {target:g}")
     axes.set(xlabel=f"ε spent, at δ = {DELTA:g}", ylabel="test accuracy, %", xlim=(0, None), ylim=(0, 100))
     axes.set_title("DP-SGD on digits, a point for each epoch")

@@ -118,11 +118,11 @@ def averaging_and_lbfgs(params: Params, x: jax.Array) -> None:
     averager.update(params, average)  # type: ignore[arg-type]
 
 
-def privately(params: Params, x: jax.Array, key: jax.Array) -> None:
+def privately(params: Params, x: jax.Array) -> None:
     dp = privacy.make_private(
         fo.sgd(), noise_multiplier=1, max_grad_norm={"w": 1.0}, sample_rate=0.1, expected_batch_size=8
     )
-    state, grads = dp.init(params, key), None
+    state, grads = dp.init(params), None
     for batch in dp.batches(x, state, physical_batch_size=8):
         loss, backward = dp.forward(loss_fn, params, batch, state)
         (loss, logs), backward = dp.forward(loss_and_logs, params, batch, state, has_aux=True)

@@ -2,9 +2,9 @@
 
 import math
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import ModuleType
-from typing import Literal, TypeAlias, cast
+from typing import Any, Literal, TypeAlias, cast
 
 import jax
 import numpy as np
@@ -14,12 +14,15 @@ from functional_optim.base.types import Scalar
 from functional_optim.engine.options import Range, one_of
 
 Accountant: TypeAlias = Literal["rdp", "pld"]
+Setting: TypeAlias = tuple[float, float, int]  # noise multiplier, sample rate and steps
 
 # Opacus' Renyi orders, so that a ported run reports the same epsilon.
 _WHOLE_ORDERS = [*range(2, 11), *range(12, 64)]
 _FRACTIONAL_ORDERS = np.array([tenths / 10 for tenths in range(11, 110) if tenths % 10])
 _MOST_NOISE = 2.0**12
 _LEAST_EPSILON = 1e-4  # the spacing of the PLD accountant's grid
+# That grid covers the range of the privacy loss. A wider one would take gigabytes, so RDP's bound stands.
+_WIDEST_GRID = 400.0
 
 POSITIVE = Range(lambda x: 0 < x < math.inf, "a finite number above 0")
 RATE = Range(lambda x: 0 < x <= 1, "a rate in (0, 1]")
@@ -84,17 +87,37 @@ def epsilon_of(rows: Iterable[tuple[Scalar, Scalar, int]], delta: float, account
         return 0.0
     if not all(noise > 0 for noise, _, _ in settings):
         return math.inf
-    tally = library.pld.PLDAccountant() if accountant == "pld" else library.rdp.RdpAccountant(_WHOLE_ORDERS)
+    divergences = _divergences(library, settings)
+    epsilon = _rdp_epsilon(library, divergences, delta)
+    if accountant == "pld":
+        # One step's privacy loss is kept to 10 deviations of the noise, and the run's to a mass of 1e-15.
+        least_noise = min(noise for noise, _, _ in settings)
+        span = 1 / least_noise**2 + 20 / least_noise + _rdp_epsilon(library, divergences, 1e-15)
+        if span <= _WIDEST_GRID:
+            tally = _composed(library, library.pld.PLDAccountant(), settings)
+            epsilon = min(epsilon, float(tally.get_epsilon(delta)))
+    return max(epsilon, _LEAST_EPSILON)
+
+
+def _composed(library: ModuleType, tally: Any, settings: Sequence[Setting]) -> Any:
     for noise, rate, steps in settings:
         tally.compose(library.PoissonSampledDpEvent(rate, library.GaussianDpEvent(noise)), steps)
-    if accountant == "pld":
-        return max(float(tally.get_epsilon(delta)), _LEAST_EPSILON)
+    return tally
+
+
+def _divergences(library: ModuleType, settings: Sequence[Setting]) -> np.ndarray:
+    """The run's Renyi divergences, at the whole orders and then at the fractional ones."""
+    tally = _composed(library, library.rdp.RdpAccountant(_WHOLE_ORDERS), settings)
     fractional = sum(steps * _fractional_rdp(noise, rate) for noise, rate, steps in settings)
-    orders, divergences = np.r_[_WHOLE_ORDERS, _FRACTIONAL_ORDERS], np.r_[tally.rdp, fractional]
+    return np.r_[tally.rdp, fractional]
+
+
+def _rdp_epsilon(library: ModuleType, divergences: np.ndarray, delta: float) -> float:
     # dp-accounting reports an epsilon of 0 for a divergence below delta squared, and rounding can cause that.
     floor = -2 * math.log1p(-(delta**2))
+    orders = np.r_[_WHOLE_ORDERS, _FRACTIONAL_ORDERS]
     epsilon, _ = library.rdp.compute_epsilon(orders, np.maximum(divergences, floor), delta)
-    return max(float(epsilon), _LEAST_EPSILON)
+    return float(epsilon)
 
 
 def get_noise_multiplier(

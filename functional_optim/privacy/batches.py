@@ -1,6 +1,5 @@
 """Physical batches, and the Poisson sampler that makes them."""
 
-import dataclasses
 import functools
 import zlib
 from collections.abc import Iterator
@@ -9,79 +8,47 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 
 from functional_optim.base.dtypes import is_numeric
 from functional_optim.base.messages import describe
 from functional_optim.base.paths import flatten
 from functional_optim.base.types import Flag, PyTree, Scalar
 from functional_optim.gradients.leaves import check_flag
-from functional_optim.privacy.padding import padded
 
 
-class Origin(NamedTuple):
-    """What the guarantee needs to know of how the sampler drew a physical batch.
+class Position(NamedTuple):
+    """Where a physical batch stands in the run, and how the sampler drew it.
 
     Attributes:
+        step: The logical step that it was drawn for.
+        piece: Its place among that step's physical batches.
         rate: The sample rate, in float32.
         sampler: A digest of the seed, the data's length and the physical batch size.
-        examples: The number of rows that are not padding.
+        examples: The number of rows that are not padding. They come first.
         last: Whether it completes its logical batch.
     """
 
+    step: Scalar
+    piece: Scalar
     rate: Scalar
     sampler: Scalar
     examples: Scalar
     last: Flag
 
 
-@jax.tree_util.register_pytree_node_class
-@dataclasses.dataclass(frozen=True, eq=False)
-class Position:
-    """A `Batch.position` from the sampler. It acts as the array `place`, and also holds an `Origin`."""
-
-    place: np.ndarray | jax.Array
-    origin: Origin
-
-    def tree_flatten(self) -> tuple[tuple[np.ndarray | jax.Array, Origin], tuple[()]]:
-        """Nothing is static."""
-        return (self.place, self.origin), ()
-
-    @classmethod
-    def tree_unflatten(cls, _: object, children: tuple[np.ndarray | jax.Array, Origin]) -> "Position":
-        """Undoes `tree_flatten`."""
-        return cls(*children)
-
-    def __getitem__(self, index: int | slice) -> np.ndarray | jax.Array:
-        return self.place[index]
-
-    def __iter__(self) -> Iterator[np.ndarray | jax.Array]:
-        return iter(self.place)
-
-    def __len__(self) -> int:
-        return len(self.place)
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self.place, dtype)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name in ("place", "origin"):
-            raise AttributeError(name)
-        return getattr(self.place, name)
-
-
 class Batch(NamedTuple):
-    """A physical batch: all or part of the logical batch of one private step.
+    """A physical batch: all or part of the Poisson sample of one private step.
 
-    `PrivateOptimizer.batches` yields these. Build your own to pad or split batches that you sample yourself.
+    `PrivateOptimizer.batches` yields these. By building your own, you declare that each example was drawn
+    independently at the optimizer's `sample_rate`. `dp.epsilon` relies on that.
 
     Attributes:
         data: A tree of arrays, with the examples along the first axis.
         mask: A boolean for each row, false for padding. `None` means that there is no padding.
         last: Whether this completes the logical batch. Until then, `step` only clips and adds.
-        position: The step that the sampler drew this for, and its place among that step's physical batches.
-            With it, `step` refuses a batch that is repeated, out of order, drawn at another rate, or whose
-            `mask` or `last` was changed.
+        position: What `PrivateOptimizer.batches` records of the draw, such as its `step` and its `piece` of
+            that step. With it, `step` refuses a batch that is repeated, out of order, drawn at another rate,
+            or whose `mask` or `last` was changed. Leave it out in a batch of your own.
 
     Examples:
         >>> from functional_optim import privacy
@@ -91,7 +58,7 @@ class Batch(NamedTuple):
     data: PyTree
     mask: np.ndarray | jax.Array | None = None
     last: Flag = True
-    position: Position | np.ndarray | jax.Array | None = None
+    position: Position | None = None
 
 
 def count_examples(data: PyTree, what: str) -> int:
@@ -124,7 +91,16 @@ def checked_batch(batch: Batch | PyTree) -> Batch:
         if np.shape(mask) != (length,):
             raise ValueError(f"The batch's mask has shape {np.shape(mask)}; expected {(length,)}.")
     check_flag(batch.last, "The batch's last")
+    if not isinstance(batch.position, Position | None):
+        raise TypeError(
+            f"The batch's position is {describe(batch.position)}; expected None, or the one from dp.batches."
+        )
     return batch
+
+
+def _rows_of(leaf: Any, rows: np.ndarray) -> Any:
+    with jax.transfer_guard_host_to_device("allow"):  # the sample is drawn on the host
+        return leaf[rows]
 
 
 def poisson_batches(data: PyTree, rate: float, size: int, seed: list[int], steps: range) -> Iterator[Batch]:
@@ -142,20 +118,21 @@ def poisson_batches(data: PyTree, rate: float, size: int, seed: list[int], steps
             generator = np.random.default_rng([*seed, step])
             chosen = generator.choice(length, generator.binomial(length, rate), replace=False)
             pieces = max(1, -(-len(chosen) // size))
-            # Leaves whose rows are too short for the padding pattern are padded with real rows. These are
-            # distinct as far as possible, so that no example counts many times over if the caller loses the
-            # mask.
+            # Padding is other rows of the data, which every loss can take. They are distinct as far as
+            # possible, so that no example counts many times over if the caller loses the mask.
             others = generator.choice(length, min(length, pieces * size), replace=False)
             spare = np.concatenate([others[~np.isin(others, chosen)], chosen])
             all_rows = np.concatenate([chosen, np.resize(spare, pieces * size - len(chosen))])
             for piece, rows in enumerate(all_rows.reshape(pieces, size)):
                 mask, last = np.arange(size) < len(chosen) - piece * size, np.array(piece == pieces - 1)
-                origin = Origin(np.float32(rate), sampler, np.int32(mask.sum()), last.copy())
-                yield Batch(
-                    jax.tree.map(functools.partial(padded, rows=rows, mask=mask), data),
-                    mask=mask,
-                    last=last,
-                    position=Position(np.array([step, piece], np.int32), origin),
+                position = Position(
+                    step=np.int32(step),
+                    piece=np.int32(piece),
+                    rate=np.float32(rate),
+                    sampler=sampler,
+                    examples=np.int32(mask.sum()),
+                    last=last.copy(),
                 )
+                yield Batch(jax.tree.map(functools.partial(_rows_of, rows=rows), data), mask, last, position)
 
     return generate()

@@ -33,8 +33,9 @@ def make_private(
             tree of the parameters with a bound for each leaf or subtree; the noise then follows their 2-norm.
         sample_rate: The probability that an example is in a batch.
         expected_batch_size: What the noised sum is divided by: `sample_rate` times the number of examples.
-        poisson_sampling: If false, `backward` accumulates, and a step on k batches is divided by k times the
-            size and accounted at k times the rate.
+        poisson_sampling: If false, `epsilon` gives Opacus' customary figure for batches of any kind, which
+            is no proven bound. `backward` then accumulates, and a step on k batches is divided by k times
+            the size and accounted at k times the rate.
         frozen: A glob, a list of globs or a function of `(path, leaf)` for the parameters that get neither a
             gradient nor noise. The optimizer's own `frozen=` does the same, and also allocates no state for
             them. All others are noised in every step, with all their slices and rows.
@@ -45,8 +46,9 @@ def make_private(
         ...     fo.sgd(), noise_multiplier=1.0, max_grad_norm=1.0, sample_rate=0.01, expected_batch_size=4
         ... )
         >>> params = {"w": jnp.ones(3)}
-        >>> state = dp.init(params, jax.random.key(0))
-        >>> loss, backward = dp.forward(lambda p, x: p["w"] @ x, params, jnp.ones((5, 3)), state)
+        >>> state = dp.init(params)
+        >>> batch = next(dp.batches(jnp.ones((400, 3)), state, physical_batch_size=64))
+        >>> loss, backward = dp.forward(lambda p, x: p["w"] @ x, params, batch, state)
         >>> params, state = dp.step(params, backward(None), state)
         >>> int(state.steps)
         1

@@ -9,31 +9,16 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.typing import ArrayLike
 
 from functional_optim.base.dtypes import is_numeric
 from functional_optim.base.messages import describe
-from functional_optim.base.paths import Flat, flatten
+from functional_optim.base.paths import Flat
 from functional_optim.base.types import PyTree
+from functional_optim.gradients.leaves import in_torch_convention
 from functional_optim.jax_compat.outer_products import Outer, multiplied_out, replay_factored
-
-
-def _is_same_array(leaf: object, constant: ArrayLike) -> bool:
-    if isinstance(leaf, np.ndarray) and not isinstance(constant, jax.Array):  # JAX keeps a view of it
-        return np.shape(constant) == leaf.shape and np.may_share_memory(leaf, constant)
-    return leaf is constant
-
-
-def _check_sees_one_example(constants: Sequence[ArrayLike], data: PyTree) -> None:
-    """Raises if the loss reads the batch from an enclosing scope."""
-    for path, leaf in flatten(data).by_path().items():
-        if any(_is_same_array(leaf, constant) for constant in constants):
-            where = f" at {path!r}" if path else ""
-            raise ValueError(
-                f"example_loss uses the whole batch{where}; expected it to use only its second argument. "
-                "One example would otherwise move every example's gradient."
-            )
+from functional_optim.privacy.batches import Batch
+from functional_optim.privacy.closures import check_sees_one_example
+from functional_optim.privacy.state import PrivateState
 
 
 def _loss_and_aux(output: PyTree, has_aux: bool) -> tuple[jax.Array, PyTree]:
@@ -55,7 +40,8 @@ def per_example_gradients(
     example_loss: Callable[[PyTree, PyTree], object],
     params: Flat,
     trained: Sequence[str],
-    data: PyTree,
+    batch: Batch,
+    state: PrivateState,
     has_aux: bool,
 ) -> tuple[jax.Array, PyTree, dict[str, tuple[jax.Array, jax.Array | None]]]:
     """Returns each example's loss and aux, and the `left` and `right` of each trained leaf's `Examples`."""
@@ -69,12 +55,12 @@ def per_example_gradients(
     def one(example: PyTree) -> tuple[PyTree, Sequence[tuple[jax.Array, jax.Array | None]]]:
         trace = jax.make_jaxpr(jax.value_and_grad(loss_of, has_aux=True), return_shape=True)
         closed, outline = trace(moving, example)
-        _check_sees_one_example(closed.consts, data)
+        check_sees_one_example(closed.consts, batch, released=(params.leaves, state))
         args = jax.tree.leaves((moving, example))
         outputs = replay_factored(closed, args, [index >= len(moving) for index in range(len(args))])
         results, grads = jax.tree.unflatten(jax.tree.structure(outline), outputs)
         factors = [(grad.left, grad.right) if isinstance(grad, Outer) else (grad, None) for grad in grads]
-        return jax.tree.map(multiplied_out, results), factors
+        return jax.tree.map(multiplied_out, results), jax.tree.map(in_torch_convention, factors)
 
-    (losses, aux), factors = jax.vmap(one)(data)
+    (losses, aux), factors = jax.vmap(one)(batch.data)
     return losses, aux, dict(zip(trained, factors, strict=True))

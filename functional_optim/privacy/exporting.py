@@ -4,19 +4,18 @@ import json
 
 import jax
 
-from functional_optim.privacy.batches import Batch, Origin, Position
+from functional_optim.privacy.batches import Batch, Position
 from functional_optim.privacy.per_example import Examples, PerExample
 from functional_optim.privacy.state import Ledger, PrivateState
 
-for _tuple in (Batch, Examples, Ledger, Origin, PrivateState):
+for _tuple in (Batch, Examples, Ledger, Position, PrivateState):
     jax.export.register_namedtuple_serialization(
         _tuple, serialized_name=f"functional_optim.privacy.{_tuple.__name__}"
     )
 
-for _node in (PerExample, Position):
-    jax.export.register_pytree_node_serialization(
-        _node,
-        serialized_name=f"functional_optim.privacy.{_node.__name__}",
-        serialize_auxdata=lambda static: json.dumps(static).encode(),
-        deserialize_auxdata=lambda data: tuple(json.loads(data)),
-    )
+jax.export.register_pytree_node_serialization(
+    PerExample,
+    serialized_name="functional_optim.privacy.PerExample",
+    serialize_auxdata=lambda shape: json.dumps(shape).encode(),
+    deserialize_auxdata=lambda data: tuple(json.loads(data)),
+)

@@ -61,7 +61,7 @@ def check_stamps(
     for name, message in FAULTS.items():
         if verdict.faults[name]:
             expected = mechanism.expected_batch_size * len(stamps)
-            found = {"examples": int(verdict.pending.examples), "drawn_at": verdict.drawn_at}
+            found = {"examples": int(verdict.notes.examples), "drawn_at": verdict.drawn_at}
             raise ValueError(message.format(expected=expected, rate=mechanism.sample_rate, **found))
 
 

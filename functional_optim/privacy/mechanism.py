@@ -102,9 +102,12 @@ def private_step(
     verdict = judge(stamps_of(grads), counters_of(state), mechanism, poisson)
     accepted = ~jnp.any(jnp.stack(list(verdict.faults.values())))
     complete = accepted & verdict.last
-    ledger = state.ledger.with_room(accepted)
-    noted = ledger.with_pending(jax.tree.map(lambda entry: jnp.where(complete, 0, entry), verdict.pending))
-    ledger = jax.tree.map(functools.partial(jnp.where, accepted), noted, ledger)
+    notes = verdict.notes._replace(
+        settings=jnp.where(complete, 0, verdict.notes.settings),
+        examples=jnp.where(complete, 0, verdict.notes.examples),
+    )
+    noted = state.ledger.with_room().with_notes(notes)
+    ledger = jax.tree.map(functools.partial(jnp.where, accepted), noted, state.ledger)
 
     sums = [_clipped_sums(grads, index, layers, mechanism.bounds) for index in range(len(parts))]
     totals, pending = {}, []
@@ -127,7 +130,7 @@ def private_step(
             released = {path: _noised(total, keys[path], deviation) for path, total in totals.items()}
         divisor = mechanism.expected_batch_size * len(parts)
         means = {path: total / jnp.asarray(divisor, total.dtype) for path, total in released.items()}
-        ledger = ledger.charged(noise_multiplier, mechanism.sample_rate * len(parts))
+        ledger = ledger.with_steps(noise_multiplier, mechanism.sample_rate * len(parts), 1)
         stepped, inner = optimizer.step(with_frozen(trained), flat.rebuild(map(means.get, flat.paths)), inner)
         return trained_part(stepped), inner, ledger
 

@@ -30,7 +30,7 @@ def _cell_ratio(values: jax.Array) -> jax.Array:
 
 
 def merge_nearest_rows(noise: jax.Array, rate: jax.Array, steps: jax.Array) -> tuple[jax.Array, ...]:
-    """Returns the columns of a ledger with two of its rows in one, and a free row at the end.
+    """Returns the columns of a ledger with two of its used rows in one, and a free row at the end.
 
     The merged row has the lesser noise and the greater rate, so every accountant's epsilon stays a bound.
     """
@@ -41,7 +41,9 @@ def merge_nearest_rows(noise: jax.Array, rate: jax.Array, steps: jax.Array) -> t
     worst = _divergence(least_noise, most_rate)
     best = _divergence(least_noise * _cell_ratio(noise), most_rate / _cell_ratio(rate))
     pairs = np.triu_indices(len(rows), 1)
-    pair = jnp.argmin((both.astype(jnp.float32) * (worst - best))[pairs])
+    used = (steps[:, None] > 0) & (steps[None, :] > 0)
+    growth = jnp.where(used, jnp.nan_to_num(both.astype(jnp.float32) * (worst - best)), jnp.inf)
+    pair = jnp.argmin(growth[pairs])
     kept, dropped = (jnp.asarray(side, jnp.int32)[pair] for side in pairs)
 
     def merged(column: jax.Array, joint: jax.Array) -> jax.Array:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Literal, overload
 
@@ -13,7 +12,7 @@ import numpy as np
 from functional_optim.base.dtypes import widened
 from functional_optim.base.messages import listing
 from functional_optim.base.paths import flatten
-from functional_optim.base.patterns import select
+from functional_optim.base.patterns import select_some
 from functional_optim.base.types import Grads, Params, Pattern, PyTree, Scalar, Tree
 from functional_optim.engine.optimizer import Optimizer, config_of
 from functional_optim.engine.options import ByValue, known
@@ -26,7 +25,7 @@ from functional_optim.privacy.differentiation import per_example_gradients
 from functional_optim.privacy.mechanism import Mechanism, layers_of, private_step
 from functional_optim.privacy.per_example import Backward, Examples, PerExample, only_rows
 from functional_optim.privacy.stamps import implausible_size, make_stamp, stamps_of
-from functional_optim.privacy.state import PrivateState, check_state, init_state, on_host
+from functional_optim.privacy.state import PrivateState, check_none_refused, check_state, init_state, on_host
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,7 +37,7 @@ class PrivateOptimizer(ByValue):
         >>> dp = privacy.make_private(
         ...     fo.sgd(), noise_multiplier=1.0, max_grad_norm=1.0, sample_rate=0.5, expected_batch_size=4
         ... )
-        >>> state = dp.init({"w": jnp.ones(3)}, jax.random.key(0))
+        >>> state = dp.init({"w": jnp.ones(3)})
         >>> next(iter(dp.batches(jnp.ones((8, 3)), state, physical_batch_size=6))).data.shape
         (6, 3)
     """
@@ -48,8 +47,16 @@ class PrivateOptimizer(ByValue):
     _poisson_sampling: bool
     _frozen: Pattern | None
 
-    def init(self, params: PyTree, key: jax.Array) -> PrivateState:
-        """Returns the state for `params`. All noise and sampling follow from `key`, so keep it secret."""
+    def init(self, params: PyTree, key: jax.Array | None = None) -> PrivateState:
+        """Returns the state for `params`, from which all noise and sampling follow. Keep it secret.
+
+        Args:
+            params: The parameters.
+            key: Leave it out for a real run. Each call, also of a compiled function, then draws a fresh
+                secret from the operating system. Of several processes, all must call this, and all get the
+                same one. Pass a key only to repeat an experiment: whoever knows it can remove the noise.
+        """
+        _check_not_per_device("init")
         resolved = resolve(config_of(self.optimizer), params)
         layers_of(self._mechanism.bounds, self._trained(resolved), resolved.params.paths)
         return init_state(self.optimizer.init(params), resolved, key)
@@ -64,7 +71,8 @@ class PrivateOptimizer(ByValue):
 
         Args:
             data: A tree of arrays, with the examples along the first axis.
-            state: The newest state. A restored one gets the samples that the run would have got.
+            state: The newest state. A restored one gets the samples that the run would have got. It is an
+                error if `step` has refused any call.
             physical_batch_size: The rows of each batch. It affects the memory use, but not the result.
             steps: The number of logical steps. By default an epoch: `1 / sample_rate`, rounded.
         """
@@ -74,6 +82,7 @@ class PrivateOptimizer(ByValue):
         size = whole("physical_batch_size", physical_batch_size, 1)
         rate = float(self._mechanism.sample_rate)
         steps = round(1 / rate) if steps is None else whole("steps", steps, 0)
+        check_none_refused(state, "batches")
         seed, start = on_host((state.sampling_key, state.steps), state, "batches")
         return poisson_batches(data, rate, size, seed.tolist(), range(int(start), int(start) + steps))
 
@@ -116,24 +125,23 @@ class PrivateOptimizer(ByValue):
         Args:
             example_loss: A function of the parameters and one example that returns a scalar.
             params: The parameters.
-            batch: A `Batch`, or a tree of arrays with the examples along the first axis.
+            batch: A `Batch`, which is a Poisson sample. A tree of arrays with the examples along the first
+                axis trains too, but `epsilon` has no figure for it unless `poisson_sampling` is false.
             state: The state that the gradients' `step` will get.
             has_aux: `example_loss` returns `(loss, aux)`, and the first result is `(loss, aux)` too, with a
                 row of `aux` for each row of the batch.
         """
         check_state(state)
-        if axes := manual_axes():
-            raise ValueError(
-                f"forward was called inside shard_map or pmap, over {listing(map(str, axes))}, where JAX "
-                "adds up different examples' gradients before they are clipped. Shard the batch under jit."
-            )
+        _check_not_per_device("forward")
+        declared = isinstance(batch, Batch)
         resolved, batch = resolve(config_of(self.optimizer), params), checked_batch(batch)
         flat = resolved.params
         losses, aux, factors = per_example_gradients(
-            example_loss, flat, self._trained(resolved), batch.data, has_aux
+            example_loss, flat, self._trained(resolved), batch, state, has_aux
         )
-        self._warn_of_size(batch, len(losses))
-        loss, rows = _assemble(losses, factors, batch, state.steps, state.pieces)
+        if declared or not self._poisson_sampling:  # otherwise no epsilon rests on the size
+            self._check_size(batch, len(losses))
+        loss, rows = _assemble(losses, factors, batch, state.steps, state.pieces, declared=declared)
         guards.record_descent([part.stamp for part in rows.values()], state, calls=0)
 
         def backward(grads: Grads = None) -> Grads:
@@ -159,7 +167,8 @@ class PrivateOptimizer(ByValue):
         """Clips and adds the examples' gradients. If the logical batch is complete, adds noise and steps.
 
         Gradients that the guarantee would not cover, such as those that an earlier step has used, raise
-        ValueError. Where that shows only while a compiled program runs, nothing changes but `state.refused`.
+        ValueError. Where that shows only while a compiled program runs, nothing changes but `state.refused`,
+        and the next call of `batches` or `epsilon` raises.
         """
         check_state(state)
         leaves = guards.private_leaves(grads, flatten(params))
@@ -177,77 +186,80 @@ class PrivateOptimizer(ByValue):
     def epsilon(self, state: PrivateState, delta: float, accountant: Accountant = "rdp") -> float:
         """Returns the epsilon that the steps in `state` have spent, at the settings that each was taken with.
 
+        It raises if `step` has refused a call, or if a step's batch was no Poisson sample and
+        `poisson_sampling` is true.
+
         Args:
-            state: The state. It warns if `state.refused` is not 0.
-            delta: The guarantee's delta, usually well below one over the number of examples.
+            state: The state.
+            delta: The guarantee's delta. Choose it well below one over the number of examples, since a run
+                that publishes a share delta of them outright meets the guarantee.
             accountant: `"rdp"`, or the tighter and slower `"pld"`.
         """
-        check_state(state)
-        ledger, steps, refused = on_host((state.ledger, state.steps, state.refused), state, "epsilon")
-        if ledger.steps.sum() < steps:
-            raise ValueError(
-                f"state.ledger accounts for {ledger.steps.sum()} steps; expected all {steps} of state.steps. "
-                "Restore the whole state, and not some of its fields."
-            )
-        if refused:
-            warnings.warn(
-                f"step refused {refused} of its calls, which were neither applied nor accounted: gradients "
-                "were used twice, or batches were out of order, altered, or drawn at another rate. Run the "
-                "loop without jit to see which.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        epsilon = epsilon_of(zip(*ledger, strict=True), delta, accountant)
-        examples = float(self._mechanism.expected_batch_size) / float(self._mechanism.sample_rate)
-        if delta * examples > 1:
-            warnings.warn(
-                f"delta is {delta}; expected well below one over the {examples:.0f} examples. A run that "
-                "publishes some of them outright can meet this guarantee.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        return epsilon
+        return epsilon_of(spent(self, state), delta, accountant)
 
-    def _warn_of_size(self, batch: Batch, length: int) -> None:
+    def _check_size(self, batch: Batch, length: int) -> None:
         """A compiled step cannot raise, but an unmasked batch's size is known while it is traced."""
         expected = known(self._mechanism.expected_batch_size)
-        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(batch.data))
-        if traced and batch.mask is None and batch.position is None and expected is not None:
-            too_many, _ = implausible_size(length, expected, np)
-            if too_many:
-                warnings.warn(
-                    f"The batch has {length} rows and no mask, and expected_batch_size is {expected:g}, so "
-                    "step will refuse it. With dp.batches, pass the whole batch, and not batch.data.",
-                    RuntimeWarning,
-                    stacklevel=3,
-                )
+        if batch.mask is not None or batch.position is not None or expected is None:
+            return
+        too_many, _ = implausible_size(length, expected, np)
+        if too_many:
+            raise ValueError(
+                f"The batch holds {length} examples and no mask, which a sample with an expected size of "
+                f"{expected:g} would never do. Correct expected_batch_size, or mask the padding."
+            )
 
     def _trained(self, resolved: Resolved) -> list[str]:
         """The paths that neither our `frozen=` nor the optimizer's selects."""
         params = resolved.params
-        frozen = set() if self._frozen is None else set(select(self._frozen, params))
-        if self._frozen is not None and not frozen:
-            raise ValueError(
-                f"frozen={self._frozen!r} matches no parameter; expected some of {listing(params.paths)}."
-            )
+        frozen = set() if self._frozen is None else set(select_some(self._frozen, params, "frozen"))
         frozen.update(index for index, owner in enumerate(resolved.owners) if owner is None)
         if len(frozen) == len(params.paths):
             raise ValueError(f"frozen= matches every parameter; expected some of {listing(params.paths)}.")
         return [path for index, path in enumerate(params.paths) if index not in frozen]
 
 
-@functools.partial(jax.jit, inline=True)
+def _check_not_per_device(caller: str) -> None:
+    if axes := manual_axes():
+        raise ValueError(
+            f"{caller} was called inside shard_map or pmap, over {listing(map(str, axes))}, where JAX adds "
+            "up different examples' gradients before they are clipped. Shard the batch under jit."
+        )
+
+
+def spent(dp: PrivateOptimizer, state: PrivateState) -> list[tuple[np.float32, np.float32, int]]:
+    """The noise multiplier, rate and number of the steps so far. Raises if they give no true epsilon."""
+    check_state(state)
+    check_none_refused(state, "epsilon")
+    ledger, steps = on_host((state.ledger, state.steps), state, "epsilon")
+    if ledger.steps.sum() < steps:
+        raise ValueError(
+            f"state.ledger accounts for {ledger.steps.sum()} steps; expected all {steps} of state.steps. "
+            "Restore the whole state, and not some of its fields."
+        )
+    if dp._poisson_sampling and ledger.has_unsampled_steps():
+        raise ValueError(
+            "Some steps took plain arrays, or ran under poisson_sampling=False; expected Poisson samples, "
+            "without which this epsilon would be too small. Train on dp.batches, or wrap a Poisson sample of "
+            "your own in privacy.Batch. For Opacus' customary figure, which is no proven bound, pass "
+            "poisson_sampling=False to make_private."
+        )
+    return [(noise, rate, int(count)) for noise, rate, count in zip(*ledger, strict=True) if count]
+
+
+@functools.partial(jax.jit, inline=True, static_argnames="declared")
 def _assemble(
     losses: jax.Array,
     factors: dict[str, tuple[jax.Array, jax.Array | None]],
     batch: Batch,
     steps: jax.Array,
     pieces: jax.Array,
+    declared: bool,
 ) -> tuple[jax.Array, dict[str, Examples]]:
     """The mean loss of the real examples, which is 0 if there are none, and their stamped gradients."""
     real = jnp.ones_like(losses, bool) if batch.mask is None else jnp.asarray(batch.mask)
     total = jnp.sum(only_rows(real, widened(losses)))
     loss = total / jnp.maximum(jnp.sum(real), 1).astype(total.dtype)
-    stamp = make_stamp(steps, pieces, batch, real)
+    stamp = make_stamp(steps, pieces, batch, real, declared)
     rows = {path: Examples(left, right, real, stamp) for path, (left, right) in factors.items()}
     return loss.astype(losses.dtype), rows

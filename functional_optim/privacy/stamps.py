@@ -1,7 +1,7 @@
 """What gradients carry from `forward` to `step`, and whether the guarantee covers a step on them.
 
-Whether a step is refused must not leak the data. In a correct loop only the check of a batch's size depends
-on it, and that fails with a probability below 1e-18.
+Whether a step is refused must not leak the data, so no check reads an example's values. In a correct loop
+only the check of a batch's size depends on the data, and that fails with a probability below 1e-18.
 """
 
 import functools
@@ -16,10 +16,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from functional_optim.base.types import Flag, Scalar
-from functional_optim.privacy.batches import Batch, Origin, Position
-from functional_optim.privacy.padding import is_padding
+from functional_optim.privacy.batches import Batch, Position
 from functional_optim.privacy.per_example import PerExample
-from functional_optim.privacy.state import Pending, PrivateState
+from functional_optim.privacy.state import Notes, PrivateState
 
 if TYPE_CHECKING:
     from functional_optim.privacy.mechanism import Mechanism
@@ -50,7 +49,7 @@ FAULTS = {
     ),
     "altered": (
         "The batch counts padding as examples, or its mask or last is not the sampler's. Pass forward the "
-        "whole batch, and not batch.data. To change the data, pass batch._replace(data=...)."
+        "whole batch. To change the data, pass batch._replace(data=...), with the rows in their order."
     ),
     "settings": (
         "The unfinished logical batch began with another max_grad_norm, sample_rate, sampler or number of "
@@ -77,6 +76,7 @@ class Stamp(NamedTuple):
     examples: ArrayLike
     rate: ArrayLike
     sampler: ArrayLike
+    declared: ArrayLike
 
 
 class Verdict(NamedTuple):
@@ -86,14 +86,14 @@ class Verdict(NamedTuple):
         faults: For each of `FAULTS`, whether it applies.
         first: Whether the gradients begin a logical batch.
         last: Whether they complete it.
-        pending: The record of the logical batch, with these gradients in it.
+        notes: The ledger's notes, with these gradients in them.
         drawn_at: The rate that the sampler used, or 0.
     """
 
     faults: dict[str, jax.Array]
     first: jax.Array
     last: jax.Array
-    pending: Pending
+    notes: Notes
     drawn_at: jax.Array
 
 
@@ -101,18 +101,30 @@ def _bits(value: Scalar) -> jax.Array:
     return jax.lax.bitcast_convert_type(jnp.asarray(value, jnp.float32), jnp.int32)
 
 
-def make_stamp(steps: jax.Array, pieces: jax.Array, batch: Batch, real: jax.Array) -> jax.Array:
-    """Records the state's counters, and the place of `batch` in its logical batch. `real` is its mask."""
-    step, piece = (steps, pieces) if batch.position is None else jnp.asarray([*batch.position], jnp.int32)
-    # A logical batch may start again at any time: that drops its unfinished sum, and adds nothing to it.
-    in_order = (step == steps) & ((piece == 0) | (piece == pieces))
-    examples = jnp.sum(real, dtype=jnp.int32)
+def make_stamp(
+    steps: jax.Array, pieces: jax.Array, batch: Batch, real: jax.Array, declared: bool
+) -> jax.Array:
+    """Records the state's counters, and the place of `batch` in its logical batch.
+
+    `real` is its mask, and `declared` says whether the caller gave it as a `Batch`.
+    """
     position = batch.position
-    origin = position.origin if isinstance(position, Position) else Origin(0.0, 0, examples, batch.last)
-    intact = (examples <= origin.examples) & (batch.last == origin.last)
-    intact &= ~jnp.any(real & is_padding(batch.data))
+    if position is None:  # the caller's own sample is wherever the state is
+        position = Position(steps, pieces, rate=0.0, sampler=0, examples=len(real), last=batch.last)
+    # A logical batch may start again at any time: that drops its unfinished sum, and adds nothing to it.
+    first = position.piece == 0
+    is_padding = jnp.arange(len(real), dtype=jnp.int32) >= position.examples
     stamp = Stamp(
-        steps, pieces, in_order, piece == 0, batch.last, intact, examples, _bits(origin.rate), origin.sampler
+        steps=steps,
+        pieces=pieces,
+        in_order=(position.step == steps) & (first | (position.piece == pieces)),
+        first=first,
+        last=batch.last,
+        intact=~jnp.any(real & is_padding) & (batch.last == position.last),
+        examples=jnp.sum(real, dtype=jnp.int32),
+        rate=_bits(position.rate),
+        sampler=position.sampler,
+        declared=declared,
     )
     return jnp.stack([jnp.asarray(entry, jnp.int32) for entry in stamp])
 
@@ -154,12 +166,14 @@ def judge(
     first, last, drawn = jnp.equal(newest.first, 1), jnp.equal(newest.last, 1), jnp.any(every.rate != 0)
     mixed = [jnp.any(part != part[:1]) for part in by_leaf] + [drawn] * (len(stamps) > 1)
 
-    rate, before = _bits(mechanism.sample_rate), state.ledger.pending()
+    rate, before = _bits(mechanism.sample_rate), state.ledger.notes()
     layers = zlib.crc32(repr(sorted(mechanism.bounds)).encode()) >> 1
     settings = _digest([rate, newest.sampler, len(stamps), layers, *map(_bits, mechanism.bounds.values())])
     examples = jnp.where(first, 0, before.examples) + jnp.sum(each.examples).astype(jnp.float32)
     recorded = first | (before.settings != 0)
     many, few = implausible_size(examples, mechanism.expected_batch_size * len(stamps))
+    sampled = jnp.all(every.declared == 1) & poisson
+    gets_epsilon = sampled | (not poisson)
     faults = {
         "reused": jnp.any((every.steps != state.steps) | (every.pieces != state.pieces)),
         "out of order": jnp.any(every.in_order != 1),
@@ -169,8 +183,8 @@ def judge(
         "settings": ~first & recorded & (before.settings != settings),
         # The size of a batch from our own sampler is never checked. With shuffled batches, only too many
         # examples are refused, since an epoch may end with a short batch.
-        "size": ~drawn & (many | (few & last & recorded & poisson)),
+        "size": ~drawn & gets_epsilon & (many | (few & last & recorded & sampled)),
         "saturated": state.steps == jnp.iinfo(state.steps.dtype).max,
     }
-    pending = Pending(jnp.where(recorded, settings, 0), examples)
-    return Verdict(faults, first, last, pending, jax.lax.bitcast_convert_type(newest.rate, jnp.float32))
+    notes = Notes(jnp.where(recorded, settings, 0), examples, before.unsampled | ~sampled)
+    return Verdict(faults, first, last, notes, jax.lax.bitcast_convert_type(newest.rate, jnp.float32))

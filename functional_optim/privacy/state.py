@@ -9,9 +9,10 @@ import numpy as np
 from functional_optim.base.dtypes import working_dtype
 from functional_optim.base.messages import describe
 from functional_optim.base.sharding import keep_shardings, replicated_beside
-from functional_optim.base.types import Flag, PyTree, Scalar, Tree
+from functional_optim.base.types import PyTree, Scalar, Tree
 from functional_optim.engine.resolution import Resolved
 from functional_optim.engine.state import State
+from functional_optim.jax_compat.entropy import secret_words
 from functional_optim.privacy.merging import merge_nearest_rows
 
 FORMAT_VERSION = 1
@@ -20,58 +21,80 @@ _GENERATOR = "threefry2x32"
 _STREAM = 0x44505347  # sets our keys apart from those that the caller splits off the same key
 
 
-class Pending(NamedTuple):
-    """What is known of the sum in `PrivateState.pending`. Both are whole numbers, in float32.
+class Notes(NamedTuple):
+    """What the ledger records beside its rows.
 
     Attributes:
-        settings: A digest of the bounds, the rate and the sampler, or 0 if it was not recorded.
-        examples: How many examples it holds.
+        settings: A digest of the bounds, the rate and the sampler behind the sum in `PrivateState.pending`,
+            or 0 if it was not recorded. It is a whole number, in float32.
+        examples: How many examples that sum holds, in float32.
+        unsampled: Whether any step so far took a batch that was not declared to be a Poisson sample.
     """
 
     settings: jax.Array
     examples: jax.Array
+    unsampled: jax.Array
 
 
 class Ledger(NamedTuple):
     """How many steps were taken at each setting. A row with no steps is free.
 
-    While a logical batch is unfinished, the last row is free, and its two floats hold a `Pending`.
+    The two floats of the last row hold the `Notes`. They have no fields of their own because Orbax and Flax
+    restore a state field by field. A saved ledger may have steps in its last row, and then has no notes.
     """
 
     noise_multiplier: jax.Array
     sample_rate: jax.Array
     steps: jax.Array
 
-    def charged(self, noise_multiplier: Scalar, sample_rate: Scalar) -> "Ledger":
-        """Adds one step. If no row is free, it joins the last row, which keeps the less private settings."""
-        noise, rate = jnp.asarray(noise_multiplier, jnp.float32), jnp.asarray(sample_rate, jnp.float32)
-        free = self.steps == 0
-        fits = free | ((self.noise_multiplier == noise) & (self.sample_rate == rate))
-        rows = jnp.arange(LEDGER_ROWS)
-        hit = rows == jnp.min(rows, where=fits, initial=LEDGER_ROWS - 1)
-        least_noise = jnp.where(free, noise, jnp.minimum(self.noise_multiplier, noise))
-        return Ledger(
-            jnp.where(hit, least_noise, self.noise_multiplier),
-            jnp.where(hit, jnp.maximum(self.sample_rate, rate), self.sample_rate),
-            jnp.where(hit, self.steps + 1, self.steps),
-        )
+    def has_unsampled_steps(self) -> jax.Array:
+        """`Notes.unsampled`, which is stored as the sign of `Notes.examples`."""
+        return self.sample_rate[-1] < 0
 
-    def with_room(self, when: Flag = True) -> "Ledger":
-        """Frees the last row if it is in use, by merging two rows whose settings are close."""
-        return Ledger(*jax.lax.cond(when & (self.steps[-1] > 0), merge_nearest_rows, lambda *old: old, *self))
+    def notes(self) -> Notes:
+        """Reads what `with_notes` wrote."""
+        is_free = self.steps[-1] == 0
+        settings = jnp.where(is_free, self.noise_multiplier[-1], 0)
+        signed = jnp.where(is_free, self.sample_rate[-1], 0)
+        unsampled = self.has_unsampled_steps()
+        return Notes(settings, jnp.where(unsampled, -1 - signed, signed), unsampled)
 
-    def pending(self) -> Pending:
-        """Reads what `with_pending` wrote."""
-        return Pending(*(jnp.where(self.steps[-1] == 0, column[-1], 0) for column in self[:2]))
-
-    def with_pending(self, pending: Pending) -> "Ledger":
-        """Writes `pending` into the last row, which must be free."""
+    def with_notes(self, notes: Notes) -> "Ledger":
+        """Writes `notes` into the last row, which must be free."""
         last = np.arange(LEDGER_ROWS) == LEDGER_ROWS - 1
+        signed = jnp.where(notes.unsampled, -1 - notes.examples, notes.examples)
         return Ledger(
-            jnp.where(last, pending.settings, self.noise_multiplier),
-            jnp.where(last, pending.examples, self.sample_rate),
+            jnp.where(last, notes.settings, self.noise_multiplier),
+            jnp.where(last, signed, self.sample_rate),
             self.steps,
         )
+
+    def with_room(self) -> "Ledger":
+        """Frees a row for a new setting, and one for the notes, by merging rows whose settings are close."""
+
+        def is_full(ledger: Ledger) -> jax.Array:
+            return ledger.steps[-2] > 0
+
+        def merged(ledger: Ledger) -> Ledger:
+            return Ledger(*merge_nearest_rows(*ledger))
+
+        rows = Ledger(*(jnp.where(self.steps > 0, column, 0) for column in self))
+        return jax.lax.while_loop(is_full, merged, rows).with_notes(self.notes())
+
+    def with_steps(self, noise_multiplier: Scalar, sample_rate: Scalar, steps: Scalar) -> "Ledger":
+        """Adds steps to the row of their setting, or else to the first free one. There must be room."""
+        noise, rate = jnp.asarray(noise_multiplier, jnp.float32), jnp.asarray(sample_rate, jnp.float32)
+        fits = (self.steps == 0) | ((self.noise_multiplier == noise) & (self.sample_rate == rate))
+        hit = jnp.arange(LEDGER_ROWS) == jnp.argmax(fits)
+        return Ledger(
+            jnp.where(hit, noise, self.noise_multiplier),
+            jnp.where(hit, rate, self.sample_rate),
+            jnp.where(hit, self.steps + jnp.asarray(steps, self.steps.dtype), self.steps),
+        )
+
+    def charged(self, noise_multiplier: Scalar, sample_rate: Scalar, steps: Scalar = 1) -> "Ledger":
+        """Makes room, and adds steps at one setting."""
+        return self.with_room().with_steps(noise_multiplier, sample_rate, steps)
 
 
 class PrivateState(NamedTuple):
@@ -80,7 +103,8 @@ class PrivateState(NamedTuple):
     Attributes:
         inner: The wrapped optimizer's state.
         steps: The logical steps so far, each of them noised and accounted once.
-        refused: The calls of `step` that a run-time guard turned down. Anything but 0 is a bug in the loop.
+        refused: The calls of `step` that a run-time guard turned down. Anything but 0 is a bug in the loop,
+            for which `dp.batches` and `dp.epsilon` raise.
         ledger: The budget spent.
         noise_key: The data of the key that each step's number is folded into.
         sampling_key: The seed of the sampler.
@@ -95,7 +119,7 @@ class PrivateState(NamedTuple):
         >>> dp = privacy.make_private(
         ...     fo.sgd(), noise_multiplier=1.0, max_grad_norm=1.0, sample_rate=0.5, expected_batch_size=4
         ... )
-        >>> state = dp.init({"w": jnp.ones(3)}, jax.random.key(0))
+        >>> state = dp.init({"w": jnp.ones(3)})
         >>> int(state.steps), int(state.refused)
         (0, 0)
     """
@@ -122,10 +146,14 @@ def _typed(key: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(key)
 
 
-def init_state(inner: State, resolved: Resolved, key: jax.Array) -> PrivateState:
-    """Returns the state before the first step."""
+def init_state(inner: State, resolved: Resolved, key: jax.Array | None) -> PrivateState:
+    """Returns the state before the first step. Without a `key`, its own keys are fresh secrets."""
     flat = resolved.params
-    noise_key, sampling_key = jax.random.bits(jax.random.fold_in(_typed(key), _STREAM), (2, 2), jnp.uint32)
+    if key is None:
+        words = secret_words((2, 2))
+    else:
+        words = jax.random.bits(jax.random.fold_in(_typed(key), _STREAM), (2, 2), jnp.uint32)
+    noise_key, sampling_key = words
     small = {
         "steps": jnp.zeros((), jnp.int32),
         "refused": jnp.zeros((), jnp.int32),
@@ -147,6 +175,18 @@ def check_state(state: object) -> None:
     """Raises unless `state` is a `PrivateState`."""
     if not isinstance(state, PrivateState):
         raise TypeError(f"The state is {describe(state)}; expected the PrivateState that dp.init returned.")
+
+
+def check_none_refused(state: PrivateState, caller: str) -> None:
+    """Raises for the steps that were refused while a compiled program ran, which could not raise itself."""
+    refused = on_host(state.refused, state, caller)
+    if refused:
+        raise ValueError(
+            f"step refused {refused} of its calls, which were neither applied nor accounted: gradients were "
+            "used twice, or batches were replayed, altered, of the wrong size, or drawn at another rate. Run "
+            "the loop without jit to see which. To go on once it is mended, use "
+            "state._replace(refused=0 * state.refused)."
+        )
 
 
 def counters_of(state: PrivateState) -> PrivateState:

@@ -21,7 +21,7 @@ NEVER = -1
 
 
 @contextlib.contextmanager
-def two_processes(directory, kill_second_at=NEVER):
+def two_processes(directory, kill_second_at=NEVER, script=worker.__file__):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -29,7 +29,7 @@ def two_processes(directory, kill_second_at=NEVER):
     with contextlib.ExitStack() as stack:
         processes = []
         for rank, last in enumerate([NEVER, kill_second_at]):
-            command = [sys.executable, worker.__file__, *map(str, (directory, rank, port, last))]
+            command = [sys.executable, script, *map(str, (directory, rank, port, last))]
             log = stack.enter_context((directory / f"{rank}.log").open("w"))
             processes.append(
                 stack.enter_context(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
@@ -81,3 +81,12 @@ def test_two_processes_equal_one_device_and_survive_a_kill(tmp_path_factory):
     steps, resumed = finish(directory)
     assert steps == list(range(6, 13))
     assert_same_bits(resumed, unbroken)
+
+
+def test_all_processes_get_the_same_fresh_private_key(tmp_path):
+    with two_processes(tmp_path, script=ROOT / "tests" / "distributed" / "private_worker.py") as processes:
+        for rank, process in enumerate(processes):
+            assert process.wait(timeout=240) == 0, (tmp_path / f"{rank}.log").read_text()
+    first, second = (np.load(tmp_path / f"{rank}.npy") for rank in range(2))
+    assert np.array_equal(first, second) and len(np.unique(first, axis=0)) == 6
+    assert "on 1 of 4 devices" in (tmp_path / "0.log").read_text()

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from functional_optim import privacy
+from functional_optim.privacy import Batch
 from functional_optim.privacy.accounting import epsilon_of
 from functional_optim.privacy.state import LEDGER_ROWS
 from tests.privacy.setups import advance, compiled, gradients, ones, private, start
@@ -20,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Optimal order")
 @jax.jit
 def run(carry, noise, rate, steps):
     dp = private(noise_multiplier=noise, sample_rate=rate)
-    return jax.lax.fori_loop(0, steps, lambda _, carry: advance(dp, *carry, ones(1)), carry)
+    return jax.lax.fori_loop(0, steps, lambda _, carry: advance(dp, *carry, Batch(ones(1))), carry)
 
 
 def spent_state(history):
@@ -93,13 +94,66 @@ def test_the_noise_for_a_target_just_meets_it(accountant, target):
     assert 0.998 * target < spent([(noise, 0.05, 40)], accountant=accountant) <= target
 
 
-def test_epsilon_warns_of_refused_steps():
+def test_a_step_that_was_refused_under_jit_raises_afterwards():
     dp = private(noise_multiplier=1.0)
     params, state = start(dp)
-    grads = gradients(dp, params, state, ones(1))
-    params, state = compiled(dp, params, state, ones(1))
-    with pytest.warns(RuntimeWarning, match="refused 1 "):
-        assert dp.epsilon(jax.jit(dp.step)(params, grads, state)[1], 1e-5) == dp.epsilon(state, 1e-5)
+    grads = gradients(dp, params, state, Batch(ones(1)))
+    params, state = compiled(dp, params, state, Batch(ones(1)))
+    refused = jax.jit(dp.step)(params, grads, state)[1]
+    with pytest.raises(ValueError, match="refused 1 "):
+        dp.epsilon(refused, 1e-5)
+    with pytest.raises(ValueError, match="refused 1 "):
+        dp.batches(ones(8), refused, physical_batch_size=4)
+    assert dp.epsilon(refused._replace(refused=0 * refused.refused), 1e-5) == dp.epsilon(state, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("poisson", "batches"),
+    [
+        (True, [ones(1)]),
+        (True, [Batch(ones(1)), ones(1), Batch(ones(1), last=False), Batch(ones(1))]),
+        (True, [Batch(ones(1), last=False), ones(1)]),
+        (False, [Batch(ones(1))]),
+    ],
+    ids=["plain arrays", "once among samples", "as the last piece", "poisson_sampling=False"],
+)
+def test_only_declared_samples_earn_amplification(poisson, batches):
+    dp = private(noise_multiplier=1.0, poisson_sampling=poisson)
+    carry = start(dp)
+    for batch in batches:
+        carry = compiled(dp, *carry, batch)
+    state = carry[1]
+    assert state.refused == 0
+    with pytest.raises(ValueError, match="expected Poisson samples.*poisson_sampling=False"):
+        private().epsilon(state, 1e-5)
+    customary = private(poisson_sampling=False).epsilon(state, 1e-5)
+    assert customary == pytest.approx(opacus_epsilon([(1.0, 0.5, int(state.steps))]), abs=1e-4)
+
+
+def test_merging_rows_forgets_no_plain_step():
+    carry = compiled(private(), *start(private()), ones(1))
+    for n in range(LEDGER_ROWS + 2):
+        carry = run(carry, 1.0 + n, 0.5, 1)
+    with pytest.raises(ValueError, match="expected Poisson samples"):
+        private().epsilon(carry[1], 1e-5)
+
+
+def test_a_saved_ledger_with_steps_in_every_row_goes_on():
+    history = [(2.0 + n / 100, 0.01, 1) for n in range(LEDGER_ROWS)]
+    params, state = start(private())
+    columns = zip(zip(*history, strict=True), state.ledger, strict=True)
+    ledger = type(state.ledger)(*(np.array(values, like.dtype) for values, like in columns))
+    state = state._replace(ledger=ledger, steps=np.int32(LEDGER_ROWS))
+    assert private().epsilon(state, 1e-5) == pytest.approx(opacus_epsilon(history), abs=1e-4)
+    _, state = run((params, state), 1.0, 0.01, 1)
+    exact = opacus_epsilon([*history, (1.0, 0.01, 1)])
+    assert state.ledger.steps.sum() == LEDGER_ROWS + 1
+    assert exact - 1e-4 < private().epsilon(state, 1e-5) < 1.01 * exact
+
+
+@pytest.mark.parametrize("setting", [(1e-3, 0.1, 1), (0.03, 1e-6, 1), (1.0, 1.0, 10**9)], ids=str)
+def test_pld_gives_the_rdp_bound_where_its_grid_would_not_fit(setting):
+    assert epsilon_of([setting], 1e-5, "pld") == epsilon_of([setting], 1e-5, "rdp")
 
 
 def test_bad_input():
@@ -140,10 +194,8 @@ def test_a_setting_for_each_step_gets_a_tight_epsilon(name):
     assert exact <= accountant.get_epsilon(1e-5, alphas=orders) < 1.015 * exact
 
 
-def test_epsilon_needs_the_whole_state_and_a_small_delta():
+def test_epsilon_needs_the_whole_state():
     dp = private(noise_multiplier=1.0)
     state = spent_state([(1.0, 0.5, 2)])
     with pytest.raises(ValueError, match="accounts for 0 steps; expected all 2"):
         dp.epsilon(state._replace(ledger=start(dp)[1].ledger), 1e-5)
-    with pytest.warns(RuntimeWarning, match="one over the 8 examples"):
-        dp.epsilon(state, 0.2)

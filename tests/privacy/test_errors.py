@@ -29,7 +29,7 @@ from tests.privacy.setups import gradients, linear, ones, private, start
         ({"max_grad_norm": [1.0, 1.0]}, ValueError, "bound at '0', but there is no such parameter"),
         ({"expected_batch_size": 0}, ValueError, "expected_batch_size is 0.0"),
         ({"poisson_sampling": "no"}, TypeError, "poisson_sampling is 'no'"),
-        ({"frozen": "u"}, ValueError, "frozen='u' matches no parameter"),
+        ({"frozen": "u"}, ValueError, "'u' of frozen= matches no parameter"),
         ({"frozen": "*"}, ValueError, "matches every parameter"),
         ({"optimizer": optax.sgd(0.1)}, TypeError, "expected an fo.Optimizer"),
     ],

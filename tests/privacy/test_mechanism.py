@@ -33,7 +33,7 @@ def test_an_empty_batch_is_a_noise_only_step():
     params, state = start(dp, w=MANY)
     padding = privacy.Batch({"w": jnp.full((2, MANY), jnp.nan)}, jnp.zeros(2, bool))
     results = []
-    for batch in ({"w": jnp.zeros((0, MANY))}, padding):
+    for batch in (privacy.Batch({"w": jnp.zeros((0, MANY))}), padding):
         loss, backward = dp.forward(linear, params, batch, state)
         assert loss == 0
         results.append(dp.step(params, backward(None), state))
@@ -155,7 +155,7 @@ def test_the_optimizer_sees_only_whole_noised_steps(optimizer):
     (zeros, plain_state), (params, state) = start(plain, w=(2, 3)), start(dp, w=(2, 3))
     expected, inner = params, optimizer.init(params)
     for _ in range(3):
-        moved, plain_state = compiled(plain, zeros, plain_state, {"w": rows})
+        moved, plain_state = compiled(plain, zeros, plain_state, privacy.Batch({"w": rows}))
         expected, inner = optimizer.step(expected, {"w": -moved["w"]}, inner)
         for half, last in ((rows[:2], False), (rows[2:], True)):
             params, state = compiled(dp, params, state, privacy.Batch({"w": half}, last=last))

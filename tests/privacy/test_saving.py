@@ -45,7 +45,7 @@ import sys
 sys.modules["dp_accounting"] = None
 from tests.privacy.setups import *
 dp = private(noise_multiplier=1.0)
-state = compiled(dp, *start(dp), ones(2))[1]
+state = compiled(dp, *start(dp), privacy.Batch(ones(2)))[1]
 try:
     dp.epsilon(state, 1e-5)
 except ImportError as error:

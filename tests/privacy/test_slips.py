@@ -1,8 +1,6 @@
 """Ordinary slips that would void the guarantee are refused, or are harmless."""
 
 import collections
-import itertools
-import pickle
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +10,7 @@ from scipy import stats
 
 from functional_optim.privacy import Batch
 from functional_optim.privacy.stamps import implausible_size
-from tests.privacy.setups import advance, compiled, gradients, linear, ones, private, start
+from tests.privacy.setups import advance, compiled, gradients, ones, private, start
 from tests.support import assert_same_bits
 
 DATA = {"w": np.arange(1.0, 9.0)[:, None]}
@@ -32,35 +30,22 @@ def pieces(size, dp=WHOLE, data=DATA, seed=0):
 @pytest.mark.parametrize(
     "slip",
     [
-        lambda batch: batch.data,
-        lambda batch: Batch(batch.data, last=batch.last),
         lambda batch: batch._replace(mask=None, data={"w": batch.data["w"] / 2}),
         lambda batch: batch._replace(mask=~batch.mask),
         lambda batch: batch._replace(last=False),
     ],
-    ids=["data alone", "no mask", "no mask, other data", "inverted mask", "another last"],
+    ids=["no mask", "inverted mask", "another last"],
 )
 def test_a_batch_that_lost_what_the_sampler_gave_it_is_refused(slip):
-    assert_refused(WHOLE, start(WHOLE), slip(pieces(10)[0]), "not batch.data")
+    assert_refused(WHOLE, start(WHOLE), slip(pieces(10)[0]), "counts padding as examples")
 
 
-@pytest.mark.sample(every=2)
-@pytest.mark.parametrize(
-    "data",
-    [np.ones(8), jnp.ones((8, 2), jnp.bfloat16), np.ones((8, 4, 8), np.uint8), np.ones((8, 32), np.int64)],
-    ids=["float64", "bfloat16", "images", "tokens"],
-)
-def test_padding_is_recognised_in_any_dtype(data, x32):
-    params, state = start(WHOLE)
-    (batch,) = pieces(9, data=data)
-
-    def step(batch):
-        backward = WHOLE.forward(lambda p, x: p["w"][0] * x.astype(float).mean(), params, batch, state)[1]
-        return WHOLE.step(params, backward(), state)[0]["w"]
-
-    assert step(batch) == -2
-    with pytest.raises(ValueError, match="counts padding as examples"):
-        step(batch.data)
+def test_no_value_of_an_example_stops_a_run():
+    padding = pieces(10)[0].data["w"][-1, 0]
+    for value in (padding, 0.0, np.nan, np.inf):
+        (batch,) = pieces(10, data={"w": np.full((8, 1), value)})
+        state = compiled(WHOLE, *start(WHOLE), batch)[1]
+        assert (state.steps, state.refused) == (1, 0)
 
 
 def test_row_numbers_are_padded_with_distinct_rows():
@@ -77,11 +62,11 @@ def test_a_batch_drawn_at_another_rate_is_refused(rate):
     )
 
 
-def test_the_position_still_reads_as_an_array():
-    batch = pickle.loads(pickle.dumps(pieces(5)[1]))
-    (step, piece), rebuilt = batch.position, Batch(*batch)
-    assert [step, piece] == batch.position.tolist() == np.asarray(batch.position).tolist() == [0, 1]
-    assert jax.jit(lambda batch: batch.position[1])(rebuilt) == 1
+def test_a_position_comes_from_the_sampler():
+    batch = pieces(5)[1]
+    assert (batch.position.step, batch.position.piece) == (0, 1)
+    with pytest.raises(TypeError, match=r"position is int64\[2\]; expected None"):
+        advance(WHOLE, *start(WHOLE), batch._replace(position=np.array([0, 1])))
 
 
 def test_a_samplers_batches_can_be_stacked_and_scanned():
@@ -120,15 +105,23 @@ def test_a_pending_sum_of_the_first_format_goes_on():
 def test_an_absurd_size_is_refused():
     dp = private(expected_batch_size=100)
     assert_refused(dp, start(dp), Batch(ones(300), np.ones(300, bool)), "holds 300 examples.*size of 100")
-    assert_refused(dp, start(dp), ones(2), "holds 2 examples")
-    with pytest.warns(RuntimeWarning, match="300 rows and no mask"):
-        jax.eval_shape(lambda batch: advance(dp, *start(dp), batch), ones(300))
+    assert_refused(dp, start(dp), Batch(ones(2)), "holds 2 examples")
+    with pytest.raises(ValueError, match="300 examples and no mask"):
+        jax.eval_shape(lambda batch: advance(dp, *start(dp), batch), Batch(ones(300)))
     carry = start(dp)
     for _ in range(2):
         carry = advance(dp, *carry, Batch(ones(98), last=False))
     assert_refused(dp, carry, Batch(ones(98)), "holds 294 examples")
     shuffled = private(expected_batch_size=100, poisson_sampling=False)
     assert advance(shuffled, *start(shuffled), ones(2))[1].steps == 1
+    assert_refused(shuffled, start(shuffled), Batch(ones(300), np.ones(300, bool)), "holds 300 examples")
+
+
+@pytest.mark.parametrize("rows", [2, 300])
+def test_plain_arrays_of_any_size_train(rows):
+    dp = private(expected_batch_size=100)
+    params, state = compiled(dp, *start(dp), ones(rows))
+    assert (params["w"], state.steps) == (-rows / 100, 1)
 
 
 @pytest.mark.parametrize("mean", [0.5, 6, 64, 4096, 10**6])
@@ -152,14 +145,6 @@ def test_gradients_of_two_batches_cannot_be_joined():
     twice = gradients(adding, params, state, batch, gradients(adding, params, state, batch))
     with pytest.raises(ValueError, match="add up batches"):
         adding.step(params, twice, state)
-
-
-@pytest.mark.parametrize(("wrap", "array"), [*itertools.product([lambda f: f], [np, jnp]), (jax.jit, np)])
-def test_a_loss_that_reads_the_whole_batch_is_refused(wrap, array):
-    params, state = start(WHOLE)
-    forward = wrap(lambda batch: WHOLE.forward(lambda p, _: linear(p, batch), params, batch, state)[0])
-    with pytest.raises(ValueError, match="uses the whole batch at 'w'"):
-        forward({"w": array.ones((3, 1))})
 
 
 def test_a_pending_sum_is_read_and_written_by_path():

@@ -1,0 +1,58 @@
+"""What a value was computed from, as far as the traces that are running have recorded it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+
+
+class UnknownProvenanceError(Exception):
+    """A tracer is of a kind whose history we cannot read."""
+
+
+def _is_staged(tracer: Any) -> bool:
+    """Whether a tracer is a variable of a jaxpr that is being built, as under `jit` or `scan`."""
+    return hasattr(tracer, "parent") and hasattr(tracer, "get_const")
+
+
+def _parents(value: Any) -> list[Any]:
+    if not isinstance(value, jax.core.Tracer):
+        return []
+    tracer: Any = value
+    if _is_staged(tracer):
+        if hasattr(tracer.parent, "in_tracers"):
+            return list(tracer.parent.in_tracers)
+        if tracer.parent is None:
+            outer = tracer.get_const()  # a value that the traced function took from an enclosing scope
+            return [] if outer is None else [outer]
+    elif hasattr(tracer, "batch_dim"):  # under vmap
+        return [tracer.val]
+    elif hasattr(tracer, "primal"):  # under jvp or grad
+        return [tracer.primal]
+    raise UnknownProvenanceError(type(tracer).__name__)
+
+
+def ancestors(values: Iterable[Any], ends: Iterable[Any] = ()) -> dict[int, Any]:
+    """`values` and all that they were computed from, by `id`. The walk neither includes nor passes `ends`."""
+    skipped = {id(value) for value in ends}
+    found: dict[int, Any] = {}
+    waiting = list(values)
+    while waiting:
+        value = waiting.pop()
+        if id(value) not in found and id(value) not in skipped:
+            found[id(value)] = value
+            waiting.extend(_parents(value))
+    return found
+
+
+def is_source(value: Any) -> bool:
+    """Whether a value has no recorded history: a concrete array, or an argument of a traced function."""
+    if not isinstance(value, jax.core.Tracer):
+        return True
+    tracer: Any = value
+    return _is_staged(tracer) and tracer.parent is None and tracer.get_const() is None
+
+
+def scope_of(source: Any) -> int | None:
+    """Tells the arguments of one traced function from another's. It is `None` for a concrete array."""
+    return id(source._trace) if isinstance(source, jax.core.Tracer) else None

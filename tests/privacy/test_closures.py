@@ -1,0 +1,94 @@
+"""A loss that closes over anything traced from the batch is refused, and other closures work."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from functional_optim.privacy import Batch
+from tests.privacy.setups import linear, private, start
+
+DP = private(sample_rate=1.0)
+PARAMS, STATE = start(DP, w=2)
+X = np.arange(12.0).reshape(6, 2)
+MASK = np.arange(6) < 5
+
+
+def forward(batch, closed_over, params=PARAMS):
+    return DP.forward(lambda p, x: p["w"] @ x * jnp.sum(closed_over), params, batch, STATE)[0]
+
+
+@pytest.mark.parametrize(("wrap", "array"), [(lambda f: f, np), (lambda f: f, jnp), (jax.jit, np)])
+def test_a_loss_that_reads_the_whole_batch_is_refused(wrap, array):
+    run = wrap(lambda batch: DP.forward(lambda p, _: linear(p, batch), PARAMS, batch, STATE)[0])
+    with pytest.raises(ValueError, match="uses the whole batch at 'w'"):
+        run({"w": array.ones((3, 1))})
+
+
+def scanned(body, xs):
+    return jax.lax.scan(lambda _, x: (None, body(x)), None, xs)[1].sum()
+
+
+def under_scan_with_a_mean_from_outside(x, mask, other):
+    mean = x.mean()
+    return scanned(lambda batch: forward(batch, mean), x[None])
+
+
+def under_jit_with_a_mean_from_outside(x, mask, other):
+    mean = x.mean()
+    return jax.jit(lambda batch: forward(batch, mean))(x)
+
+
+LEAKS = {
+    "mean": lambda x, mask, other: forward(x, x.mean(0)),
+    "one row": lambda x, mask, other: forward(x, x[0]),
+    "stopped": lambda x, mask, other: forward(x, jax.lax.stop_gradient(x.max())),
+    "count": lambda x, mask, other: forward(Batch(x, mask), mask.sum()),
+    "through a jit": lambda x, mask, other: forward(x, jax.jit(jnp.std)(x) + other),
+    "through a cond": lambda x, mask, other: forward(x, jax.lax.cond(mask[0], x.sum, other.sum)),
+    "before a cast": lambda x, mask, other: forward(x.astype(jnp.float32) / 255, x.mean()),
+    "the data set": lambda x, mask, other: forward(x[:3], x.mean()),
+    "a constant batch": lambda x, mask, other: forward(X, jnp.mean(X)),
+    "in a scan": lambda x, mask, other: scanned(lambda batch: forward(batch, batch.mean()), x[None]),
+    "around a scan": under_scan_with_a_mean_from_outside,
+    "around a jit": under_jit_with_a_mean_from_outside,
+    "under vmap": lambda x, mask, other: jax.vmap(lambda x: forward(x, x.mean()))(x[None]),
+    "under grad": lambda x, mask, other: jax.grad(lambda s: forward(x, s * x.mean()))(1.0),
+}
+
+
+@pytest.mark.parametrize("leak", LEAKS.values(), ids=LEAKS)
+def test_what_is_traced_from_the_batch_is_refused(leak):
+    with pytest.raises(ValueError, match="closes over an array that is traced from .*batch"):
+        jax.eval_shape(leak, X, MASK, np.ones(2))
+
+
+def with_one_key_for_both(x, other, key):
+    first, second = jax.random.split(key)
+    return forward(x + 0 * jax.random.normal(first, x.shape), other + 0 * jax.random.normal(second))
+
+
+def with_a_parameter_in_both(x, other, key):
+    params = {"w": other[:2]}
+    return forward(x * params["w"], params["w"] * 3, params)
+
+
+HARMLESS = {
+    "an argument": lambda x, other, key: forward(x, other),
+    "a function of one": lambda x, other, key: forward(x, jnp.abs(other)),
+    "around a scan": lambda x, other, key: scanned(lambda batch: forward(batch, other), x[None]),
+    "under vmap": lambda x, other, key: jax.vmap(lambda scale: forward(x, scale))(other[None])[0],
+    "a key": with_one_key_for_both,
+    "a parameter": with_a_parameter_in_both,
+}
+
+
+@pytest.mark.parametrize("program", HARMLESS.values(), ids=HARMLESS)
+@pytest.mark.parametrize("key", [jax.random.key, jax.random.PRNGKey])
+def test_other_traced_arrays_may_be_closed_over(program, key):
+    assert jax.eval_shape(program, X, np.ones(6), key(0)).shape == ()
+
+
+def test_a_closed_over_argument_counts_in_the_loss():
+    params = {"w": jnp.ones(2)}
+    assert jax.jit(lambda x, scale: forward(x, scale, params))(X, 2.0) == 2 * X.sum() / 6
