@@ -2,11 +2,11 @@
 
 A cohort is usually a group. Groups that differ only in `lr` or `weight_decay` are merged into one cohort, in
 which those options are vectors with a value for each entry. So a learning rate for each layer compiles to
-about the same program as one rate for all layers.
+about the same program as one rate for all layers. A scheduler acts once on each cohort.
 """
 
 import collections
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +19,7 @@ from functional_optim.engine.groups import Member
 from functional_optim.engine.options import Options, fingerprint
 from functional_optim.engine.resolution import Resolved
 from functional_optim.engine.rule import Rule, is_built_in
+from functional_optim.engine.schedule import Scheduled, Which
 
 
 class Cohort(NamedTuple):
@@ -59,15 +60,13 @@ def find_cohorts(
     for leaf, owner in enumerate(resolved.owners):
         if owner is not None:
             alike[kinds[owner]][leaf] = owner
-    merge_first = scheduler is not None and scheduler.treats_groups_alike
-    if not merge_first:
-        scheduled = resolved.config.scheduled(groups, sorted(kinds), count, scheduler_state)
-        options = [_merged(resolved, owners, scheduled) for owners in alike.values()]
-    else:  # the scheduler acts once on each cohort's vector of rates
-        merged = {min(owners.values()): _merged(resolved, owners, groups) for owners in alike.values()}
-        stand_ins = [merged.get(index, options) for index, options in enumerate(groups)]
-        scheduled = resolved.config.scheduled(stand_ins, list(merged), count, scheduler_state)
-        options = [scheduled[first] for first in merged]
+    targets = [
+        Scheduled(_which(resolved, owners), _merged(resolved, owners, groups)) for owners in alike.values()
+    ]
+    options = [target.options for target in targets]
+    if scheduler is not None:
+        overrides = scheduler.act_on(targets, groups, count, scheduler_state)
+        options = [{**own, **new} for own, new in zip(options, overrides, strict=True)]
     return [
         Cohort(members[min(owners.values())], list(owners), resolved.entries(list(owners)), values)
         for owners, values in zip(alike.values(), options, strict=True)
@@ -85,9 +84,14 @@ def _kind(index: int, member: Member) -> Hashable:
     return fingerprint((member.rule, options, member.storage))
 
 
-def _merged(
-    resolved: Resolved, owners: dict[int, int], groups: Sequence[Options] | Mapping[int, Options]
-) -> Options:
+def _which(resolved: Resolved, owners: dict[int, int]) -> Which:
+    """The group of each entry of the leaves in `owners`, or the one group that has them all."""
+    if len(used := set(owners.values())) == 1:
+        return used.pop()
+    return np.repeat(list(owners.values()), [resolved.stacks[leaf].size for leaf in owners])
+
+
+def _merged(resolved: Resolved, owners: dict[int, int], groups: Sequence[Options]) -> Options:
     """The options of the leaves in `owners`, which maps each to its group, as one set."""
 
     def merge(name: str, values: dict[int, Any]) -> Any:
@@ -100,11 +104,8 @@ def _merged(
         if not any(map(np.ndim, values.values())):
             if all(value is first or (not traced and value == first) for value in values.values()):
                 return first
-            position = {owner: i for i, owner in enumerate(values)}
-            which = np.repeat(
-                [position[o] for o in owners.values()], [resolved.stacks[i].size for i in owners]
-            )
-            return jnp.asarray(list(values.values()), widest_float())[which]
+            positions = np.searchsorted(used, _which(resolved, owners))
+            return jnp.asarray(list(values.values()), widest_float())[positions]
         parts = [_for_each_slice(resolved, leaf, name, values[owner]) for leaf, owner in owners.items()]
         return jnp.concatenate(parts)
 

@@ -2,12 +2,23 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
+import numpy as np
 
 from functional_optim.base.types import PyTree
 from functional_optim.engine.options import ByValue, Options
+
+Which: TypeAlias = int | np.ndarray
+"""The index of a group, or an array that holds one for each of several entries."""
+
+
+class Scheduled(NamedTuple):
+    """Options for a scheduler to act on: one group's, or a cohort's, whose vectors are like `which`."""
+
+    which: Which
+    options: Options
 
 
 class Scheduler(ByValue):
@@ -23,11 +34,6 @@ class Scheduler(ByValue):
     # In the methods, `groups` holds the options of each `Group` in order, and last the optimizer's own, which
     # govern the remaining leaves. `count` is the number of steps taken. `state` is `State.scheduler`.
 
-    @property
-    def treats_groups_alike(self) -> bool:
-        """Whether a group's overrides depend on its options alone, and not on its position."""
-        return False
-
     def check(self, groups: Sequence[Options]) -> None:
         """Raises if the scheduler does not fit the groups. Their options are not evaluated yet."""
 
@@ -39,6 +45,12 @@ class Scheduler(ByValue):
         self, groups: Sequence[Options], indices: Sequence[int], count: jax.Array, state: PyTree
     ) -> list[Options]:
         """Returns, for each of the groups at `indices`, the options that differ at the next step."""
+        return self.act_on([Scheduled(index, groups[index]) for index in indices], groups, count, state)
+
+    def act_on(
+        self, targets: Sequence[Scheduled], groups: Sequence[Options], count: jax.Array, state: PyTree
+    ) -> list[Options]:
+        """`overrides` for each of `targets`. Its program does not grow with the groups in a target."""
         raise NotImplementedError
 
     def advance(self, groups: Sequence[Options], count: jax.Array, state: PyTree) -> PyTree:

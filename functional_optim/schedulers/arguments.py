@@ -3,15 +3,17 @@
 import dataclasses
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Self, TypeAlias, cast
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from functional_optim.base.dtypes import widest_float
 from functional_optim.base.types import Scalar
 from functional_optim.engine.optimizer import Optimizer
 from functional_optim.engine.options import Domain, Options, Range
-from functional_optim.engine.schedule import Scheduler
+from functional_optim.engine.schedule import Scheduler, Which
 
 PerGroup: TypeAlias = Scalar | Sequence[Scalar]
 SchedulerState: TypeAlias = dict[str, jax.Array]
@@ -88,6 +90,28 @@ class ForEachGroup:
         return (several(self.domain) if is_list else self.domain)(name, value)
 
 
+class SeveralFunctions(NamedTuple):
+    """The entries of a list of functions for several groups: `positions` points into `distinct`."""
+
+    distinct: tuple[Callable[..., object], ...]
+    positions: np.ndarray
+
+
+def _entries(values: Sequence[Any], which: Which) -> object:
+    """A list's entry for one group, or its entries for several, in an array like `which`."""
+    indices = np.minimum(which, len(values) - 1)
+    if not indices.ndim:
+        return values[int(indices)]
+    if callable(values[0]):
+        distinct = {id(values[index]): values[index] for index in indices.flat}
+        position = {key: i for i, key in enumerate(distinct)}
+        positions = np.reshape([position[id(values[index])] for index in indices.flat], indices.shape)
+        return SeveralFunctions(tuple(distinct.values()), positions)
+    if any(isinstance(value, jax.Array) for value in values):
+        return jnp.asarray(values, widest_float())[indices]
+    return np.array(values, float)[indices]  # sums and ratios of these round as Python's do
+
+
 class Checked(Scheduler):
     """A scheduler that is a frozen dataclass, whose fields `domains` checks."""
 
@@ -106,13 +130,13 @@ class Checked(Scheduler):
         names = (name for name, domain in self.domains.items() if isinstance(domain, ForEachGroup))
         return {name: vars(self)[name] for name in names if isinstance(vars(self)[name], tuple)}
 
-    def for_group(self, index: int) -> Self:
-        """A copy with the entry of the group at `index` in place of each list.
+    def for_group(self, which: Which) -> Self:
+        """A copy with the entry of the group `which`, or those of several groups, in place of each list.
 
         If every leaf is in a group, a list may lack the entry for the remaining leaves. The engine still asks
         for their options, and gets those of the list's last entry.
         """
-        return self.evolve(**{name: each[min(index, len(each) - 1)] for name, each in self.lists().items()})
+        return self.evolve(**{name: _entries(each, which) for name, each in self.lists().items()})
 
     def check(self, groups: Sequence[Options]) -> None:
         kind = type(self).__name__

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from functional_optim.base.types import Scalar
 from functional_optim.engine.options import Domain, Options
-from functional_optim.engine.schedule import Scheduler
+from functional_optim.engine.schedule import Scheduler, Which
 from functional_optim.schedulers.arguments import LONGEST, several, steps
 from functional_optim.schedulers.arithmetic import Index
 from functional_optim.schedulers.curve import Curve, Values, select
@@ -43,8 +43,8 @@ class _Composite(Curve):
         for scheduler in self.parts:
             scheduler.check_covers(index)
 
-    def bind(self, index: int, notes: Values) -> Self:
-        parts = tuple(scheduler.bind(index, notes) for scheduler in self.parts)
+    def bind(self, which: Which, notes: Values) -> Self:
+        parts = tuple(scheduler.bind(which, notes) for scheduler in self.parts)
         return self.evolve(schedulers=parts, base=notes["initial_lr"])
 
     def construct(self, values: Values) -> Values:
@@ -170,8 +170,8 @@ class SequentialLR(_Composite):
         parts = (each.ahead() if i == self._first else each for i, each in enumerate(self.parts))
         return self.evolve(schedulers=tuple(parts))
 
-    def bind(self, index: int, notes: Values) -> Self:
-        return super().bind(index, notes)._with_first_ahead()
+    def bind(self, which: Which, notes: Values) -> Self:
+        return super().bind(which, notes)._with_first_ahead()
 
     def ahead(self) -> Self:
         # When this is the first part of another `SequentialLR`, torch resets the indices of our parts, but

@@ -11,14 +11,16 @@ from typing import Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from functional_optim.base.types import Flag, Scalar
 from functional_optim.engine.options import Options
+from functional_optim.engine.schedule import Scheduled, Which
 from functional_optim.schedulers.arguments import LONGEST, Checked, SchedulerState
 from functional_optim.schedulers.arithmetic import Index, real
 
 Values: TypeAlias = dict[str, Scalar]
-"""One group's `lr`, and its `momentum` if that is cycled."""
+"""The `lr` of one group or of several, and their `momentum` if that is cycled."""
 
 
 def select(condition: Flag, chosen: Values, otherwise: Values) -> Values:
@@ -30,7 +32,7 @@ class Curve(Checked):
     """A scheduler whose values depend only on its index, which torch calls the epoch.
 
     A subclass defines the closed form `at`, and overrides `follow` if a step depends on the previous rate.
-    Both are called on the copy that `bind` makes for one group, whose `base` is the group's first rate.
+    Both are called on the copy that `bind` makes for some groups, whose `base` is their first rate.
     """
 
     last_epoch: int
@@ -40,11 +42,6 @@ class Curve(Checked):
     def closed(self) -> bool:
         """Whether `at` gives the values."""
         return True
-
-    @property
-    def treats_groups_alike(self) -> bool:
-        parts = (part for part in jax.tree.leaves(vars(self)) if isinstance(part, Curve))
-        return self.closed and not self.lists() and all(part.treats_groups_alike for part in parts)
 
     @property
     def separable(self) -> bool:
@@ -61,13 +58,13 @@ class Curve(Checked):
         """The index at count 0."""
         return self.last_epoch + 1
 
-    def bind(self, index: int, notes: Values) -> Self:
-        """Returns a copy for one group.
+    def bind(self, which: Which, notes: Values) -> Self:
+        """Returns a copy for one group, or one that computes several groups at once.
 
         `notes` holds the keys that torch's schedulers write into that group and read from it, such as
         `initial_lr`.
         """
-        return self.for_group(index).evolve(base=notes.setdefault("initial_lr", notes["lr"]))
+        return self.for_group(which).evolve(base=notes.setdefault("initial_lr", notes["lr"]))
 
     def multiplier(self, epoch: Index) -> Scalar:
         """The rate, as a multiple of the group's own."""
@@ -106,19 +103,16 @@ class Curve(Checked):
     def advance(self, groups: Sequence[Options], count: jax.Array, state: SchedulerState) -> SchedulerState:
         return state if self.closed else self._recur(len(groups), count, state)
 
-    def overrides(
-        self, groups: Sequence[Options], indices: Sequence[int], count: jax.Array, state: SchedulerState
+    def act_on(
+        self, targets: Sequence[Scheduled], groups: Sequence[Options], count: jax.Array, state: SchedulerState
     ) -> list[Options]:
-        self.check_covers(max(indices, default=0))
+        self.check_covers(max((np.max(target.which) for target in targets), default=0))
         if self.closed:
-            values = [self.bind(i, {"lr": groups[i]["lr"]}).at(self._index(count)) for i in indices]
+            values = [self.bind(which, {"lr": own["lr"]}).at(self._index(count)) for which, own in targets]
         else:
             state = self._recur(len(groups), count, state)
-            values = [_row(state, i) for i in indices]
-            for i, row in zip(indices, values, strict=True):
-                offset, unit = real(row["lr"])
-                row["lr"] = offset + (unit - offset) * groups[i]["lr"]
-        return [_as_options(row, groups[i]) for i, row in zip(indices, values, strict=True)]
+            values = [_cached(state, which, own["lr"]) for which, own in targets]
+        return [_as_options(new, target.options) for new, target in zip(values, targets, strict=True)]
 
     def _index(self, count: jax.Array) -> jax.Array:
         return jnp.minimum(jnp.asarray(count, jnp.int32), LONGEST - max(self.start, 0)) + self.start
@@ -127,16 +121,16 @@ class Curve(Checked):
         """Brings the state of `size` groups to `count`: from where it is, or else from the beginning."""
         # Every recursion gives `a + b * lr` for the group's own lr. Running it for an lr of 0 and of 1 finds
         # a and b. The real lr can then be traced, scheduled or changed, as it can under a closed form.
-        probes = real([0.0, 1.0])
-        curves = [self.bind(i, {"lr": probes}) for i in range(size)]
-        first = _packed(jnp.zeros((), jnp.int32), [curve.construct({"lr": probes}) for curve in curves])
+        probes = real(np.array([[0.0, 1.0]]))
+        curve = self.bind(np.arange(size)[:, None], {"lr": probes})  # a row for each group
+        first = _packed(jnp.zeros((), jnp.int32), curve.construct({"lr": probes}), size)
         state = first if state is None else state
         self.check_state(state, {name: value.shape for name, value in first.items()})
         target = self._index(count)
 
         def follow(state: SchedulerState) -> SchedulerState:
             epoch = state["index"] + 1
-            return _packed(epoch, [curve.follow(_row(state, i), epoch) for i, curve in enumerate(curves)])
+            return _packed(epoch, curve.follow(_unpacked(state), epoch), size)
 
         gap = target - state["index"]
         if not isinstance(gap, jax.core.Tracer) and int(gap) in (0, 1):  # outside jit, compile no loop
@@ -145,15 +139,22 @@ class Curve(Checked):
         return jax.lax.while_loop(lambda s: s["index"] < target, follow, start)
 
 
-def _packed(index: jax.Array, rows: Sequence[Values]) -> dict[str, jax.Array]:
-    state = {"index": index, "lr": jnp.stack([jnp.broadcast_to(real(row["lr"]), (2,)) for row in rows])}
-    if "momentum" in rows[0]:
-        state["momentum"] = jnp.stack([real(row["momentum"]) for row in rows])
+def _packed(index: jax.Array, values: Values, size: int) -> SchedulerState:
+    state = {"index": index, "lr": jnp.broadcast_to(real(values["lr"]), (size, 2))}
+    if "momentum" in values:
+        state["momentum"] = jnp.broadcast_to(real(values["momentum"]), (size, 1))[:, 0]
     return state
 
 
-def _row(state: SchedulerState, index: int) -> Values:
-    return {name: value[index] for name, value in state.items() if name != "index"}
+def _unpacked(state: SchedulerState) -> Values:
+    return {name: value.reshape(len(value), -1) for name, value in state.items() if name != "index"}
+
+
+def _cached(state: SchedulerState, which: Which, own_lr: Scalar) -> Values:
+    """The values that the recursion has reached, for groups whose own rate is `own_lr`."""
+    values: Values = {name: value[which] for name, value in state.items() if name != "index"}
+    offset, unit = jnp.unstack(real(values["lr"]), axis=-1)
+    return {**values, "lr": offset + (unit - offset) * own_lr}
 
 
 def _as_options(values: Values, options: Options) -> Options:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from functional_optim.base.types import Scalar, Schedule
 from functional_optim.engine.options import BELOW_ONE, NON_NEGATIVE, Domain, Options, boolean, one_of
+from functional_optim.engine.schedule import Which
 from functional_optim.engine.user_functions import call
 from functional_optim.schedulers.arguments import (
     FRACTION,
@@ -66,8 +67,8 @@ class _Cycle(Curve):
     def rate_notes(self, notes: Values) -> Values:
         raise NotImplementedError
 
-    def bind(self, index: int, notes: Values) -> Self:
-        own = self.for_group(index)
+    def bind(self, which: Which, notes: Values) -> Self:
+        own = self.for_group(which)
         notes.update(own.rate_notes(notes))
         if self.cycle_momentum:
             notes.update(base_momentum=single(own.base_momentum), max_momentum=single(own.max_momentum))

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from functional_optim.base.types import Scalar
 from functional_optim.engine.options import Domain, Options
-from functional_optim.engine.schedule import Scheduler
+from functional_optim.engine.schedule import Scheduled, Scheduler, Which
 from functional_optim.engine.step import saturating_add
 from functional_optim.schedulers.arguments import SchedulerState, optional, steps
 from functional_optim.schedulers.arithmetic import Index
@@ -79,10 +79,10 @@ class PerEpoch(Curve):
     def check(self, groups: Sequence[Options]) -> None:
         self.inner.check(groups)
 
-    def overrides(
-        self, groups: Sequence[Options], indices: Sequence[int], count: jax.Array, state: SchedulerState
+    def act_on(
+        self, targets: Sequence[Scheduled], groups: Sequence[Options], count: jax.Array, state: SchedulerState
     ) -> list[Options]:
-        return self.inner.overrides(groups, indices, self._epoch(count, state), _without_epoch(state))
+        return self.inner.act_on(targets, groups, self._epoch(count, state), _without_epoch(state))
 
     def advance(self, groups: Sequence[Options], count: jax.Array, state: SchedulerState) -> SchedulerState:
         return self._at_epoch(self.inner.advance, groups, count, state)
@@ -128,8 +128,8 @@ class PerEpoch(Curve):
     def check_covers(self, index: int) -> None:
         self.inner.check_covers(index)
 
-    def bind(self, index: int, notes: Values) -> Self:
-        return self.evolve(scheduler=self.inner.bind(index, notes), base=notes["initial_lr"])
+    def bind(self, which: Which, notes: Values) -> Self:
+        return self.evolve(scheduler=self.inner.bind(which, notes), base=notes["initial_lr"])
 
     def multiplier(self, epoch: Index) -> Scalar:
         return self.inner.multiplier(epoch // self._length)

@@ -6,12 +6,19 @@ from typing import ClassVar, TypeAlias
 
 from functional_optim.base.types import Scalar, Schedule
 from functional_optim.engine.options import Domain
-from functional_optim.engine.user_functions import call
-from functional_optim.schedulers.arguments import ForEachGroup, function
-from functional_optim.schedulers.arithmetic import Index, compounded
+from functional_optim.engine.user_functions import Result, call
+from functional_optim.schedulers.arguments import ForEachGroup, SeveralFunctions, function
+from functional_optim.schedulers.arithmetic import Index, compounded, real
 from functional_optim.schedulers.curve import Curve, Values
 
 Functions: TypeAlias = Schedule | Sequence[Schedule]
+
+
+def _factor(functions: Functions | SeveralFunctions, epoch: Index) -> Result:
+    if not isinstance(functions, SeveralFunctions):
+        return call(functions, epoch, "lr_lambda")
+    results = [call(each, epoch, "lr_lambda") for each in functions.distinct]
+    return Result(*(real(field)[functions.positions] for field in zip(*results, strict=True)))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,7 +43,7 @@ class LambdaLR(Curve):
     domains: ClassVar[Mapping[str, Domain]] = {"lr_lambda": ForEachGroup(function)}
 
     def multiplier(self, epoch: Index) -> Scalar:
-        return call(self.lr_lambda, epoch, "lr_lambda").value
+        return _factor(self.lr_lambda, epoch).value
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -63,7 +70,7 @@ class MultiplicativeLR(Curve):
         return False
 
     def follow(self, values: Values, epoch: Index) -> Values:
-        return {**values, "lr": compounded(values["lr"], call(self.lr_lambda, epoch, "lr_lambda"), epoch)}
+        return {**values, "lr": compounded(values["lr"], _factor(self.lr_lambda, epoch), epoch)}
 
     def begin(self, values: Values) -> Values:
         return values

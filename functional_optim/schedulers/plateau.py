@@ -7,12 +7,14 @@ from typing import ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from functional_optim.base.dtypes import is_numeric, widest_float
 from functional_optim.base.messages import describe
 from functional_optim.base.types import Scalar
 from functional_optim.engine.options import BELOW_ONE, NON_NEGATIVE, NUMBER, Domain, Options, one_of
+from functional_optim.engine.schedule import Scheduled
 from functional_optim.engine.step import saturating_add
 from functional_optim.schedulers.arguments import (
     Checked,
@@ -87,20 +89,22 @@ class ReduceLROnPlateau(Checked):
     def _check_fits(self, groups: Sequence[Options], state: SchedulerState) -> None:
         self.check_state(state, {"best": (), "scale": (len(groups),), **dict.fromkeys(_COUNTERS, ())})
 
-    def overrides(
-        self, groups: Sequence[Options], indices: Sequence[int], count: jax.Array, state: SchedulerState
+    def act_on(
+        self, targets: Sequence[Scheduled], groups: Sequence[Options], count: jax.Array, state: SchedulerState
     ) -> list[Options]:
-        self.check_covers(max(indices, default=0))
+        self.check_covers(max((np.max(target.which) for target in targets), default=0))
         self._check_fits(groups, state)
-        return [{"lr": self._lowered(i, groups[i]["lr"], real(state["scale"][i]))} for i in indices]
+        has_rates = np.array([np.ndim(options["lr"]) > 0 for options in groups])
+        return [{"lr": self._lowered(target, real(state["scale"]), has_rates)} for target in targets]
 
-    def _lowered(self, group: int, own: Scalar, scale: jax.Array) -> jax.Array:
-        if not jnp.ndim(own):
-            return scale * own
-        # For a stack, `scale` follows the highest rate. The lower rates may reach min_lr earlier.
-        return jnp.maximum(
-            real(own) * scale, jnp.minimum(real(own), real(single(self.for_group(group).min_lr)))
-        )
+    def _lowered(self, target: Scheduled, scale: jax.Array, has_rates: np.ndarray) -> jax.Array:
+        which, own = target.which, target.options["lr"]
+        lowered = scale[which] * own
+        if not has_rates[which].any():
+            return lowered
+        # For a stack's rates, `scale` follows the highest. The lower ones may reach min_lr earlier.
+        floor = jnp.minimum(real(own), real(single(self.for_group(which).min_lr)))
+        return jnp.where(has_rates[which], jnp.maximum(lowered, floor), lowered)
 
     def step(
         self, groups: Sequence[Options], count: jax.Array, state: SchedulerState, metric: ArrayLike | None
@@ -121,7 +125,7 @@ class ReduceLROnPlateau(Checked):
         reduce = bad > self.patience
 
         own = jnp.stack([jnp.max(real(options["lr"])) for options in groups])
-        floor = jnp.stack([real(single(self.for_group(i).min_lr)) for i in range(len(groups))])
+        floor = real(single(self.for_group(np.arange(len(groups))).min_lr))
         lowered = jnp.maximum(scale * self.factor, floor / jnp.where(own == 0, 1, own))
         worthwhile = own * (scale - lowered) > self.eps
         return {
