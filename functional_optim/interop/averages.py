@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import copy
-import warnings
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
 import numpy as np
@@ -13,10 +12,11 @@ from functional_optim.averaging import Average, Averager
 from functional_optim.base.messages import describe, listing
 from functional_optim.base.paths import flatten
 from functional_optim.interop.checkpoint_parts import Checkpoint, nodes_in, open_checkpoint
-from functional_optim.interop.layout import Layout, layout_or_flat
+from functional_optim.interop.layout import Layout, filled, layout_or_flat, mapping_of, weight_writes
 from functional_optim.interop.tensors import in_place_of, is_tensor
+from functional_optim.interop.ties import Tied, check_ties_are_known, tied_weights
 from functional_optim.interop.torch_types import Model, Tensor
-from functional_optim.interop.weights import is_module, read_weights
+from functional_optim.interop.weights import Weight, by_any_name, is_module, read_weights
 from functional_optim.schedulers.arguments import optional, steps
 
 if TYPE_CHECKING:
@@ -51,6 +51,11 @@ def _holder(content: Mapping[str, Any], key: str | None) -> tuple[dict[str, Any]
     if "averaging_state" in content and holder is content["averaging_state"]:
         return holder, content["state_dict"]
     return holder, {name.removeprefix(_PREFIX): x for name, x in holder.items() if name.startswith(_PREFIX)}
+
+
+def empty_averages(content: Mapping[str, Any]) -> list[dict[str, Tensor]]:
+    """The weights of each average that has had no update. The first update replaces them."""
+    return [_holder(content, key)[1] for key, own in _holders(content).items() if not int(own["n_averaged"])]
 
 
 def _is_live(source: object) -> TypeGuard[AveragedModel]:
@@ -114,6 +119,7 @@ def average_to_torch(
     *,
     layout: Layout | None = None,
     key: str | None = None,
+    tied: Tied = None,
 ) -> None:
     """Writes an average into an `AveragedModel`, its `state_dict()`, or a checkpoint's dict.
 
@@ -125,6 +131,7 @@ def average_to_torch(
         target: What to write into.
         layout: The JAX tree, as for `from_torch`.
         key: The dotted key of the average, in a checkpoint that has several.
+        tied: As for `from_torch`.
 
     Examples:
         >>> import torch
@@ -137,7 +144,7 @@ def average_to_torch(
         raise TypeError(f"average is {describe(average)}; expected an fo.Average.")
     n_averaged = int(average.n_averaged)
     if _is_live(target):
-        _write_weights(average, target.module, layout)
+        _write_weights(average, target.module, layout, tied)
         target.n_averaged.fill_(n_averaged)
         return
     if not isinstance(target, MutableMapping):
@@ -146,7 +153,7 @@ def average_to_torch(
     before = holder["n_averaged"]
     if "latest_update_epoch" in holder and n_averaged and not before:
         raise ValueError("The checkpoint is from before Lightning's SWA phase; expected one from within it.")
-    _write_weights(average, weights, layout)
+    _write_weights(average, weights, layout, tied)
     holder.update({_PREFIX + name: x for name, x in weights.items() if _PREFIX + name in holder})
     holder["n_averaged"] = before.new_tensor(n_averaged) if is_tensor(before) else n_averaged
     if "latest_update_epoch" in holder:  # StochasticWeightAveraging updates once in each epoch
@@ -156,28 +163,33 @@ def average_to_torch(
             callback["latest_update_step"] = int(average.count)
 
 
-def _write_weights(average: Average, weights: Model, layout: Layout | None) -> None:
-    if layout is None:
-        Layout(average.params).write(average.params, weights)
-        return
-    old, new = flatten(layout.read(weights)), flatten(average.params).by_path()
-    if strays := sorted(new.keys() - set(old.paths)):
+def _write_weights(average: Average, model: Model, layout: Layout | None, tied: Tied) -> None:
+    layout, weights = layout or Layout(average.params), tied_weights(model, tied)
+    mapping, new = mapping_of(layout, weights), flatten(average.params).by_path()
+    if strays := sorted(new.keys() - mapping.shapes.keys()):
         raise ValueError(f"The average has {listing(strays)}; expected only the layout's leaves.")
-    layout.write(old.rebuild({**old.by_path(), **new}.values()), weights)
+    check_ties_are_known(
+        weights, {w: None for path in new for link in mapping.links[path] for w in link.weights}
+    )
+    for write in weight_writes(mapping, {**flatten(filled(layout, mapping)).by_path(), **new}, model):
+        write()
 
 
 def record_average(
-    content: dict[str, Any], average: Average | None, layout: Layout | None, key: str | None
+    content: dict[str, Any],
+    average: Average,
+    layout: Layout | None,
+    key: str | None,
+    trained: Sequence[Weight],
 ) -> None:
-    """Writes `average` into a checkpoint that has just received the run, or warns that it is missing."""
-    if average is not None:
-        average_to_torch(average, content, layout=layout, key=key)
-    elif any(int(holder["n_averaged"]) for holder in _holders(content).values()):
-        warnings.warn(
-            "The averaged weights stay as they are in the checkpoint like=, so they miss the steps taken in "
-            "JAX. Pass average= to update them.",
-            stacklevel=4,
-        )
+    """Writes `average` into a checkpoint. Its weights are tied as the `trained` ones are."""
+    known = by_any_name(read_weights(_holder(content, key)[1]))
+    ties = {name: w.name for w in trained for name in list(w.layers)[1:] if {name, w.name} <= known.keys()}
+    average_to_torch(average, content, layout=layout, key=key, tied=ties)
+
+
+def record_swa_scheduler(content: dict[str, Any]) -> None:
+    """Lightning resumes `SWALR` from its callback's copy, so this brings that up to the written one."""
     for holder in _holders(content).values():
-        if holder.get("scheduler_state") is not None:  # Lightning resumes SWALR from the callback's copy
+        if holder.get("scheduler_state") is not None:
             holder["scheduler_state"] = copy.deepcopy(content["lr_schedulers"][0])

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypedDict, Unpack, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 from functional_optim.averaging import Average
 from functional_optim.base.messages import describe, listing
@@ -15,7 +15,7 @@ from functional_optim.base.types import PyTree
 from functional_optim.engine.optimizer import Optimizer, config_of
 from functional_optim.engine.state import State
 from functional_optim.interop import lightning_progress, schedules
-from functional_optim.interop.averages import record_average
+from functional_optim.interop.averages import record_average, record_swa_scheduler
 from functional_optim.interop.checkpoint_parts import (
     Checkpoint,
     Saved,
@@ -24,11 +24,19 @@ from functional_optim.interop.checkpoint_parts import (
     tensors_in,
 )
 from functional_optim.interop.layout import Layout
-from functional_optim.interop.privacy_budget import record_budget, with_budget
+from functional_optim.interop.opacus_runs import AnyOptimizer, AnyState, check_reads_as_plain, inner_run
+from functional_optim.interop.privacy_budget import (
+    HAS_ACCOUNTANT,
+    check_replaces_no_budget,
+    find_accountant,
+    record_budget,
+    with_budget,
+)
 from functional_optim.interop.reading import from_torch
+from functional_optim.interop.stale_averages import EarlierWeights
 from functional_optim.interop.tensor_files import replacing
 from functional_optim.interop.tensors import mark_mapped
-from functional_optim.interop.ties import Tied
+from functional_optim.interop.ties import Tied, tied_weights
 from functional_optim.interop.torch_types import Module
 from functional_optim.interop.weights import Loaded
 from functional_optim.interop.writing import to_torch
@@ -55,6 +63,7 @@ class WriteArguments(TypedDict, total=False):
     scheduler: str | None
     average: Average | None
     key: str | None
+    private: Literal[False] | None
 
 
 @overload
@@ -65,7 +74,7 @@ def from_checkpoint(
 
 @overload
 def from_checkpoint(
-    checkpoint: Checkpoint, *, private: None = None, **arguments: Any
+    checkpoint: Checkpoint, *, private: Literal[False] | None = None, **arguments: Any
 ) -> tuple[PyTree, Optimizer, State]: ...
 
 
@@ -76,7 +85,7 @@ def from_checkpoint(
 
 
 def from_checkpoint(
-    checkpoint: Checkpoint, *, private: Mapping[str, object] | None = None, **arguments: Any
+    checkpoint: Checkpoint, *, private: Mapping[str, object] | Literal[False] | None = None, **arguments: Any
 ) -> tuple[PyTree, Optimizer | PrivateOptimizer | LBFGS, State | PrivateState | LBFGSState]:
     """`from_torch` for a saved run. The model, the optimizer and the scheduler are found at any depth.
 
@@ -86,14 +95,15 @@ def from_checkpoint(
     Args:
         checkpoint: A dict, a file of `torch.save`, or a folder of transformers' Trainer or of
             `torch.distributed.checkpoint`. No code in a file is run.
-        private: For a checkpoint of Opacus: `key`, and the arguments of `make_private`, of which the noise
-            and the sample rate default to the last ones used. The results are then a `PrivateOptimizer`, and
-            a `PrivateState` that holds the budget spent.
+        private: Required for a checkpoint of Opacus: the arguments of `make_private`, of which the noise and
+            the sample rate default to the last ones used. The results are then a `PrivateOptimizer`, and a
+            `PrivateState` that holds the budget spent. A `"key"` goes to `dp.init`, for an experiment that
+            must repeat. `False` gives a plain optimizer, with no clipping and no noise.
         **arguments: As for `from_torch`. A string in `weights=`, `model=`, `optimizer=` or `scheduler=` is
-            the dotted key of the part to use. A module in `model=` gives the order of the parameters, their
-            ties and their kinds of layer. The values are still the checkpoint's, apart from the base of a
-            PEFT adapter. Likewise a scheduler in `scheduler=` defines the schedule, at the checkpoint's
-            position.
+            the dotted key of the part to use. A module in `model=` gives the parameters' ties, their
+            `requires_grad` and their kinds of layer. The values are still the checkpoint's, apart from the
+            base of a PEFT adapter. Likewise a scheduler in `scheduler=` defines the schedule, at the
+            checkpoint's position.
 
     Examples:
         >>> import torch
@@ -107,20 +117,24 @@ def from_checkpoint(
     for tensor in tensors_in(saved.content) if saved.path else ():
         mark_mapped(tensor)
     with _naming(saved):
-        parts = find_parts(saved, arguments)
+        parts, accountant = find_parts(saved, arguments), find_accountant(saved.content)
+        if private is None and accountant is not None:
+            check_reads_as_plain(HAS_ACCOUNTANT, private)
         if saved.folder is not None:
             parts |= saved.folder.settings(parts)
         elif lightning_progress.is_lightning(saved.content):
             parts |= lightning_progress.swa_settings(saved.content, parts)
             parts |= lightning_progress.settings(saved.content, parts)
-        params, opt, state = from_torch(**parts)
-        return params, *with_budget(saved.content, private, params, opt, state)
+        params, opt, state = from_torch(**parts, private=None if private is None else False)
+        if private is None or private is False:
+            return params, opt, state
+        return params, *with_budget(accountant, private, params, opt, state)
 
 
 def to_checkpoint(
     params: PyTree,
-    opt: Optimizer | PrivateOptimizer | LBFGS,
-    state: State | PrivateState | LBFGSState,
+    opt: AnyOptimizer,
+    state: AnyState,
     like: Checkpoint,
     **arguments: Unpack[WriteArguments],
 ) -> dict[str, Any]:
@@ -137,8 +151,10 @@ def to_checkpoint(
         like: A checkpoint of the same model and optimizer, at any step. It is not changed.
         **arguments: As for `to_torch`. `weights=`, `model=`, `optimizer=` and `scheduler=` take keys, and
             `model=` also a module, as in `from_checkpoint`. `scheduler=None` leaves the saved one where it
-            is. `average=` takes an `fo.Average`, for a checkpoint that holds averaged weights, and `key=`
-            chooses among several of those.
+            is. `average=` takes an `fo.Average`, which is required for a checkpoint that holds averaged
+            weights, unless `average=None` says to keep those as they are. `key=` chooses among several.
+            `private=False` writes a private run without its budget if `like` has none, or a plain run into a
+            checkpoint of Opacus, whose history then records steps without noise.
 
     Examples:
         >>> import torch
@@ -159,8 +175,8 @@ def to_checkpoint(
 def save_checkpoint(
     path: str | os.PathLike[str],
     params: PyTree,
-    opt: Optimizer | PrivateOptimizer | LBFGS,
-    state: State | PrivateState | LBFGSState,
+    opt: AnyOptimizer,
+    state: AnyState,
     *,
     like: Checkpoint,
     steps_per_epoch: int | None = None,
@@ -172,7 +188,8 @@ def save_checkpoint(
     then renamed, so after an error `path` is as it was.
 
     Args:
-        path: The file, or the folder if `like` is one. A checkpoint that is there is replaced, even `like`.
+        path: The file, or the folder if `like` is one. A checkpoint that is there is replaced, even `like`,
+            unless it records a privacy budget that this run's does not include.
         params: The parameters.
         opt: The optimizer.
         state: Its state.
@@ -201,6 +218,8 @@ def save_checkpoint(
         opt, state = _update(saved, params, opt, state, arguments)
         if lightning_progress.is_lightning(saved.content):
             lightning_progress.move_counters(saved.content, int(state.count), steps_per_epoch)
+    if saved.path is None or saved.path.resolve() != path.resolve():
+        check_replaces_no_budget(path, find_accountant(saved.content))
     with replacing(path) as new:
         if saved.folder is not None:
             scheduler = opt.scheduler if isinstance(opt, LBFGS) else config_of(opt).scheduler
@@ -233,8 +252,8 @@ def _check_target(path: Path, like_folder: Path | None) -> None:
 def _update(
     saved: Saved,
     params: PyTree,
-    opt: Optimizer | PrivateOptimizer | LBFGS,
-    state: State | PrivateState | LBFGSState,
+    opt: AnyOptimizer,
+    state: AnyState,
     arguments: Mapping[str, Any],
 ) -> tuple[Optimizer | LBFGS, State | LBFGSState]:
     """Puts the run into `saved`. Returns the optimizer and the state, or those inside private ones."""
@@ -243,10 +262,20 @@ def _update(
     for name in parts.keys() & arguments.keys() & {"model", "optimizer", "scheduler"}:
         if not (isinstance(arguments[name], str | None) or isinstance(parts[name], Loaded)):
             raise TypeError(f"{name} is {describe(arguments[name])}; expected a key of the checkpoint.")
-    opt, state = record_budget(saved.content, opt, state)
+    if (accountant := find_accountant(saved.content)) is not None:
+        record_budget(accountant, opt, state, parts.get("private"))
+        parts["private"] = False  # the budget is settled, and to_torch writes the rest
+    model = parts["model"]
+    earlier = EarlierWeights(saved.content, model.state_dict if isinstance(model, Loaded) else model)
     to_torch(params, opt, state, **parts)
-    record_average(saved.content, average, parts.get("layout"), key)
-    return opt, state
+    if average is not None:
+        record_average(
+            saved.content, average, parts.get("layout"), key, tied_weights(model, parts.get("tied"))
+        )
+    if average is not None or "average" not in arguments:
+        earlier.check_no_average_is_stale()
+    record_swa_scheduler(saved.content)
+    return inner_run(opt, state)
 
 
 @contextlib.contextmanager

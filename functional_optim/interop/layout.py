@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from functional_optim.base.dtypes import is_numeric
 from functional_optim.base.messages import describe, listing
 from functional_optim.base.paths import flatten
-from functional_optim.base.patterns import select
+from functional_optim.base.patterns import first_matches, select
 from functional_optim.base.types import Pattern, PyTree, Shape, Stacked
 from functional_optim.gradients.slices import check_stacked
 from functional_optim.interop.axis_order import Leaf
@@ -136,16 +136,15 @@ def _first_of(
     layout: Layout, argument: str, values: Mapping[Pattern, Shape]
 ) -> dict[str, tuple[Pattern, Shape]]:
     """For each path that a pattern matches, the first such pattern and its value."""
-    found: dict[str, tuple[Pattern, Shape]] = {}
-    for pattern, value in values.items():
-        if not (hits := select(pattern, layout._like)):
+    for pattern in values:
+        if not select(pattern, layout._like):
             raise ValueError(
                 f"{argument} has {pattern!r}, which matches no leaf. The paths are "
                 f"{listing(layout._like.paths)}."
             )
-        for index in hits:
-            found.setdefault(layout._like.paths[index], (pattern, value))
-    return found
+    owners = first_matches(list(values), layout._like, argument, list(values.values()))
+    entries = list(values.items())
+    return {layout._like.paths[index]: entries[owner] for index, owner in owners.items()}
 
 
 def mapping_of(layout: Layout, weights: Sequence[Weight]) -> TensorMap:

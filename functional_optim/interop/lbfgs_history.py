@@ -21,14 +21,16 @@ from functional_optim.interop.layout import (
     mapping_of,
     weight_writes,
 )
-from functional_optim.interop.optimizer_building import exactly, is_trained
+from functional_optim.interop.optimizer_building import is_trained
 from functional_optim.interop.optimizer_options import plain
 from functional_optim.interop.optimizer_state import like
-from functional_optim.interop.param_groups import TorchGroup, identify
+from functional_optim.interop.param_groups import TorchGroup, identify, trained_of
+from functional_optim.interop.parameter_ids import ADVICE
 from functional_optim.interop.schedule_reading import ReadSchedule, Request
 from functional_optim.interop.schedule_writing import scheduler_writes
-from functional_optim.interop.tensor_mapping import TensorMap
+from functional_optim.interop.tensor_mapping import Link, TensorMap
 from functional_optim.interop.tensors import in_place_of, to_tensor, view_of
+from functional_optim.interop.ties import check_ties_are_known
 from functional_optim.interop.torch_optimizers import TorchOptimizer
 from functional_optim.interop.torch_types import Model, SchedulerSource, Tensor
 from functional_optim.interop.weights import Weight
@@ -70,9 +72,18 @@ def _only_group(groups: Sequence[TorchGroup]) -> _Group:
 
 
 class _Reordering:
-    """Converts between torch's flat vectors and ours, which hold the same elements in another order."""
+    """Converts between torch's flat vectors and ours, which hold the trained elements in another order.
 
-    def __init__(self, mapping: TensorMap, weights: Sequence[Weight], paths: Sequence[str]) -> None:
+    torch's also have zeros for a parameter with `requires_grad=False`.
+    """
+
+    def __init__(self, mapping: TensorMap, group: TorchGroup, paths: Sequence[str]) -> None:
+        if group.guessed:
+            raise ValueError(
+                "The state of LBFGS has no param_names, and its flat vectors do not show the order of "
+                f"{listing((weight.name for weight in group.guessed), most=4)}. {ADVICE}"
+            )
+        weights = group.weights
         sizes = [weight.tensor.numel() * (1 + weight.tensor.is_complex()) for weight in weights]
         spans = dict(zip(weights, itertools.pairwise([0, *itertools.accumulate(sizes)]), strict=True))
 
@@ -90,10 +101,16 @@ class _Reordering:
                 f"LBFGS has a vector of shape {tuple(tensor.shape)}; expected {(self.size,)}, the size of "
                 "its parameters. Its state is another model's."
             )
-        return view_of(tensor)[self.order]
+        vector = view_of(tensor)
+        if np.delete(vector, self.order).any():
+            raise ValueError(
+                "The history of LBFGS covers parameters that now have requires_grad=False, so torch goes on "
+                "moving them; expected zeros for those. Pass frozen=None, and give them no gradient."
+            )
+        return vector[self.order]
 
     def theirs(self, vector: np.ndarray | jax.Array) -> Tensor:
-        result = np.empty_like(vector)
+        result = np.zeros(self.size, vector.dtype)
         result[self.order] = vector
         return to_tensor(result)
 
@@ -111,15 +128,17 @@ def read_lbfgs(
     layout = layout_or_flat(layout, weights)
     mapping = mapping_of(layout, weights)
     mapping.check_covers(held)
+    check_ties_are_known(mapping.holders, held)
     params = filled(layout, mapping)
-    trained = [path for path, links in mapping.links.items() if is_trained(links, held)]
-    if "frozen" in request.options:
+    moving = trained_of(held, request.options)
+    trained = [path for path, links in mapping.links.items() if is_trained(links, moving)]
+    if request.options.get("frozen") is not None:
         raise TypeError("from_torch takes no frozen= for LBFGS, whose history covers all that torch trains.")
-    frozen = exactly(sorted(mapping.links.keys() - set(trained))) or None
+    frozen = sorted(mapping.links.keys() - set(trained)) or None
     arguments: dict[str, Any] = {name: plain(group.options[name]) for name in _OPTIONS}
     arguments["lr"] = request.first_rate(group, arguments["lr"])
     schedule = ReadSchedule(request, [group], [[0]])
-    opt = lbfgs(**{**arguments, **request.options}, frozen=frozen, scheduler=schedule.scheduler)
+    opt = lbfgs(**{**arguments, **request.options, "frozen": frozen}, scheduler=schedule.scheduler)
 
     state, saved = opt.init(params), group.saved
     new: dict[str, Any] = {
@@ -128,7 +147,7 @@ def read_lbfgs(
     }
     history = state.history
     if saved.get("d") is not None:
-        vectors = _Reordering(mapping, group.weights, trained)
+        vectors = _Reordering(mapping, group, trained)
         new |= {name: vectors.ours(saved[name]) for name in ("d", "prev_flat_grad")}
         new |= {name: float(saved[name]) for name in ("t", "prev_loss")}
         history = _read_history(history, saved, vectors)
@@ -152,6 +171,10 @@ def _read_history(empty: History, saved: Mapping[str, Any], vectors: _Reordering
     return History(**{name: in_place_of(getattr(empty, name), value) for name, value in new.items()})
 
 
+def _is_idle(links: Sequence[Link]) -> bool:
+    return all(weight.requires_grad is False for link in links for weight in link.weights)
+
+
 def write_lbfgs(
     run: tuple[PyTree, LBFGS, LBFGSState],
     model: Model,
@@ -169,16 +192,21 @@ def write_lbfgs(
     mapping = mapping_of(Layout(params) if layout is None else layout_or_flat(layout, weights), weights)
     mapping.check_covers(held)
     leaves = leaves_of(mapping, params)
-    if odd := {path for path, links in mapping.links.items() if is_trained(links, held)} ^ set(trained):
+    check_ties_are_known(weights, held)
+    odd = {path for path, links in mapping.links.items() if is_trained(links, held)} ^ set(trained)
+    if group.saved:  # it is under way, so it cannot be made again without the parameters that it leaves alone
+        odd -= {path for path in odd - set(trained) if _is_idle(mapping.links[path])}
+    if odd:
         raise ValueError(
-            f"Only one side trains {listing(sorted(odd))}; expected the same parameters in both."
+            f"Only one side trains {listing(sorted(odd))}; expected the same parameters in both. Make "
+            "torch's LBFGS of only those that train, or pass a module that freezes the others as model=."
         )
 
     lr = plain(opt.learning_rate(state))
     state, first = jax.device_get(state), group.weights[0].tensor
     entry: dict[str, Any] = {"func_evals": int(state.func_evals), "n_iter": int(state.n_iter)}
     if state.n_iter:
-        vectors, history = _Reordering(mapping, group.weights, trained), state.history
+        vectors, history = _Reordering(mapping, group, trained), state.history
         dtype = max((weight.tensor.real.dtype for weight in group.weights), key=lambda each: each.itemsize)
 
         def moved(tensor: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from functional_optim.base.messages import listing
 from functional_optim.base.paths import Flat
-from functional_optim.base.patterns import select
+from functional_optim.base.patterns import first_matches, select
 from functional_optim.base.types import Shape
 from functional_optim.interop.axis_order import Leaf, choose, one_slice, stack_axes, usual_orders
 from functional_optim.interop.name_matching import Names, Partner, partners
@@ -127,17 +127,18 @@ def _share(leaves: Mapping[str, Leaf], path: str, partner: Partner, known: Tenso
 def _element_orders(rearrange: Mapping[str, Rearrangement], known: TensorNames) -> dict[Weight, np.ndarray]:
     """For each rearranged tensor, where its elements come from."""
     tensors = Flat(list(known.weights), list(known.weights.values()), None)
+    globs = list(rearrange)
+    for glob in (glob for glob in globs if not select(glob, tensors)):
+        raise ValueError(
+            f"rearrange has {glob!r}, which matches none of torch's names: {listing(tensors.paths)}."
+        )
     orders: dict[Weight, np.ndarray] = {}
-    for glob, function in rearrange.items():
-        if not (hits := select(glob, tensors)):
-            raise ValueError(
-                f"rearrange has {glob!r}, which matches none of torch's names: {listing(tensors.paths)}."
-            )
-        by_shape = {}
-        for weight in (tensors.leaves[i] for i in hits):
-            if weight.shape not in by_shape:
-                by_shape[weight.shape] = _element_order(function, weight, glob)
-            orders.setdefault(weight, by_shape[weight.shape])
+    by_shape: dict[tuple[str, Shape], np.ndarray] = {}
+    for index, owner in first_matches(globs, tensors, "rearrange", list(rearrange.values())).items():
+        glob, weight = globs[owner], tensors.leaves[index]
+        if (glob, weight.shape) not in by_shape:
+            by_shape[glob, weight.shape] = _element_order(rearrange[glob], weight, glob)
+        orders.setdefault(weight, by_shape[glob, weight.shape])
     return orders
 
 

@@ -61,23 +61,30 @@ def _partner(path: str, hit: Found) -> Partner:
 
 def _hits(paths: Sequence[str], keys: Sequence[str]) -> Iterator[tuple[str, list[tuple[str, re.Match[str]]]]]:
     """Yields each path with the keys of `names` that start it, as matches of their stars and of the rest."""
+    # A key that spells out the path of a leaf or a subtree is text, whatever characters it holds.
+    starts = {path: {*lineage(path), *lineage(re.sub(f"^{_COLLECTION}", "", path))} for path in paths}
+    spelled = set().union(*starts.values())
+    starred = {key for key in keys if "*" in key and key not in spelled}
 
     def pattern(key: str) -> str:
-        start = re.escape(key).replace(r"\*", "([^.]*)") + r"(?:\.|$)" if key else ""
-        return f"(?P<collection>{_COLLECTION}){start}(.*)"
+        start = "([^.]*)".join(map(re.escape, key.split("*") if key in starred else [key]))
+        end = r"(?:\.|\Z)" if key else ""
+        return f"(?s)(?P<collection>{_COLLECTION}){start}{end}(.*)"
 
     patterns = {key: pattern(key) for key in keys}
-    starred = [key for key in keys if "*" in key]
     for path in paths:
-        literal = {*lineage(path), *lineage(re.sub(f"^{_COLLECTION}", "", path))} & patterns.keys()
-        near = sorted({*literal, *starred}, key=lambda key: (-key.count("."), key.count("*"), -len(key), key))
+        near = sorted(
+            starts[path] & patterns.keys() | starred,
+            key=lambda key: (-key.count("."), key.count("*") if key in starred else 0, -len(key), key),
+        )
         yield path, [(key, hit) for key in near if (hit := re.match(patterns[key], path))]
 
 
 def _joined(template: str, stars: Sequence[str], rest: str) -> str:
-    for star in stars:
-        template = template.replace("*", star, 1)
-    return ".".join(filter(None, (template, rest)))
+    supply = iter(stars)
+    # One pass, since what a star stands for may hold a star.
+    filled = re.sub(r"\*", lambda _: next(supply, "*"), template)
+    return ".".join(filter(None, (filled, rest)))
 
 
 def _stated(leaves: Mapping[str, Leaf], known: TensorNames, names: Names) -> dict[str, Partner]:

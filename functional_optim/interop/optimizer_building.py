@@ -1,7 +1,6 @@
 """Building our optimizer from torch's groups, for leaves that may each hold tensors of several groups."""
 
 import collections
-import glob
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -42,7 +41,8 @@ class Blueprint:
     """Sorts the leaves into frozen ones and `parts`.
 
     Each torch group with leaves of its own is a part, in torch's order. Leaves whose tensors lie in several
-    groups follow. The last part has the optimizer's own options.
+    groups follow. The last part has the optimizer's own options. `held` has the group of each tensor that
+    torch trains.
     """
 
     def __init__(
@@ -93,28 +93,24 @@ class Blueprint:
                 base = _options(part._replace(slices=np.array(part.origins[0])), kinds)[1]
                 other = theirs(**base)
             changes = {name: x for name, x in options.items() if fingerprint(x) != fingerprint(base[name])}
-            groups.append(Group(exactly(part.paths), other, **changes))
+            groups.append(Group(part.paths, other, **changes))
         engine = dict(self._engine)
         if self._frozen:
-            engine["frozen"] = exactly(self._frozen)
+            engine["frozen"] = self._frozen
         if self._stacked:
-            engine["stacked"] = {exactly(paths): axes for axes, paths in self._stacked.items()}
+            engine["stacked"] = {tuple(paths): axes for axes, paths in self._stacked.items()}
         return constructor(**own, groups=groups, scheduler=scheduler, **engine)
 
 
-def exactly(paths: Sequence[str]) -> tuple[str, ...]:
-    """A pattern that matches just these paths."""
-    return tuple(map(glob.escape, paths))
-
-
 def is_trained(links: Sequence[Link], held: Mapping[Weight, int]) -> bool:
-    """Whether torch's optimizer holds the tensors of a leaf."""
+    """Whether the tensors of a leaf are among those that torch trains, which `held` has."""
     names = {weight in held: weight.name for link in reversed(links) for weight in link.weights}
     if len(names) > 1:
         raise ValueError(
             f"The leaf {links[0].path!r} holds both {names[True]!r}, which torch trains, and "
-            f"{names[False]!r}, which its optimizer does not hold. A leaf is frozen as a whole, so give them "
-            "separate leaves. For a stack, names= takes ranges, as in 'layers.:4' and 'layers.4:'."
+            f"{names[False]!r}, which its optimizer does not hold, or which has requires_grad=False. A "
+            "leaf is frozen as a whole, so give them separate leaves. For a stack, names= takes ranges, as "
+            "in 'layers.:4' and 'layers.4:'."
         )
     return True in names
 
@@ -154,4 +150,6 @@ def _options(part: Part, kinds: Sequence[Translated]) -> Translated:
 
     constructor, first = kinds[part.origins[0]]
     options = {name: merged([kinds[origin][1][name] for origin in part.slices.flat]) for name in first}
-    return constructor, options | ({"transposed": True} if part.transposed else {})
+    if by_constructor(constructor).has_transposed:  # the layout knows, whatever the leaves are called
+        options["transposed"] = part.transposed or options.get("transposed") or False
+    return constructor, options

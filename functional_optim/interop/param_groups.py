@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
@@ -30,12 +31,14 @@ class TorchGroup:
         options: The group's own dict, not a copy.
         state_keys: What the optimizer keeps for a parameter that has stepped.
         weights: Its parameters, in the order of `options["params"]`.
+        guessed: Those of them whose places in that order are a guess, since they have no name and no state.
     """
 
     source: Any
     options: dict[str, Any]
     state_keys: frozenset[str] = frozenset()
     weights: list[Weight] = dataclasses.field(default_factory=list)
+    guessed: list[Weight] = dataclasses.field(default_factory=list)
 
     @property
     def is_live(self) -> bool:
@@ -58,6 +61,11 @@ class TorchGroup:
     def counts_by_group(self) -> bool:
         """Whether the step count is in the group, as in Apex. DeepSpeed's FusedAdam has it in the state."""
         return self.record is FUSED_ADAM and "step" not in self.state_keys
+
+    def interchangeable(self) -> list[Weight]:
+        """Those of `guessed` that share a shape, so that not even torch would notice them swapped."""
+        counts = collections.Counter(weight.shape for weight in self.guessed)
+        return [weight for weight in self.guessed if counts[weight.shape] > 1]
 
     def entries(self) -> list[dict[str, Any]]:
         """Each parameter's state, which is empty if it never stepped."""
@@ -120,8 +128,17 @@ def identify(
         raise ValueError(f"param_names is {param_names!r}; expected {total} names, one for each id.")
     supply = iter(_in_order(groups, weights) if param_names is None else by_names(param_names, weights))
     held: dict[Weight, int] = {}
+    is_unnamed = param_names is None and _is_unnamed(groups)
     for index, group in enumerate(groups):
         group.weights = [next(supply) for _ in group.options["params"]]
+        if group.is_live:  # the model may be a state dict, which does not say
+            for weight, param in zip(group.weights, group.options["params"], strict=True):
+                weight.requires_grad = param.requires_grad
+        if is_unnamed:
+            idle = [
+                w for w, entry in zip(group.weights, group.entries(), strict=True) if shape_of(entry) is None
+            ]
+            group.guessed = idle if len(idle) > 1 else []
         for weight, entry in zip(group.weights, group.entries(), strict=True):
             if weight in held:
                 raise ValueError(f"The optimizer lists {weight.name!r} twice; expected each parameter once.")
@@ -140,7 +157,27 @@ def identify(
     return held
 
 
+def trained_of(held: Mapping[Weight, int], options: Mapping[str, Any]) -> dict[Weight, int]:
+    """The weights of `held` that torch trains. `frozen=None` among `options` asks for all of them."""
+    if "frozen" in options and options["frozen"] is None:
+        return dict(held)
+    trained = {weight: group for weight, group in held.items() if weight.requires_grad is not False}
+    if not trained:
+        raise ValueError(
+            "Every parameter that the optimizer holds has requires_grad=False; expected some to train. To "
+            "train them all the same, pass frozen=None."
+        )
+    return trained
+
+
+def _is_unnamed(groups: Sequence[TorchGroup]) -> bool:
+    """Whether neither the parameters themselves nor their names say what the ids stand for."""
+    return not all(group.is_live for group in groups) and any(names_in(g.options) is None for g in groups)
+
+
 def _in_order(groups: Sequence[TorchGroup], weights: Sequence[Weight]) -> list[Weight]:
+    if _is_unnamed(groups):
+        return by_shapes([list(map(shape_of, group.entries())) for group in groups], weights)
     if all(group.is_live for group in groups):
         known = {identity(weight.tensor): weight for weight in weights}
         found = []
@@ -155,7 +192,4 @@ def _in_order(groups: Sequence[TorchGroup], weights: Sequence[Weight]) -> list[W
                     )
                 found.append(known[identity(param)])
         return found
-    names = [names_in(group.options) for group in groups]
-    if None not in names:
-        return by_names([name for own in names for name in own or ()], weights)
-    return by_shapes([list(map(shape_of, group.entries())) for group in groups], weights)
+    return by_names([name for group in groups for name in names_in(group.options) or ()], weights)

@@ -1,7 +1,6 @@
 """Working out which parameter each id in an optimizer's state dict stands for."""
 
 import collections
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,10 +10,10 @@ from functional_optim.interop.tensors import is_tensor
 from functional_optim.interop.torch_optimizers import FACTORS, SCALARS
 from functional_optim.interop.weights import Weight, by_any_name, unwrapped, without_wrappers
 
-_ADVICE = (
-    "Pass param_names=, the parameters' names in the order of the ids, which run on from group to group."
+ADVICE = (
+    "Pass param_names=, the parameters' names in the order of the ids, which run on from group to group. For "
+    "an optimizer made from model.parameters(), that is [name for name, _ in model.named_parameters()]."
 )
-_MOST_TRIALS = 200_000  # for one tensor: the possible assignments so far, times the groups
 
 
 def by_names(names: Sequence[str], weights: Sequence[Weight]) -> list[Weight]:
@@ -30,7 +29,7 @@ def by_names(names: Sequence[str], weights: Sequence[Weight]) -> list[Weight]:
         if all(prefix + name in known for name in names)
     }
     if len(readings) > 1:
-        raise ValueError(f"The optimizer's {listing(names)} fit several parts of the model. {_ADVICE}")
+        raise ValueError(f"The optimizer's {listing(names)} fit several parts of the model. {ADVICE}")
     if not readings:
         name = next(name for name in names if name not in known)
         raise ValueError(
@@ -49,75 +48,37 @@ def shape_of(entry: Mapping[str, Any]) -> Shape | None:
 
 
 def by_shapes(groups: Sequence[Sequence[Shape | None]], weights: Sequence[Weight]) -> list[Weight]:
-    """Infers the parameters of groups without names, from the shapes of their state.
+    """Infers the parameters of groups without names, from the shapes of their state, or raises.
 
-    Where shapes repeat, each group is taken to list its parameters in the model's order, with a warning. If
-    that leaves no assignment or several, this raises.
+    An id that has state needs a shape that only one parameter has: an optimizer may list its parameters in
+    any order. The ids without state get the other parameters in the model's order, which is a guess. It is
+    allowed only where it cannot change a parameter's group.
     """
     weights = [weight for weight in weights if weight.is_parameter]
     shapes = [shape for group in groups for shape in group]
     if len(trainable := [weight for weight in weights if weight.requires_grad]) == len(shapes):
         weights = trainable
-    counts = collections.Counter(weight.shape for weight in weights)
-    if len(set(shapes)) == len(shapes) and all(shape is not None and counts[shape] == 1 for shape in shapes):
-        unique: dict[Shape | None, Weight] = {weight.shape: weight for weight in weights}
-        return [unique[shape] for shape in shapes]
+    of_shape = collections.defaultdict(list)
+    for weight in weights:
+        of_shape[weight.shape].append(weight)
+    ids = collections.Counter(shape for shape in shapes if shape is not None)
+    rest, idle = [weight for weight in weights if weight.shape not in ids], shapes.count(None)
+    twins = [weight.name for shape in ids if len(of_shape[shape]) > 1 for weight in of_shape[shape]]
+
     names = [weight.name for weight in weights]
     partners = {name.removesuffix("bias") + "weight" for name in names if name.endswith("bias")}
-    if names == sorted(names) and partners & {*names}:  # torch puts the weight first
-        raise ValueError(
-            "The optimizer's state has no param_names, and the model's keys have been sorted, so their order "
-            f"says nothing about the ids. Pass the torch model itself. Or: {_ADVICE}"
-        )
-    order = _interleaving(groups, weights)
-    chosen = [weights[i] for i in sorted(range(len(weights)), key=order.__getitem__)][: len(shapes)]
-    stepped = [weight for weight, shape in zip(chosen, shapes, strict=True) if shape is not None]
-    if twins := [weight.name for weight in stepped if counts[weight.shape] > 1]:
-        warnings.warn(
-            f"The optimizer's state has no param_names, and shapes cannot tell {listing(twins, most=4)} "
-            "apart. They are read in the model's order, as model.parameters() gives it. If that may be "
-            f"wrong: {_ADVICE}",
-            stacklevel=2,
-        )
-    return chosen
-
-
-def _interleaving(groups: Sequence[Sequence[Shape | None]], weights: Sequence[Weight]) -> list[int]:
-    """The group of each weight, or `len(groups)` for none, if exactly one assignment keeps every order."""
-    spare = len(weights) - sum(map(len, groups))
-    queues = [*groups, [None] * max(spare, 0)]
-    # Keyed by how many entries of each queue have been used: the number of assignments that get there, and
-    # one of them as a linked list.
-    readings: dict[tuple[int, ...], tuple[int, Any]] = {(0,) * len(queues): (1, None)}
-    for weight in weights:
-        further: dict[tuple[int, ...], tuple[int, Any]] = {}
-        for used, (ways, chain) in readings.items():
-            for index, queue in enumerate(queues):
-                if used[index] < len(queue) and queue[used[index]] in (None, weight.shape):
-                    key = (*used[:index], used[index] + 1, *used[index + 1 :])
-                    further[key] = (min(ways + further.get(key, (0,))[0], 2), (index, chain))
-            if len(further) * len(queues) > _MOST_TRIALS:
-                raise _unassignable(groups, weights, ways=2)
-        readings = further
-    ways, chain = readings.get(tuple(map(len, queues)), (0, None))
-    if ways != 1:
-        raise _unassignable(groups, weights, ways)
-    order = []
-    while chain is not None:
-        index, chain = chain
-        order.append(index)
-    return order[::-1]
-
-
-def _unassignable(
-    groups: Sequence[Sequence[Shape | None]], weights: Sequence[Weight], ways: int
-) -> ValueError:
-    cause = (
-        "more than one assignment fits the shapes"
-        if ways
-        else "their shapes do not follow the model's order, or are another model's"
-    )
-    return ValueError(
-        f"The optimizer's state has no param_names, and its {sum(map(len, groups))} ids in {len(groups)} "
-        f"group(s) cannot be assigned to the model's {len(weights)} tensors: {cause}. {_ADVICE}"
+    if (twins or idle > 1) and names == sorted(names) and partners & {*names}:  # torch puts the weight first
+        cause = "the model's keys have been sorted, so not even their order is known"
+    elif idle > len(rest) or any(count > len(of_shape[shape]) for shape, count in ids.items()):
+        cause = "their shapes are another model's"
+    elif twins:
+        cause = f"more than one assignment fits the shapes, which cannot tell {listing(twins, most=4)} apart"
+    elif idle and (idle < len(rest) or sum(None in group for group in groups) > 1):
+        cause = f"more than one assignment fits the {idle} that have no state"
+    else:
+        supply = iter(rest)
+        return [next(supply) if shape is None else of_shape[shape][0] for shape in shapes]
+    raise ValueError(
+        f"The optimizer's state has no param_names, and its {len(shapes)} ids in {len(groups)} group(s) "
+        f"cannot be assigned to the model's {len(weights)} tensors: {cause}. {ADVICE}"
     )

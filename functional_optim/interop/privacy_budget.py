@@ -1,8 +1,10 @@
 """Carrying the budget that an Opacus run has spent into a private state, and back."""
 
-import warnings
-from collections.abc import Mapping
-from typing import Any
+import contextlib
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -11,89 +13,135 @@ from functional_optim.base.messages import describe, listing
 from functional_optim.base.types import PyTree
 from functional_optim.engine.optimizer import Optimizer
 from functional_optim.engine.state import State
+from functional_optim.interop.checkpoint_parts import nodes_in, open_checkpoint
+from functional_optim.interop.opacus_runs import AnyOptimizer, AnyState, check_takes_plain_steps, inner_run
 from functional_optim.interop.tensors import in_place_of
 from functional_optim.privacy import PrivateOptimizer, PrivateState, make_private
+from functional_optim.privacy.optimizer import spent
 from functional_optim.privacy.state import Ledger
-from functional_optim.quasi_newton.iteration import LBFGSState
-from functional_optim.quasi_newton.optimizer import LBFGS
 
-_ACCOUNTANT = "privacy_accountant_state_dict"
-_NEEDED = ("key", "max_grad_norm", "expected_batch_size")
+History: TypeAlias = Sequence[tuple[float, float, int]]
+"""An accountant's rows: a noise multiplier, a sample rate, and the steps taken with them."""
+
+HAS_ACCOUNTANT = "it records a privacy budget"
+_NEEDED = ("max_grad_norm", "expected_batch_size", "noise_multiplier", "sample_rate")
+_charged = jax.jit(Ledger.charged)
+
+
+def find_accountant(checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The state dict of Opacus' accountant, under any key and at any depth."""
+    found = {
+        key: node
+        for key, node in nodes_in(checkpoint)
+        if isinstance(node, dict)
+        and "history" in node
+        and ("mechanism" in node or key.endswith("privacy_accountant_state_dict"))
+    }
+    if len(found) > 1:
+        raise ValueError(
+            f"The checkpoint records a privacy budget under each of {listing(found)}; expected one. Load the "
+            "file, and pass the dict of one private run."
+        )
+    return next(iter(found.values()), None)
 
 
 def with_budget(
-    checkpoint: Mapping[str, Any],
-    private: Mapping[str, Any] | None,
-    params: PyTree,
-    opt: Optimizer,
-    state: State,
-) -> tuple[Optimizer, State] | tuple[PrivateOptimizer, PrivateState]:
-    """Returns `opt` and `state`, or if `private` is given, private ones that hold the checkpoint's budget."""
-    history = checkpoint[_ACCOUNTANT]["history"] if _ACCOUNTANT in checkpoint else None
-    if private is None:
-        if history is not None:
-            warnings.warn(
-                f"The checkpoint records a privacy budget, spent in {sum(row[2] for row in history)} steps, "
-                "and what is returned is not private. To carry the budget, pass private= a dict with "
-                f"{listing(_NEEDED)}.",
-                stacklevel=3,
-            )
-        return opt, state
-    if history is None:
-        raise ValueError(
-            f"private= is given, but there is no {_ACCOUNTANT!r}, so the budget that was spent is unknown. "
-            "Save the run with PrivacyEngine.save_checkpoint."
+    accountant: Mapping[str, Any] | None, private: object, params: PyTree, opt: Optimizer, state: State
+) -> tuple[PrivateOptimizer, PrivateState]:
+    """Returns the private optimizer that `private` describes, and a state that holds the budget spent."""
+    if not isinstance(private, Mapping):
+        raise TypeError(
+            f"private is {describe(private)}; expected a dict of make_private's arguments, or False."
         )
+    if accountant is None:
+        raise ValueError(
+            "private= is given, but there is no 'privacy_accountant_state_dict', so the budget that was "
+            "spent is unknown. Save the run with PrivacyEngine.save_checkpoint."
+        )
+    history = accountant["history"]
     last = dict(zip(("noise_multiplier", "sample_rate"), history[-1], strict=False)) if history else {}
+    if last.get("noise_multiplier") == 0:  # a run goes on without noise only if the caller says so
+        last = {}
     arguments = {**last, **private}
-    if missing := [name for name in (*_NEEDED, "noise_multiplier", "sample_rate") if name not in arguments]:
-        raise ValueError(f"private= lacks {listing(missing)}, which Opacus does not save.")
-    key = arguments.pop("key")
+    if missing := [name for name in _NEEDED if name not in arguments]:
+        raise ValueError(f"private= lacks {listing(missing)}, which the checkpoint does not give.")
+    key = arguments.pop("key", None)
     dp = make_private(opt, **arguments)
     fresh = dp.init(params, key)
     ledger = fresh.ledger
-    for row in history:
-        ledger = _charged(ledger, *row)
-    steps = in_place_of(fresh.steps, sum(row[2] for row in history))
-    return dp, fresh._replace(inner=state, ledger=ledger, steps=steps)
+    for noise, rate, count in history:
+        ledger = _charged(ledger, float(noise), float(rate), steps=int(count))
+    return dp, fresh._replace(inner=state, ledger=ledger, steps=in_place_of(fresh.steps, _steps(history)))
 
 
-@jax.jit
-def _charged(ledger: Ledger, noise_multiplier: float, sample_rate: float, steps: int) -> Ledger:
-    ledger = ledger.with_room()
-    once = ledger.charged(noise_multiplier, sample_rate)
-    return once._replace(steps=ledger.steps + (once.steps - ledger.steps) * steps)
-
-
-def record_budget(
-    checkpoint: dict[str, Any],
-    opt: Optimizer | PrivateOptimizer | LBFGS,
-    state: State | PrivateState | LBFGSState,
-) -> tuple[Optimizer | LBFGS, State | LBFGSState]:
-    """Puts a private run's budget into an Opacus checkpoint. Returns the inner optimizer and its state."""
-    if not isinstance(opt, PrivateOptimizer):
-        if isinstance(state, PrivateState):
-            raise TypeError(
-                f"The state is private, and opt is {describe(opt)}; expected its PrivateOptimizer."
+def record_budget(accountant: dict[str, Any], opt: AnyOptimizer, state: AnyState, private: object) -> None:
+    """Brings an accountant's history up to the run. Raises if the result would understate what was spent."""
+    old, inner = accountant["history"], inner_run(opt, state)[1]
+    if isinstance(opt, PrivateOptimizer) and isinstance(state, PrivateState):
+        if int(state.pieces):
+            raise ValueError(
+                "The private state is in the middle of a logical step; expected one between steps."
             )
-        if _ACCOUNTANT in checkpoint:
-            warnings.warn(
-                "The checkpoint records a privacy budget, which does not cover the steps of this optimizer, "
-                "as it is not private. Opacus' epsilon for the result does not hold.",
-                stacklevel=4,
+        # The ledger has single precision. A setting that Opacus already has keeps its own value.
+        exact = {np.float32(x): x for row in old for x in row[:2]}
+        new = [
+            (exact.get(noise, float(noise)), exact.get(rate, float(rate)), count)
+            for noise, rate, count in spent(opt, state)
+        ]
+        advice = (
+            "Continue that run with from_checkpoint(private=...), or pass an earlier checkpoint as like=."
+        )
+        _check_covers(new, old, "like", advice)
+    else:
+        check_takes_plain_steps(HAS_ACCOUNTANT, private)
+        new = [*old, (0.0, 1.0, max(int(inner.count) - _steps(old), 1))]  # no noise, so no finite epsilon
+    if accountant.get("mechanism") == "gdp" and len(new) > 1:
+        raise ValueError(
+            f"The run has steps at {len(new)} settings of the noise and the rate; expected one, since "
+            "Opacus' 'gdp' accountant would leave all but the last out of the budget. Pass a checkpoint of "
+            "its 'rdp' or 'prv' accountant as like=."
+        )
+    accountant["history"] = new
+
+
+def check_replaces_no_budget(path: Path, accountant: Mapping[str, Any] | None) -> None:
+    """Raises if the checkpoint at `path` records steps that `accountant`, which would replace it, lacks."""
+    if _may_hold_accountant(path) and (old := find_accountant(open_checkpoint(path, mapped=True).content)):
+        new = accountant["history"] if accountant else []
+        _check_covers(new, old["history"], str(path), "Save under another name.")
+
+
+def _may_hold_accountant(path: Path) -> bool:
+    """Looks at a checkpoint's keys alone, so that replacing a plain one does not cost a reading of it."""
+    keys = b""
+    if (path / ".metadata").is_file():
+        keys = (path / ".metadata").read_bytes()
+    elif zipfile.is_zipfile(path):
+        with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+            keys = b"".join(archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl"))
+    return b"mechanism" in keys and b"history" in keys
+
+
+def _steps(history: History) -> int:
+    return sum(int(count) for _, _, count in history)
+
+
+def _check_covers(new: History, old: History, holder: str, advice: str) -> None:
+    """Raises unless each old step has a new one of its own, with no more noise and no lower a rate.
+
+    Equal rows cannot be asked for, since a full ledger merges rows into the least private of their settings.
+    """
+    by_rate = sorted(new, key=lambda row: row[1])
+    unclaimed = [count for _, _, count in by_rate]
+    # The least noise comes first, since the fewest rows can stand for it.
+    for noise, rate, count in sorted(old, key=lambda row: row[0]):
+        for i, (own_noise, own_rate, _) in enumerate(by_rate):
+            if np.float32(own_noise) <= np.float32(noise) and np.float32(own_rate) >= np.float32(rate):
+                claimed = min(count, unclaimed[i])
+                count, unclaimed[i] = count - claimed, unclaimed[i] - claimed
+        if count:
+            raise ValueError(
+                f"The privacy budget in {holder} would shrink: it records {_steps(old)} steps, and this "
+                f"run's {_steps(new)} private steps lack {count} of those at noise_multiplier={noise:g} and "
+                f"sample_rate={rate:g}. {advice}"
             )
-        return opt, state
-    if not isinstance(state, PrivateState):
-        raise TypeError(f"The state is {describe(state)}; expected the PrivateState that dp.init returned.")
-    if _ACCOUNTANT not in checkpoint:
-        raise ValueError(f"like has no {_ACCOUNTANT!r}, so the budget that was spent would be lost.")
-    if int(state.pieces):
-        raise ValueError("The private state is in the middle of a logical step; expected one between steps.")
-    # The ledger has single precision. A setting that Opacus already has keeps its own value.
-    exact = {np.float32(x): x for row in checkpoint[_ACCOUNTANT]["history"] for x in row[:2]}
-    checkpoint[_ACCOUNTANT]["history"] = [
-        (exact.get(noise, float(noise)), exact.get(rate, float(rate)), int(steps))
-        for noise, rate, steps in zip(*jax.device_get(state.ledger), strict=True)
-        if steps
-    ]
-    return opt.optimizer, state.inner

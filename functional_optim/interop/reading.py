@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
+from types import EllipsisType
 from typing import Any, Literal, cast, overload
 
 import jax
 
-from functional_optim.base.messages import listing
 from functional_optim.base.paths import flatten
 from functional_optim.base.types import PyTree, Slots
 from functional_optim.engine.optimizer import Optimizer, config_of
@@ -19,18 +18,18 @@ from functional_optim.engine.schedule import Scheduler
 from functional_optim.engine.state import State
 from functional_optim.interop.layout import Layout, filled, layout_or_flat, mapping_of
 from functional_optim.interop.lbfgs_history import is_lbfgs, read_lbfgs
+from functional_optim.interop.opacus_runs import check_reads_as_plain, sign_of_opacus
 from functional_optim.interop.optimizer_building import Blueprint
 from functional_optim.interop.optimizer_options import ENGINE_OPTIONS, translate
 from functional_optim.interop.optimizer_state import read_state
-from functional_optim.interop.param_groups import TorchGroup, as_list, groups_of, identify
-from functional_optim.interop.schedule_reading import ReadSchedule, Request
+from functional_optim.interop.param_groups import TorchGroup, groups_of, identify, trained_of
+from functional_optim.interop.schedule_reading import ReadSchedule, Request, check_needs_no_scheduler
 from functional_optim.interop.slice_entries import SliceEntries, current_options
 from functional_optim.interop.tensor_mapping import TensorMap
 from functional_optim.interop.tensors import in_place_of
-from functional_optim.interop.ties import Tied, doubt_about_ties, tied_weights
+from functional_optim.interop.ties import Tied, check_ties_are_known, tied_weights
 from functional_optim.interop.torch_optimizers import Constructor
 from functional_optim.interop.torch_types import Model, OptimizerSources, SchedulerSource
-from functional_optim.interop.weights import class_names
 from functional_optim.quasi_newton.iteration import LBFGSState
 from functional_optim.quasi_newton.optimizer import LBFGS, lbfgs
 from functional_optim.schedulers.arguments import optional, steps
@@ -49,7 +48,7 @@ class Untrained(Rule):
 def from_torch(
     model: Model,
     optimizer: OptimizerSources,
-    scheduler: SchedulerSource | Scheduler | None = None,
+    scheduler: SchedulerSource | Scheduler | EllipsisType | None = ...,
     *,
     constructor: Callable[..., LBFGS],
     **options: Any,
@@ -60,7 +59,7 @@ def from_torch(
 def from_torch(
     model: Model,
     optimizer: OptimizerSources,
-    scheduler: SchedulerSource | Scheduler | None = None,
+    scheduler: SchedulerSource | Scheduler | EllipsisType | None = ...,
     *,
     layout: Layout | None = None,
     param_names: Sequence[str] | None = None,
@@ -69,6 +68,7 @@ def from_torch(
     steps_per_epoch: int | None = None,
     count: int | None = None,
     tied: Tied = None,
+    private: Literal[False] | None = None,
     **options: Any,
 ) -> tuple[PyTree, Optimizer, State]: ...
 
@@ -76,7 +76,7 @@ def from_torch(
 def from_torch(
     model: Model,
     optimizer: OptimizerSources,
-    scheduler: SchedulerSource | Scheduler | None = None,
+    scheduler: SchedulerSource | Scheduler | EllipsisType | None = ...,
     *,
     layout: Layout | None = None,
     param_names: Sequence[str] | None = None,
@@ -85,6 +85,7 @@ def from_torch(
     steps_per_epoch: int | None = None,
     count: int | None = None,
     tied: Tied = None,
+    private: Literal[False] | None = None,
     **options: Any,
 ) -> tuple[PyTree, Optimizer | LBFGS, State | LBFGSState]:
     """Returns the parameters, optimizer and state with which JAX continues a torch run.
@@ -96,6 +97,7 @@ def from_torch(
         model: A `torch.nn.Module`, or its `state_dict()`.
         optimizer: Its optimizer, the optimizer's `state_dict()`, or a list of those that share the model.
         scheduler: Its scheduler, the scheduler's `state_dict()`, or the same schedule from `fo.schedulers`.
+            It is required if the optimizer has had one. `None` keeps the current rates.
         layout: The JAX tree. By default, a flat dict under the names of `named_parameters()`.
         param_names: The name for each id of a state dict that has none, group after group.
         constructor: The constructor to use, such as `fo.adamw`, if the source does not show which it is.
@@ -105,8 +107,11 @@ def from_torch(
         steps_per_epoch: Means `interval="epoch"`, with epochs that end by themselves after so many steps.
         count: The steps so far. By default, the scheduler's position or else the largest step count.
         tied: For a state dict that holds a tied weight as two copies, the original's name under the copy's.
+        private: `False` reads a run of Opacus as a plain one, with no clipping and no noise. Otherwise such
+            a run is refused; `from_checkpoint` keeps it private.
         **options: Arguments for the constructor, such as `max_grad_norm=1.0`. One that torch has too, such
-            as `lr=`, replaces its value in every group.
+            as `lr=`, replaces its value in every group. `frozen=` adds to what torch does not train, and
+            `frozen=None` also trains the optimizer's parameters that have `requires_grad=False`.
 
     Examples:
         >>> import torch
@@ -123,9 +128,11 @@ def from_torch(
     if steps_per_epoch is not None and interval == "step":
         raise ValueError('steps_per_epoch is for a scheduler that counts epochs, but interval is "step".')
     weights, groups = tied_weights(model, tied), groups_of(optimizer)
+    check_reads_as_plain(sign_of_opacus(model, groups), private)
+    if isinstance(scheduler, EllipsisType):
+        check_needs_no_scheduler(groups, options)
+        scheduler = None
     request = Request(scheduler, interval, steps_per_epoch, count, options)
-    if doubt := request.doubt(groups):
-        warnings.warn(doubt, stacklevel=2)
     if is_lbfgs(groups) or constructor is lbfgs:
         return read_lbfgs(weights, groups, layout, param_names, request)
     kinds = translate(groups, cast(Constructor | None, constructor), options)
@@ -133,13 +140,14 @@ def from_torch(
     layout = layout_or_flat(layout, weights)
     mapping = mapping_of(layout, weights)
     mapping.check_covers(held)
+    check_ties_are_known(mapping.holders, held)
     params = filled(layout, mapping)
 
     for group, (_, own) in zip(groups, kinds, strict=True):
         if "lr" in own:
             own["lr"] = request.first_rate(group, own["lr"])
     engine = {name: options[name] for name in options.keys() & ENGINE_OPTIONS}
-    blueprint = Blueprint(mapping, flatten(params), held, kinds, engine)
+    blueprint = Blueprint(mapping, flatten(params), trained_of(held, options), kinds, engine)
     schedule = ReadSchedule(request, groups, [part.origins for part in blueprint.parts])
     opt = blueprint.build(kinds, schedule.scheduler)
     slices = SliceEntries(resolve(config_of(opt), params))
@@ -152,16 +160,6 @@ def from_torch(
         state = state._replace(scheduler=schedule.state(state.scheduler, own_options, state.count))
     if schedule.is_comparable:
         _check_rates(schedule, state, groups, mapping, slices)
-
-    doubts = [doubt_about_ties(model, tied, list(mapping.holders), held), _doubt_about_privacy(optimizer)]
-    idle = [w.name for w in held if w.requires_grad is False and slices.member(mapping.holders[w][0][0])]
-    if idle and "frozen" not in options:
-        doubts.append(
-            f"{listing(idle, most=3)} have requires_grad=False, but the torch optimizer holds them, so in "
-            "JAX they train. Name them in frozen=, or pass frozen=None and use fo.freeze on their gradients."
-        )
-    for doubt in filter(None, doubts):
-        warnings.warn(doubt, stacklevel=2)
     return params, opt, state
 
 
@@ -178,12 +176,3 @@ def _check_rates(
         for owner, link in {slices.owner(link): link for link in links}.items():
             if owner is not None:
                 schedule.check_rate(slices.options(link, options[owner]), index)
-
-
-def _doubt_about_privacy(optimizer: OptimizerSources) -> str | None:
-    if not any("DPOptimizer" in class_names(each) for each in as_list(optimizer)):
-        return None
-    return (
-        "The optimizer is Opacus', and what is returned is not private. To carry the privacy budget, save "
-        "the run with PrivacyEngine.save_checkpoint, and pass private= to from_checkpoint."
-    )

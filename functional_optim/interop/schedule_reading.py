@@ -36,12 +36,19 @@ class Request(NamedTuple):
             return current
         return schedules.first_rate(self.scheduler, group.options, current)
 
-    def doubt(self, groups: Sequence[TorchGroup]) -> str | None:
-        """A warning, if the groups have had a scheduler that was not passed."""
-        had_one = any("initial_lr" in group.options for group in groups)
-        if self.scheduler is not None or "lr" in self.options or not had_one:
-            return None
-        return "The torch optimizer has had a scheduler, and none was passed: its current lr stays constant."
+
+def check_needs_no_scheduler(groups: Sequence[TorchGroup], options: Options) -> None:
+    """Raises if a scheduler has moved an option of the groups, and `options` do not replace it."""
+    for index, group in enumerate(groups):
+        moved = ["lr"] if schedules.has_had_one(group) else []
+        if "max_momentum" in group.options:
+            moved.append("betas" if "betas" in group.options else "momentum")
+        for name in (name for name in moved if name not in options):
+            raise ValueError(
+                f"The torch optimizer has had a scheduler, and none was passed or found, so the {name} of "
+                f"group {index} would stay at {plain(group.options[name])}. Pass it as scheduler=, or a "
+                f"schedule as {name}=, or scheduler=None to keep the current value."
+            )
 
 
 class ReadSchedule:

@@ -25,6 +25,16 @@ from functional_optim.schedulers import CyclicLR, OneCycleLR, PerEpoch, ReduceLR
 from functional_optim.schedulers.curve import Curve
 
 
+def check_has_no_schedule(ours: Scheduler | None, groups: Sequence[TorchGroup]) -> None:
+    """For a call that was given no torch scheduler: raises if either side has a scheduler."""
+    if ours is not None or any(map(schedules.has_had_one, groups)):
+        side = "The torch optimizer has had a scheduler" if ours is None else f"The optimizer has {ours!r}"
+        raise ValueError(
+            f"{side}, and no torch scheduler was passed or found, so torch would not go on at the run's "
+            "position. Pass it as scheduler=, or scheduler=None to write only the current rate."
+        )
+
+
 def scheduler_writes(
     ours: Scheduler | None,
     state: State | LBFGSState,

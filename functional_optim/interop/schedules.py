@@ -60,6 +60,11 @@ def _inner_scheduler(scheduler: Any) -> LiveScheduler:
     return scheduler.scheduler if "AcceleratedScheduler" in class_names(scheduler) else scheduler
 
 
+def has_had_one(group: TorchGroup) -> bool:
+    """Whether a scheduler has marked the group. Of torch's, all but `ReduceLROnPlateau` do."""
+    return "initial_lr" in group.options
+
+
 def check_drives(scheduler: SchedulerSource, groups: Sequence[TorchGroup], advice: str = "") -> None:
     """Raises unless all the groups are of one optimizer, which is the scheduler's if both are live."""
     owner = inner_optimizer(fields(scheduler).get("optimizer", groups[0].source))

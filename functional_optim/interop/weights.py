@@ -33,9 +33,10 @@ class Weight:
     Attributes:
         tensor: The tensor itself, not a copy.
         is_parameter: False for a buffer. A state dict does not say, so there only the usual ones are known.
-        requires_grad: What the module says; `None` in a state dict.
+        requires_grad: What the module or a live optimizer says; `None` if both are state dicts.
         layers: The module that holds the tensor under each of its names; `None` in a state dict.
         keys: Its names as the source spells them. An adapter's checkpoint has none for the base model.
+        may_be_copy: Whether nothing says which tensors it is tied to, as in a state dict of copies.
     """
 
     tensor: Tensor
@@ -43,6 +44,7 @@ class Weight:
     requires_grad: bool | None = None
     layers: dict[str, Module | None] = dataclasses.field(default_factory=dict)
     keys: list[str] = dataclasses.field(default_factory=list)
+    may_be_copy: bool = False
 
     @property
     def name(self) -> str:

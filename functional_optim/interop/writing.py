@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Sequence
+from types import EllipsisType
+from typing import Any, Literal, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,20 +15,28 @@ import numpy as np
 from functional_optim.backends.interface import MASTERS
 from functional_optim.base.messages import describe, listing
 from functional_optim.base.types import PyTree
-from functional_optim.engine.optimizer import Optimizer, config_of
+from functional_optim.engine.optimizer import config_of
 from functional_optim.engine.resolution import Resolved, resolve
 from functional_optim.engine.slots import read_slots
 from functional_optim.engine.state import State
 from functional_optim.engine.storage import Storage
 from functional_optim.interop.layout import Layout, layout_or_flat, leaves_of, mapping_of, weight_writes
 from functional_optim.interop.lbfgs_history import write_lbfgs
+from functional_optim.interop.opacus_runs import (
+    AnyOptimizer,
+    AnyState,
+    check_writes_without_budget,
+    inner_run,
+    sign_of_opacus,
+)
 from functional_optim.interop.optimizer_options import torch_options
 from functional_optim.interop.optimizer_state import entry_writes, like
 from functional_optim.interop.param_groups import groups_of, identify, names_in
-from functional_optim.interop.schedule_writing import scheduler_writes
+from functional_optim.interop.parameter_ids import ADVICE
+from functional_optim.interop.schedule_writing import check_has_no_schedule, scheduler_writes
 from functional_optim.interop.slice_entries import SliceEntries, current_options
 from functional_optim.interop.tensor_mapping import Write
-from functional_optim.interop.ties import Tied, doubt_about_ties, tied_weights
+from functional_optim.interop.ties import Tied, check_ties_are_known, tied_weights
 from functional_optim.interop.torch_types import Model, OptimizerSources, SchedulerSource
 from functional_optim.quasi_newton.iteration import LBFGSState
 from functional_optim.quasi_newton.optimizer import LBFGS
@@ -35,15 +44,16 @@ from functional_optim.quasi_newton.optimizer import LBFGS
 
 def to_torch(
     params: PyTree,
-    opt: Optimizer | LBFGS,
-    state: State | LBFGSState,
+    opt: AnyOptimizer,
+    state: AnyState,
     model: Model,
     optimizer: OptimizerSources,
-    scheduler: SchedulerSource | None = None,
+    scheduler: SchedulerSource | EllipsisType | None = ...,
     *,
     layout: Layout | None = None,
     param_names: Sequence[str] | None = None,
     tied: Tied = None,
+    private: Literal[False] | None = None,
 ) -> None:
     """Writes a JAX run into torch's objects, which then continue it.
 
@@ -56,9 +66,12 @@ def to_torch(
         model: A `torch.nn.Module`, or a `state_dict()`, whose entries are replaced.
         optimizer: The model's optimizer or its `state_dict()`, or a list of those that share the model.
         scheduler: Its scheduler or the scheduler's `state_dict()`, which is moved to the run's position.
+            It is required if either side has a scheduler. `None` writes only the current rates.
         layout: By default, `Layout(params)`.
         param_names: As for `from_torch`.
         tied: As for `from_torch`.
+        private: `False` writes the run although either side is private. No privacy budget is written, so
+            Opacus' epsilon does not cover the result; `save_checkpoint` does write it.
 
     Examples:
         >>> import torch
@@ -68,29 +81,38 @@ def to_torch(
         >>> params, opt, state = interop.from_torch(model, optimizer)  # train in JAX, and then:
         >>> interop.to_torch(params, opt, state, model, optimizer)
     """
+    weights, groups = tied_weights(model, tied), groups_of(optimizer)
+    check_writes_without_budget(opt, state, sign_of_opacus(model, groups), private)
+    opt, state = inner_run(opt, state)
+    if isinstance(scheduler, EllipsisType):
+        check_has_no_schedule(opt.scheduler if isinstance(opt, LBFGS) else config_of(opt).scheduler, groups)
+        scheduler = None
     if isinstance(opt, LBFGS):
-        found = tied_weights(model, tied), groups_of(optimizer)
         run = params, opt, cast(LBFGSState, state)  # write_lbfgs checks it
-        return write_lbfgs(run, model, *found, scheduler, layout, param_names)
+        return write_lbfgs(run, model, weights, groups, scheduler, layout, param_names)
     resolved = resolve(config_of(opt), jax.tree.map(jnp.asarray, params))
     if not isinstance(state, State):
         raise TypeError(f"The state is {describe(state)}; expected the fo.State that init returned.")
     values, slots = _unpacked(resolved, state)
     slices, options = SliceEntries(resolved), current_options(resolved, state)
 
-    weights, groups = tied_weights(model, tied), groups_of(optimizer)
     held = identify(groups, weights, param_names)
     mapping = mapping_of(Layout(params) if layout is None else layout_or_flat(layout, weights), weights)
     mapping.check_covers(held)
     leaves_of(mapping, params)
     slices.check_same_step(mapping)
-    if doubt := doubt_about_ties(model, tied, weights, held):
-        raise ValueError(doubt)
+    check_ties_are_known(weights, held)
     steps, stateful = np.asarray(state.steps), {path for leaves in slots.values() for path in leaves}
     stepped = [x for x in mapping.all_links() if x.path in stateful and steps[slices.entries(x)].any()]
     if lost := [weight.name for link in stepped for weight in link.weights if weight not in held]:
         raise ValueError(
             f"The state of {listing(lost)} would be lost: the torch optimizer does not hold them."
+        )
+    unsure = {weight for group in groups for weight in group.interchangeable()}
+    if mixed := [weight.name for link in stepped for weight in link.weights if weight in unsure]:
+        raise ValueError(
+            f"The optimizer's state dict has no param_names, and no state that shows which ids "
+            f"{listing(mixed, most=4)} have, so their state could go to other parameters. {ADVICE}"
         )
 
     writes: list[Write] = []
@@ -99,16 +121,17 @@ def to_torch(
     is_named = all(names_in(group.options) is not None for group in groups)
     for index, group in enumerate(groups):
         links = [link for w in group.weights for link, _ in mapping.holders[w] if slices.member(link)]
-        each = {}
+        each = []
         for link in links:
             owner: Any = slices.owner(link)
             rule = resolved.config.members[owner].rule
-            each[link.label] = torch_options(rule, slices.options(link, options[owner]), group, link.label)
+            own = torch_options(rule, slices.options(link, options[owner]), group, link.label)
+            each.append((link.label, own))
         current.append(_common(each, index))
         member = slices.member(links[0]) if links and scheduler is not None else None
         first_rates.append(slices.options(links[0], member.options)["lr"] if member else None)
         new = {name: like(group.options.get(name), value) for name, value in current[-1].items()}
-        if not group.is_live and not is_named:
+        if not group.is_live and not is_named and not unsure:
             new["param_names"] = [w.keys[0] if w.requires_grad is None else w.name for w in group.weights]
         writes.append(functools.partial(group.options.update, new))
     if scheduler is not None:
@@ -134,9 +157,9 @@ def _unpacked(
     return values, slots
 
 
-def _common(each: Mapping[str, dict[str, Any]], index: int) -> dict[str, Any]:
+def _common(each: Sequence[tuple[str, dict[str, Any]]], index: int) -> dict[str, Any]:
     """The options of a torch group, on which all its leaves must agree."""
-    (first, options), *others = each.items() or [("", {})]
+    (first, options), *others = each or [("", {})]
     for path, other in others:
         for name in (name for name in options if options[name] != other.get(name)):
             raise ValueError(

@@ -110,6 +110,11 @@ def assert_moments(state, model, optimizer):
         )
 
 
+def names_by_id(model, optimizer):
+    names = {param: name for name, param in model.named_parameters()}
+    return [names[param] for group in optimizer.param_groups for param in group["params"]]
+
+
 def saved(model, optimizer):
     return copy.deepcopy({"model": model.state_dict(), "optimizer": optimizer.state_dict()})
 

@@ -77,6 +77,67 @@ def test_a_checkpoint_with_two_averages():
     assert interop.average_from_torch(fo.swa(interval=2), new, key="b", count=np.int64(2)).count == 2
 
 
+def after_a_step(like, **arguments):
+    params, opt, state = interop.from_checkpoint(like, **arguments)
+    params, state = opt.step(params, params, state)
+    return params, opt, state
+
+
+def updated(model):
+    averaged = swa_utils.AveragedModel(model)
+    averaged.update_parameters(model)
+    return averaged.state_dict()
+
+
+EXTRAS = {
+    "AveragedModel": lambda model: {"smooth": updated(model)},
+    "timm": lambda model: {"state_dict_ema": model.state_dict()},
+    "diffusers": lambda model: {
+        "more": {"decay": 0.9, "shadow_params": [x.detach() for x in model.parameters()]}
+    },
+    "one layer": lambda model: {"ema": {"bias": model[0].bias.detach()}},
+    "any name": lambda model: {"slow": model.state_dict()},
+    "submodule": lambda model: {"model": model.state_dict() | layer(1).state_dict(prefix="net_ema.")},
+}
+
+
+@pytest.mark.parametrize("name", EXTRAS)
+def test_an_average_is_left_behind_only_on_request(name):
+    model = layer(0)
+    like = {"model": model.state_dict(), "optimizer": torch.optim.SGD(model.named_parameters()).state_dict()}
+    like |= EXTRAS[name](model)
+    interop.to_checkpoint(*interop.from_checkpoint(like, weights="model"), like, weights="model")  # no step
+    run = after_a_step(like, weights="model")
+    with pytest.raises(ValueError, match="averaged weights under .*average=None"):
+        interop.to_checkpoint(*run, like, weights="model")
+    new = interop.to_checkpoint(*run, like, weights="model", average=None)
+    np.testing.assert_array_equal(new["model"]["0.bias"], run[0]["0.bias"])
+
+
+def test_what_is_no_stale_average():
+    model = layer(0)
+    like = {"model": model.state_dict(), "optimizer": torch.optim.SGD(model.named_parameters()).state_dict()}
+    like |= {"best_model": model.state_dict(), "swa": swa_utils.AveragedModel(model).state_dict()}
+    like |= {"critic": torch.nn.Linear(1, 2).state_dict(), "avg_loss": [torch.tensor(0.5)]}
+    interop.to_checkpoint(*after_a_step(like), like)
+
+
+def test_an_average_of_tied_copies_is_written_to_both_and_no_other_is_forgotten():
+    model = torch.nn.ParameterDict({"a": torch.arange(2.0)})
+    model["b"] = model["a"]
+    like = {"model": model.state_dict(), "optimizer": torch.optim.SGD(model.parameters()).state_dict()}
+    like["ema"] = {key: x.clone() for key, x in updated(model).items()}
+    run = after_a_step(like)
+    average = fo.swa().update(fo.swa().init(run[0]), run[0])
+    restored = swa_utils.AveragedModel(model)
+    restored.load_state_dict(interop.to_checkpoint(*run, like, average=average)["ema"])
+    np.testing.assert_array_equal(restored.module["a"].detach(), average.params["a"])
+    with pytest.raises(ValueError, match="whether they are tied"):
+        interop.average_to_torch(average, like["ema"])
+    with pytest.raises(ValueError, match="averaged weights under 'swa'"):
+        interop.to_checkpoint(*run, like | {"swa": updated(model)}, average=average, key="ema")
+
+
 @pytest.mark.parametrize("position", [0, 2, 9])
 def test_swalr_after_another_scheduler(position):
     def run(steps):

@@ -26,17 +26,35 @@ def assert_reads_as(checkpoint, run, **arguments):
     runs.assert_moments(state, *run)
 
 
+@pytest.mark.parametrize("steps", [3, 8], ids=["one layer idle", "all stepped"])
 @pytest.mark.parametrize("groups", [lambda model: model.parameters(), runs.two_groups])
-def test_without_names_the_ids_follow_the_groups_and_the_model(groups):
-    run = trained(groups, steps=8)
-    with pytest.warns(UserWarning, match="no param_names.*read in the model's order"):
-        assert_reads_as(saved(*run), run)
+def test_without_names_equal_shapes_are_refused_even_in_the_models_order(groups, steps):
+    run = trained(groups, steps=steps)
+    for arguments in ({}, {"model": run[0]}):
+        with pytest.raises(ValueError, match="no param_names.*cannot tell .* apart. Pass param_names="):
+            interop.from_checkpoint(saved(*run), **arguments)
+    assert_reads_as(saved(*run), run, param_names=runs.names_by_id(*run))
 
 
-def test_parameters_that_never_stepped_keep_their_ids():
-    run = trained(lambda model: model.parameters())
-    with pytest.warns(UserWarning, match="no param_names"):
-        assert_reads_as(saved(*run), run)
+def test_ids_without_state_are_read_only_where_their_order_cannot_matter():
+    run = trained(lambda model: list(model.parameters())[::-1], torch.optim.SGD)
+    assert interop.from_checkpoint(saved(*run))[1] == interop.from_torch(*run)[1]
+    run = trained(lambda model: runs.two_groups(model, lr=0.5), torch.optim.SGD)
+    with pytest.raises(ValueError, match="fits the 8 that have no state. Pass param_names="):
+        interop.from_checkpoint(saved(*run))
+
+
+def test_moments_are_not_written_to_ids_on_a_guess():
+    def backwards(steps):
+        return trained(lambda model: list(model.parameters())[::-1], steps=steps)
+
+    run, fresh = backwards(8), backwards(0)
+    with pytest.raises(ValueError, match="state could go to other parameters. Pass param_names="):
+        interop.to_checkpoint(*interop.from_torch(*run), saved(*fresh))
+    unstepped = interop.to_checkpoint(*interop.from_torch(*fresh), saved(*fresh))
+    assert "param_names" not in unstepped["optimizer"]["param_groups"][0]
+    new = interop.to_checkpoint(*interop.from_torch(*run), saved(*fresh), param_names=runs.names_by_id(*run))
+    runs.assert_equal_trees(new["optimizer"]["state"], run[1].state_dict()["state"])
 
 
 @pytest.mark.filterwarnings("error")
@@ -48,19 +66,15 @@ def test_shapes_that_are_all_different_settle_any_order():
 
 
 @pytest.mark.parametrize(
-    ("layers", "cause"),
-    [
-        ([["first", "idle"], ["trunk", "second"]], "more than one assignment"),
-        ([["first", "idle"]], "more than one assignment"),
-        ([["idle", "first", "second", "trunk"]], "do not follow the model's order"),
-    ],
+    "layers",
+    [[["first", "idle"], ["trunk", "second"]], [["first", "idle"]], [["idle", "first", "second", "trunk"]]],
 )
-def test_same_shaped_layers_that_could_be_swapped_are_refused_until_named(layers, cause):
+def test_same_shaped_layers_that_could_be_swapped_are_refused_until_named(layers):
     names = [[f"{layer}.{key}" for layer in group for key in ("weight", "bias")] for group in layers]
     run = trained(
         lambda model: [{"params": list(map(model.get_parameter, group))} for group in names], steps=8
     )
-    with pytest.raises(ValueError, match=f"{cause}.*Pass param_names="):
+    with pytest.raises(ValueError, match="more than one assignment.*Pass param_names="):
         interop.from_checkpoint(saved(*run))
     assert_reads_as(saved(*run), run, param_names=[name for group in names for name in group])
 
@@ -139,8 +153,7 @@ def test_a_lightning_checkpoint(tmp_path):
     runs.assert_equal_trees(again["optimizer_states"][0]["state"], optimizer.state_dict()["state"])
 
 
-@pytest.mark.filterwarnings("ignore:The optimizer's state has no param_names")
-def test_a_trainer_folder_takes_its_order_from_the_model_and_its_values_from_the_files(tmp_path):
+def test_a_trainer_folder_takes_its_values_from_the_files(tmp_path):
     save_file = require("safetensors.torch").save_file
     model, optimizer = run = trained(runs.two_groups, steps=8)
     save_file(model.state_dict(), tmp_path / "model.safetensors")
@@ -149,10 +162,12 @@ def test_a_trainer_folder_takes_its_order_from_the_model_and_its_values_from_the
     torch.save(optimizer.state_dict(), tmp_path / "optimizer.pt")
     with pytest.raises(ValueError, match="safetensors file does not keep the order"):
         interop.from_checkpoint(tmp_path)
-    other = runs.make_model(seed=1)
-    assert_reads_as(tmp_path, run, model=other)
+    other, names = runs.make_model(seed=1), runs.names_by_id(*run)
+    assert_reads_as(tmp_path, run, model=other, param_names=names)
     with runs.unchanged(other):
-        assert_reads_as(interop.to_checkpoint(*interop.from_torch(*run), tmp_path, model=other), run)
+        assert_reads_as(
+            interop.to_checkpoint(*interop.from_torch(*run), tmp_path, model=other, param_names=names), run
+        )
 
 
 def test_a_checkpoint_with_two_candidates_needs_a_key():

@@ -113,3 +113,29 @@ def test_a_scheduler_goes_on_in_jax_and_comes_back(make, metric):
     found, expected = run(1, fresh), run(4)
     torch.testing.assert_close(found[0].state_dict(), expected[0].state_dict(), rtol=0, atol=1e-10)
     assert found[2].get_last_lr() == pytest.approx(expected[2].get_last_lr(), rel=1e-12)
+
+
+def test_held_parameters_without_requires_grad_stay_as_they_are():
+    def run(steps):
+        model = start()[0]
+        return train(model, torch.optim.LBFGS(model.parameters(), lr=0.5, max_iter=2), steps)
+
+    model, optimizer = run(1)
+    params, opt, state = interop.from_torch(model, optimizer, layout=LAYOUT)
+    params, state, _ = opt.step(params, closure, state)
+    interop.to_torch(params, opt, state, model, optimizer, layout=LAYOUT)
+    found = train(model, optimizer, 1)[0].state_dict()
+    torch.testing.assert_close(found, run(3)[0].state_dict(), rtol=0, atol=1e-11)
+    model.first.requires_grad_(False)
+    with pytest.raises(ValueError, match="torch goes on moving them"):
+        interop.from_torch(model, optimizer)
+
+
+def test_a_saved_history_does_not_show_the_order_of_its_parameters():
+    model = start()[0].requires_grad_()
+    names = [name for name, _ in model.named_parameters()][::-1]
+    optimizer = train(model, torch.optim.LBFGS(map(model.get_parameter, names), max_iter=2), 1)[1]
+    with pytest.raises(ValueError, match="do not show the order.* Pass param_names="):
+        interop.from_torch(model, optimizer.state_dict())
+    found = interop.from_torch(model, optimizer.state_dict(), param_names=names)[2]
+    np.testing.assert_array_equal(found.d, interop.from_torch(model, optimizer)[2].d)

@@ -128,7 +128,8 @@ def test_the_optimizer_goes_with_the_trained_weights_and_not_with_their_average(
     np.testing.assert_allclose(params["fc.bias"], expected["current_model_state"]["fc.bias"], 1e-12)
     averaged = interop.from_checkpoint(tmp_path / "6.ckpt", weights="state_dict", model=Model("step"))[0]
     np.testing.assert_array_equal(averaged["fc.bias"], expected["state_dict"]["fc.bias"])
-    with pytest.warns(UserWarning, match="averaged weights stay as they are"):
-        written = interop.to_checkpoint(params, opt, state, tmp_path / "3.ckpt")
+    with pytest.raises(ValueError, match="averaged weights under 'state_dict'"):
+        interop.to_checkpoint(params, opt, state, tmp_path / "3.ckpt")
+    written = interop.to_checkpoint(params, opt, state, tmp_path / "3.ckpt", average=None)
     torch.testing.assert_close(written["current_model_state"], expected["current_model_state"])
     torch.testing.assert_close(written["state_dict"], torch.load(tmp_path / "3.ckpt")["state_dict"])

@@ -3,7 +3,6 @@
 import argparse
 import copy
 import pickle
-import warnings
 
 import jax.numpy as jnp
 import numpy as np
@@ -43,27 +42,14 @@ def test_what_the_optimizer_does_not_hold_stays_out_of_the_clipping_norm():
         np.testing.assert_allclose(params[name], param.detach(), rtol=1e-15)
 
 
-def test_a_held_parameter_without_requires_grad_is_mentioned_and_can_be_frozen():
-    model, optimizer = trained(steps=8)
-    model["trunk"].requires_grad_(False)
-    with pytest.warns(UserWarning, match="'trunk.weight', 'trunk.bias' have requires_grad=False"):
-        interop.from_torch(model, optimizer)
-    with warnings.catch_warnings(action="error"):
-        params, opt, state = interop.from_torch(model, optimizer, frozen="trunk.*")
-    assert state.slots["exp_avg"]["trunk.weight"] is None
-    with runs.unchanged(model, optimizer):
-        interop.to_torch(params, opt, state, model, optimizer)
-
-
 def test_requires_grad_tells_which_parameters_a_file_without_names_trains():
-    model = runs.make_model()
-    model["second"].requires_grad_(False)
-    optimizer = torch.optim.AdamW(param for param in model.parameters() if param.requires_grad)
-    runs.train_torch(model, optimizer, range(8))
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)).double()
+    model[0].requires_grad_(False)
+    optimizer = torch.optim.AdamW(model[1].parameters())
+    runs.train_torch(model, optimizer, range(2))
     with pytest.raises(ValueError, match="more than one assignment"):
         interop.from_checkpoint(saved(model, optimizer))
-    with pytest.warns(UserWarning, match="read in the model's order"):
-        assert_is_run(interop.from_checkpoint(saved(model, optimizer), model=model), model, optimizer)
+    assert_is_run(interop.from_checkpoint(saved(model, optimizer), model=model), model, optimizer)
 
 
 def test_a_module_does_not_stand_in_for_weights_that_the_file_lacks():
@@ -73,8 +59,10 @@ def test_a_module_does_not_stand_in_for_weights_that_the_file_lacks():
 
 
 def test_names_with_glob_characters_select_only_themselves():
+    names = ("w[0]", "w0", "w*", "w?", "w1", "w[[]0]")
+
     def make():
-        model = nn.ParameterDict({name: torch.ones(2).double() for name in ("w[0]", "w0", "w*", "w?", "w1")})
+        model = nn.ParameterDict({name: torch.ones(2).double() for name in names})
         rates = {"w[0]": 0.1, "w*": 0.2, "w0": 0.3, "w1": 0.4}
         return model, torch.optim.Adam([{"params": [model[name]], "lr": lr} for name, lr in rates.items()])
 
@@ -84,6 +72,28 @@ def test_names_with_glob_characters_select_only_themselves():
     interop.to_torch(params, opt, state, *run)
     runs.train_torch(*unbroken, range(2))
     runs.assert_same_run(run, unbroken)
+
+
+def test_a_layouts_keys_are_text_where_they_spell_a_path():
+    shapes = {"C*": (2, 2), "Cp": (2, 2), "w[0]": (2, 2), "w0": (2, 2)}
+    model = nn.ParameterDict({name: torch.randn(shape) for name, shape in shapes.items()})
+    like = {"C*": np.zeros((2, 2)), "Cp": np.zeros((2, 2)), "w[0]": np.zeros((2, 2)), "w0": np.zeros((2, 2))}
+    layout = interop.Layout(
+        like,
+        names={"C*": "w[0]", "w[0]": "C*"},
+        axes={"w[0]": (1, 0), "*": (0, 1)},
+        rearrange={"C*": np.flipud},
+    )
+    expected = {**dict(model.items()), "C*": model["w[0]"], "w[0]": model["C*"].flipud().T}
+    assert_same_bits(layout.read(model), {name: x.detach().numpy() for name, x in expected.items()})
+    with pytest.raises(ValueError, match="'w0' of axes= has no effect"):
+        interop.Layout(like, axes={"*": (0, 1), "w0": (1, 0)}).read(model)
+
+
+def test_a_star_of_names_may_stand_for_a_star():
+    model = nn.ModuleDict({"t*": nn.ParameterDict({"ux": torch.arange(2.0)})})
+    layout = interop.Layout({"a*": {"bx": np.zeros(2)}}, names={"a*.b*": "t*.u*"})
+    assert layout.read(model)["a*"]["bx"].tolist() == [0, 1]
 
 
 def sorted_groups():
@@ -188,7 +198,7 @@ def test_a_tied_weight_that_was_saved_as_two_copies():
         "model": {key: x.clone() for key, x in model.state_dict().items()},
         "optimizer": optimizer.state_dict(),
     }
-    with pytest.warns(UserWarning, match="'head.weight' equals the trained 'emb.weight'"):
+    with pytest.raises(ValueError, match="'head.weight' equals the trained 'emb.weight'"):
         interop.from_checkpoint(file)
     tied = {"head.weight": "emb.weight"}
     params, opt, state = interop.from_checkpoint(file, tied=tied)
@@ -204,6 +214,22 @@ def test_a_tied_weight_that_was_saved_as_two_copies():
     assert separate["model"]["head.weight"].equal(file["model"]["head.weight"])
     with pytest.raises(ValueError, match="are tied, but have different values"):
         interop.from_checkpoint(separate, model=build())
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.LBFGS])
+def test_copies_of_a_tied_bias_that_is_still_zero(kind):
+    model = nn.ParameterDict({"a": torch.zeros(2)})
+    model["b"] = model["a"]
+    copies, optimizer = (
+        {key: x.clone() for key, x in model.state_dict().items()},
+        kind(model.named_parameters()),
+    )
+    run = interop.from_torch(copies, optimizer.state_dict(), tied={"b": "a"})
+    assert list(run[0]) == ["a"]
+    with pytest.raises(ValueError, match="whether they are tied"):
+        interop.from_torch(copies, optimizer.state_dict())
+    with pytest.raises(ValueError, match="whether they are tied"):
+        interop.to_torch(*run, copies, optimizer.state_dict())
 
 
 def test_sparse_adam_crosses_through_objects_and_state_dicts():

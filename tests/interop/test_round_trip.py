@@ -52,7 +52,6 @@ def flax_layout(model):
     return interop.Layout(like)
 
 
-@pytest.mark.filterwarnings("ignore:The optimizer's state has no param_names")
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_every_optimizer_continues_through_objects_and_through_state_dicts(kind, tmp_path):
     unbroken = make(kind)
@@ -63,14 +62,17 @@ def test_every_optimizer_continues_through_objects_and_through_state_dicts(kind,
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "run.pt")
 
     params, opt, state = interop.from_torch(model, optimizer, layout=layout)
-    saved_params, saved_opt, saved_state = interop.from_checkpoint(tmp_path / "run.pt", layout=layout)
+    named = {"param_names": runs.names_by_id(model, optimizer)} if kind == "Muon" else {}
+    saved_params, saved_opt, saved_state = interop.from_checkpoint(
+        tmp_path / "run.pt", layout=layout, **named
+    )
     assert saved_opt == opt
     assert_same_bits((saved_params, saved_state), (params, state))
     params, state = runs.train_jax(params, opt, state, range(3, 6))
 
     written, loaded = make(kind, seed=1), make(kind, seed=2)
     interop.to_torch(params, opt, state, *written)
-    torch.save(interop.to_checkpoint(params, opt, state, tmp_path / "run.pt"), tmp_path / "next.pt")
+    torch.save(interop.to_checkpoint(params, opt, state, tmp_path / "run.pt", **named), tmp_path / "next.pt")
     for each, part in zip(loaded, torch.load(tmp_path / "next.pt").values(), strict=True):
         each.load_state_dict(part)
     for run in (written, loaded):

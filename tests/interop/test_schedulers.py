@@ -136,8 +136,7 @@ def test_a_function_that_was_not_saved_is_asked_for_and_checked():
         interop.from_checkpoint(checkpoint)
     with pytest.raises(ValueError, match="In group 1 at count 3, lr is 0.01 in JAX and 0.00729 in torch"):
         interop.from_checkpoint(checkpoint, scheduler=fo.schedulers.LambdaLR(lambda i: 1.0))
-    with pytest.warns(UserWarning, match="current lr stays constant"):
-        _, opt, state = interop.from_checkpoint(checkpoint, scheduler=None)
+    _, opt, state = interop.from_checkpoint(checkpoint, scheduler=None)
     assert opt.learning_rate(state) == pytest.approx(0.00729)
 
 
@@ -166,3 +165,37 @@ def test_writing_into_another_schedule_changes_nothing(other):
     run = make(other)
     with runs.unchanged(*run), pytest.raises(ValueError, match="same arguments|another kind"):
         interop.to_torch(*ours, *run)
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.LBFGS])
+def test_a_scheduled_run_does_not_cross_without_its_scheduler(kind):
+    model = torch.nn.Linear(2, 1)
+    optimizer, fresh = (kind(model.named_parameters(), lr=0.1) for _ in range(2))
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 0.5)
+    file = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    for read in (lambda: interop.from_torch(model, optimizer), lambda: interop.from_checkpoint(file)):
+        with pytest.raises(
+            ValueError, match="has had a scheduler.* would stay at 0.05. Pass it as scheduler="
+        ):
+            read()
+    for arguments, rate in (({"scheduler": None}, 0.05), ({"lr": 0.3}, 0.3)):
+        constant = interop.from_torch(model, optimizer, **arguments)
+        assert constant[1].learning_rate(constant[2]) == rate
+
+    scheduled = interop.from_torch(model, optimizer, scheduler)
+    for run, target in ((scheduled, optimizer), (scheduled, fresh), (constant, optimizer)):
+        with pytest.raises(ValueError, match="no torch scheduler was passed or found"):
+            interop.to_torch(*run, model, target)
+    with pytest.raises(ValueError, match="no torch scheduler was passed or found"):
+        interop.to_checkpoint(*scheduled, file)
+    interop.to_torch(*scheduled, model, fresh, scheduler=None)
+    assert fresh.param_groups[0]["lr"] == pytest.approx(optimizer.param_groups[0]["lr"])
+
+
+def test_a_new_rate_does_not_stand_in_for_a_cycled_momentum():
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.Adam(model.parameters())
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 10)
+    with pytest.raises(ValueError, match="the betas of group 0 would stay"):
+        interop.from_torch(model, optimizer, lr=0.1)

@@ -180,8 +180,7 @@ def test_bfloat16_sgd_and_a_module_that_is_wrapped_or_has_no_values(tmp_path, x3
 
 def test_what_you_pass_replaces_what_the_folder_says(finished):
     _, folder = finished("llama")
-    with pytest.warns(UserWarning, match="stays constant"):
-        _, opt, state = interop.from_checkpoint(folder, model=llama(), scheduler=None, max_grad_norm=None)
+    _, opt, state = interop.from_checkpoint(folder, model=llama(), scheduler=None, max_grad_norm=None)
     assert (
         "max_grad_norm" not in repr(opt) and opt.learning_rate(state._replace(count=state.count + 3)) == 1e-2
     )
