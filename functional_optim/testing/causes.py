@@ -134,7 +134,10 @@ def _of_presence(pair: Difference, evidence: Evidence) -> Diagnosis:
 def _of_gradient(pair: Difference, evidence: Evidence) -> Diagnosis:
     ours, theirs = pair.arrays
     if distance(np.conj(ours), theirs) <= evidence.allowed:
-        return "conjugate", "It is the conjugate of torch's, as JAX's gradients are. Apply jnp.conj to it."
+        return "conjugate", (
+            "It is the conjugate of torch's. Apply jnp.conj to a gradient of jax.grad, and leave one of "
+            "fo.grad as it is."
+        )
     if _is_square(ours) and distance(ours.T, theirs) <= evidence.allowed:
         return "transpose", "It is the transpose of torch's."
     if ours.size > 1 and (factor := factor_between(ours, theirs, evidence.allowed)):

@@ -174,7 +174,12 @@ def sliced_snapshot(
                 name: slice_of(np.reshape(x[i], spread), axes, index).min() for name, x in numbers.items()
             }
             step = least.pop("step", None)
-            snapshot[slice_label(path, index)] = Leaf(
+            if (label := slice_label(path, index)) in snapshot:
+                raise ValueError(
+                    f"{label!r} is both a leaf's path and the name of a slice of a stack; expected a name "
+                    "for each. Rename that leaf."
+                )
+            snapshot[label] = Leaf(
                 slice_of(param, axes, index),
                 grad=slice_of(dense, axes, index) if slice_of(present, axes, index).any() else None,
                 step=None if step is None else int(step),

@@ -167,8 +167,22 @@ def test_a_conjugate():
     model = nn.ParameterDict({"z": torch.tensor([1 + 2j, 3 - 1j])})
     run = (model, torch.optim.Adam(model.parameters()), lambda m, _: m["z"].abs().sum())
     port = (lambda p, _: jnp.abs(p["z"]).sum(), fo.adam(), [None, None])
-    assert verdict(testing.compare(*run, *port)) == (1, "gradient", "z", "conjugate")
-    assert testing.compare(*run, *port, **adjusted(lambda grads, _: jax.tree.map(jnp.conj, grads))).ok
+
+    def by_hand(loss):
+        def conjugated(params, batch):
+            value, grads = jax.value_and_grad(loss)(params, batch)
+            return value, jax.tree.map(jnp.conj, grads)
+
+        return conjugated
+
+    wrong = (1, "gradient", "z", "conjugate")
+    assert testing.compare(*run, *port).ok
+    assert verdict(testing.compare(*run, *port, value_and_grad=jax.value_and_grad)) == wrong
+    assert verdict(testing.compare(*run, *port, **adjusted(lambda g, _: jax.tree.map(jnp.conj, g)))) == wrong
+    run = (model, torch.optim.SGD(model.parameters(), 0.1), run[2])
+    plain = (port[0], optax.sgd(0.1), port[2])
+    assert verdict(testing.compare(*run, *plain)) == wrong
+    assert testing.compare(*run, *plain, value_and_grad=by_hand).ok
 
 
 def test_a_transpose_in_the_start_in_the_model_and_in_the_gradient():

@@ -69,3 +69,9 @@ def test_a_stacked_leaf_gives_a_parameter_for_each_slice():
             first_difference(jax_snapshot(params, {"w": grad}, state), torch_snapshot(tensors, optimizer))
             is None
         )
+
+
+def test_a_leaf_named_like_a_slice_does_not_hide_it():
+    params = {"w": jnp.ones((2, 3)), "w[0]": jnp.ones(3)}
+    with pytest.raises(ValueError, match=r"'w\[0\]' is both a leaf's path and the name of a slice"):
+        jax_snapshot(params, None, fo.sgd(stacked={"w": 0}).init(params))
