@@ -9,6 +9,7 @@ the same weights and batch, and must agree on a step without noise before they a
 import argparse
 import copy
 import functools
+import secrets
 import sys
 import warnings
 from collections.abc import Callable
@@ -107,7 +108,7 @@ def ours(model: nn.Module, noise: float, images: Any, labels: Any) -> Step:
         return *dp.step(params, backward(None), state), loss
 
     params = to_jax(dict(model.named_parameters()))
-    return jax_runner(step, params, dp.init(params, jax.random.key(0)), images, labels)
+    return jax_runner(step, params, dp.init(params), images, labels)
 
 
 def ours_as_written(*args: Any) -> Step:
@@ -128,7 +129,7 @@ def with_jax_privacy(
         microbatch_size=micro,
     )
     privatizer = jax_privacy.noise_addition.gaussian_privatizer(
-        stddev=noise * grad.sensitivity(), prng_key=jax.random.key(0)
+        stddev=noise * grad.sensitivity(), prng_key=jax.random.key(secrets.randbits(31))
     )
     optimizer = optax.chain(privatizer, optax.sgd(LR))
 
