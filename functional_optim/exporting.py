@@ -18,10 +18,10 @@ for _tuple in (State, ScalerState, Average, LBFGSState, History, Metrics):
         _tuple, serialized_name=f"functional_optim.{_tuple.__name__}"
     )
 
-for _node, _static in ((Maybe, tuple), (Rows, lambda length: length), (RowBuffer, lambda length: length)):
+for _node in (Maybe, Rows, RowBuffer):
     jax.export.register_pytree_node_serialization(
         _node,
         serialized_name=f"functional_optim.{_node.__name__}",
         serialize_auxdata=lambda static: json.dumps(static).encode(),
-        deserialize_auxdata=lambda data, convert=_static: convert(json.loads(data)),
+        deserialize_auxdata=json.loads,
     )

@@ -11,7 +11,7 @@ from functional_optim.base.dtypes import is_numeric
 NOT_TREE_MAP = (
     " pmean, psum, jax.tree.map and optax's transformations also do arithmetic on a Maybe's flag and the "
     "indices of Rows. Use fo.distributed.all_reduce to average over replicas, fo.accumulate to add or "
-    "scale, and fo.densify to get plain arrays."
+    "scale, fo.grad_norm for a norm, and fo.densify to get plain arrays."
 )
 
 

@@ -17,11 +17,13 @@ def fetched(tree: PyTree) -> tuple[PyTree, Callable[[PyTree, PyTree], PyTree]]:
         is a part of the tree that was passed in.
     """
     device = jax.memory.Space.Device
-    if all(jax.typeof(leaf).memory_space == device for leaf in jax.tree.leaves(tree)):
+    leaves, treedef = jax.tree.flatten(tree)
+    if all(jax.typeof(leaf).memory_space == device for leaf in leaves):
         return tree, lambda results, _: results
-    moved = {id(leaf): jax.device_put(leaf, device) for leaf in jax.tree.leaves(tree)}
+    moved = {id(leaf): jax.device_put(leaf, device) for leaf in leaves}
 
     def put_back(result: jax.Array, given: jax.Array) -> jax.Array:
         return given if result is moved[id(given)] else jax.device_put(result, jax.typeof(given).memory_space)
 
-    return jax.tree.map(lambda leaf: moved[id(leaf)], tree), lambda *trees: jax.tree.map(put_back, *trees)
+    on_device = jax.tree.unflatten(treedef, [moved[id(leaf)] for leaf in leaves])
+    return on_device, lambda *trees: jax.tree.map(put_back, *trees)

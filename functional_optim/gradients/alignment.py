@@ -8,8 +8,15 @@ import numpy as np
 from functional_optim.base.messages import listing, suggestion
 from functional_optim.base.paths import Flat, dotted, flatten, lineage
 from functional_optim.base.types import Grads, PyTree, Shape
-from functional_optim.gradients.leaves import Gradient, Maybe, check_gradient, is_gradient
-from functional_optim.gradients.rows import Rows, flattened
+from functional_optim.gradients.leaves import (
+    Gradient,
+    Maybe,
+    check_gradient,
+    is_gradient,
+    is_sparse,
+    value_of,
+)
+from functional_optim.gradients.rows import Rows, check_known_indices, flattened
 from functional_optim.gradients.slices import varying_rank
 
 
@@ -88,3 +95,17 @@ def _check_sequences(grads: Grads, given: dict[str, Gradient], params: Flat) -> 
 def _holds(tree: PyTree, path: str) -> bool:
     nodes = flatten(tree, lambda node: not isinstance(node, list | tuple) and not jax.tree.leaves(node))
     return any(path in lineage(other) for other in nodes.paths)
+
+
+def check_known_rows(grads: Grads, params: PyTree) -> None:
+    """Raises for `Rows` past the end of their parameter. Call it before a `jit` hides their indices."""
+    if not any(map(_lacks_length, jax.tree.leaves(grads, is_leaf=is_gradient))):
+        return
+    known = flatten(params).by_path()
+    for path, grad in flatten(grads, is_gradient).by_path().items():
+        if _lacks_length(grad) and np.ndim(known.get(path, 0)):
+            check_known_indices(value_of(grad).indices, len(known[path]), f"The Rows at {path!r}")
+
+
+def _lacks_length(grad: Gradient) -> bool:
+    return is_sparse(grad) and value_of(grad).length is None

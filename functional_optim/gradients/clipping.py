@@ -24,7 +24,7 @@ from functional_optim.gradients.leaves import (
     shared_value,
     value_or_zeros,
 )
-from functional_optim.gradients.rows import Rows, coalesced, replaced, used
+from functional_optim.gradients.rows import Rows, coalesced, kept, replaced, used
 from functional_optim.gradients.slices import padded, varying_axes
 
 
@@ -201,5 +201,5 @@ def clip_grad_value(grads: Grads, clip_value: jax.typing.ArrayLike) -> Grads:
 
 
 def _summed(grad: Rows) -> Rows:
-    rows = coalesced(grad)
+    rows = kept(coalesced(grad))
     return replaced(rows, values=rows.values.astype(jnp.result_type(grad.values)))

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,12 @@ from functional_optim.base.paths import flatten
 from functional_optim.base.types import Flag, Grads
 from functional_optim.gradients.rows import Rows, check_rows, flattened, kept, replaced
 from functional_optim.gradients.slices import padded, varying_axes
+from functional_optim.gradients.tripwire import take_tripwire, tripwire_of
+
+_KEYS = tuple(map(jax.tree_util.GetAttrKey, ("value", "present", "tripwire")))
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True)
 class Maybe:
     """A gradient whose presence is decided at run time.
@@ -39,6 +42,19 @@ class Maybe:
     if TYPE_CHECKING:  # numbers and NumPy arrays are accepted too
 
         def __init__(self, value: ArrayLike | Rows, present: Flag) -> None: ...
+
+    def tree_flatten_with_keys(self) -> tuple[Sequence[tuple[object, object]], None]:
+        """The value and the flag are the leaves, and a third on which arithmetic over the tree fails."""
+        leaves = self.value, self.present, tripwire_of(self, self.present)
+        return tuple(zip(_KEYS, leaves, strict=True)), None
+
+    @classmethod
+    def tree_unflatten(cls, static: object, leaves: Sequence[jax.Array]) -> Self:
+        """Undoes `tree_flatten_with_keys`."""
+        value, present, tripwire = leaves
+        maybe = cls(value, present)
+        take_tripwire(maybe, present, tripwire)
+        return maybe
 
 
 Gradient: TypeAlias = jax.Array | Maybe | Rows | None

@@ -13,9 +13,11 @@ from functional_optim.base.dtypes import is_numeric, widened
 from functional_optim.base.messages import NOT_TREE_MAP, check_inexact, describe
 from functional_optim.base.sharding import gathered
 from functional_optim.base.types import Flag
+from functional_optim.gradients.tripwire import take_tripwire, tripwire_of
 from functional_optim.jax_compat.dropping_scatter import scatter
 
 UNUSED = -1
+_KEYS = tuple(map(jax.tree_util.GetAttrKey, ("indices", "values", "tripwire")))
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -24,8 +26,9 @@ class Rows:
     """A gradient for some indices of a leaf's axis 0: PyTorch's sparse gradient.
 
     Attributes:
-        indices: Integers, of any shape. The values of a repeated index are summed. -1, like any index
-            outside the leaf, marks an unused entry, whose values affect no result even if they are NaN.
+        indices: Integers, of any shape. The values of a repeated index are summed. -1 marks an unused
+            entry, whose values affect no result even if they are NaN. Any other index outside the leaf is an
+            error, or if it is traced, unused too.
         values: An array of shape `indices.shape + leaf.shape[1:]`.
         length: The leaf's number of rows, if it is known. It is static. Calls that do not see the
             parameters, such as `fo.grad_norm`, need it to tell that an index is too large.
@@ -47,22 +50,23 @@ class Rows:
     ) -> None:
         if isinstance(indices, Sequence) and type(indices) in (list, tuple, range):
             indices = jnp.asarray(indices, None if len(indices) else jnp.int32)
-        if isinstance(indices, int | np.integer | np.ndarray | jax.Array):
-            _check_not_from_the_end(indices)
         if not (length is None or (isinstance(length, int | np.integer) and length >= 0)):
             raise TypeError(f"length is {length!r}; expected the leaf's number of rows, or None.")
+        check_known_indices(indices, length, "Rows")
         vars(self).update(indices=indices, values=values, length=length and int(length))
 
     def tree_flatten_with_keys(self) -> tuple[Sequence[tuple[object, jax.Array]], int | None]:
-        """The indices and the values are the leaves."""
-        key = jax.tree_util.GetAttrKey
-        return ((key("indices"), self.indices), (key("values"), self.values)), self.length
+        """The indices and the values are the leaves, and a third on which arithmetic over the tree fails."""
+        leaves = self.indices, self.values, tripwire_of(self, self.indices)
+        return tuple(zip(_KEYS, leaves, strict=True)), self.length
 
     @classmethod
     def tree_unflatten(cls, length: int | None, leaves: Sequence[jax.Array]) -> Self:
         """Undoes `tree_flatten_with_keys`, without reading the indices."""
+        indices, values, tripwire = leaves
         rows = object.__new__(cls)
-        vars(rows).update(zip(("indices", "values"), leaves, strict=True), length=length)
+        vars(rows).update(indices=indices, values=values, length=length)
+        take_tripwire(rows, indices, tripwire)
         return rows
 
 
@@ -71,21 +75,32 @@ class RowBuffer(Rows):
     """`Rows` with distinct indices, whose size stays the same when `fo.accumulate` adds to them."""
 
 
-def _check_not_from_the_end(indices: Any) -> None:
+def check_known_indices(indices: Any, length: int | None, what: str) -> None:
+    """Raises for an index outside a leaf of `length` rows, other than -1. Traced ones cannot be checked."""
+    if not isinstance(indices, int | np.integer | np.ndarray | jax.Array):
+        return
     if isinstance(indices, jax.core.Tracer) or not getattr(indices, "is_fully_addressable", True):
         return
     known = np.asarray(jax.device_get(indices))
-    if known.dtype.kind == "i" and (lowest := known.min(initial=0)) < UNUSED:
+    if known.dtype.kind not in "iu" or not known.size:
+        return
+    if known.dtype.kind == "i" and known.min() < UNUSED:
         raise ValueError(
-            f"Rows got the index {lowest}; expected indices from 0, or -1 for an unused entry. They do not "
-            "count from the end: pass indices % len(table) for that."
+            f"{what} got the index {known.min()}; expected indices from 0, or -1 for an unused entry. They "
+            "do not count from the end: pass indices % len(table) for that."
+        )
+    if length is not None and int(known.max()) >= length:
+        raise ValueError(
+            f"{what} got the index {known.max()}; expected one below {length}, the leaf's number of rows, or "
+            "-1 for an unused entry."
         )
 
 
 def replaced(rows: Rows, **changes: Any) -> Rows:
     """`rows` with other `indices`, `values` or `length`."""
-    fields = vars(rows) | changes
-    return rows.tree_unflatten(fields["length"], (fields["indices"], fields["values"]))
+    copy = object.__new__(type(rows))
+    vars(copy).update({"indices": rows.indices, "values": rows.values, "length": rows.length} | changes)
+    return copy
 
 
 def check_rows(rows: Rows, shape: tuple[int, ...] | None, path: str, owner: str) -> None:
@@ -109,6 +124,8 @@ def check_rows(rows: Rows, shape: tuple[int, ...] | None, path: str, owner: str)
             f"The Rows at {path!r} were made, or masked, for {rows.length} rows; expected {shape[0]}, "
             f"the length of {owner}."
         )
+    if shape is not None and rows.length is None:  # otherwise they were checked when they were made
+        check_known_indices(rows.indices, shape[0], f"The Rows at {path!r}")
 
 
 def flattened(rows: Rows, length: int | None = None) -> Rows:

@@ -104,7 +104,7 @@ class PerExample(Maybe):
         return self.parts, self.shape
 
     @classmethod
-    def tree_unflatten(cls, shape: tuple[int, ...], parts: Sequence[Examples]) -> "PerExample":
+    def tree_unflatten(cls, shape: tuple[int, ...], parts: Sequence[Examples]) -> "PerExample":  # type: ignore[override]
         """Undoes `tree_flatten`."""
         return cls(parts, shape)
 

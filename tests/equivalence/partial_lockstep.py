@@ -71,10 +71,10 @@ class _InParts(Lockstep):
     def draw_rows(self, name, present):
         """Six entries: some repeated, some unused and NaN, one perhaps zero, and at times none used."""
         length, *row = self.shapes[name]
-        indices = self.rng.choice([-1, length, *range(length if self.rng.random() < 0.9 else 0)], 6)
+        indices = self.rng.choice([-1, -1, *range(length if self.rng.random() < 0.9 else 0)], 6)
         values = self.rng.standard_normal((6, *row)).astype(self.dtype)
         values[0] *= self.rng.random() < 0.7
-        used = (indices >= 0) & (indices < length) & present
+        used = (indices >= 0) & present
         values[~used] = np.nan
         return fo.Maybe(fo.Rows(indices, values, length), np.bool_(present)), indices[used], values[used]
 

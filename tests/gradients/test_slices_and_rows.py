@@ -14,13 +14,18 @@ NAN = np.nan
 PARAM = jnp.zeros((4, 2))
 
 
+def traced_rows(indices, values, length):
+    """Only a traced index may lie past the end."""
+    return jax.jit(fo.Rows, static_argnums=2)(np.asarray(indices), values, length)
+
+
 def column(*values):
     return jnp.array(values, float)[:, None] * jnp.ones(2)
 
 
 def kinds():
     """Each kind of leaf, and what it means for each of the four rows."""
-    rows = fo.Rows([2, -1, 0, 2, 7], column(1, NAN, 2, 4, NAN), length=4)
+    rows = traced_rows([2, -1, 0, 2, 7], column(1, NAN, 2, 4, NAN), length=4)
     return {
         "array": (column(1, 2, 3, 4), [1, 2, 3, 4]),
         "slices": (fo.Maybe(column(NAN, 8, 16, NAN), jnp.array([0, 1, 1, 0], bool)), [None, 8, 16, None]),
@@ -124,14 +129,14 @@ def test_unscale_looks_only_at_what_is_present(kind):
     scaler = fo.GradScaler(init_scale=4)
     grad, meant = kinds()[kind]
     unscaled, state = scaler.unscale(grad, scaler.init())
-    assert state.unscaled
+    assert all(jax.tree.leaves(state.unscaled))
     assert meaning(unscaled) == added([None] * 4, meant, 0.25)
     spoilt = fo.accumulate(None, grad, weight=np.inf)
-    assert scaler.unscale(spoilt, scaler.init())[1].unscaled == (kind == "rows off")
+    assert all(jax.tree.leaves(scaler.unscale(spoilt, scaler.init())[1].unscaled)) == (kind == "rows off")
 
 
 def test_coalesced_rows_are_sorted_unique_and_wide():
-    rows = coalesced(fo.Rows(np.uint8([3, 0, 3, 9]), jnp.array([256, 1, 1, NAN], jnp.bfloat16), length=5))
+    rows = coalesced(traced_rows(np.uint8([3, 0, 3, 9]), jnp.array([256, 1, 1, NAN], jnp.bfloat16), length=5))
     assert (rows.indices.tolist(), rows.values.tolist()) == ([0, 3, 7, 8], [1, 257, 0, 0])
     assert coalesced(fo.Rows([], jnp.ones((0, 2)))).values.shape == (0, 2)
 

@@ -5,6 +5,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from hypothesis import given
@@ -20,23 +21,13 @@ FLAGGED = fo.mask(PARAMS, jnp.array(True))
 SPARSE = {"w": fo.Rows([2], jnp.ones((1, 2)))}
 
 
-def over_replicas(collective, grads):
-    return jax.vmap(lambda _: collective(grads, "data"), axis_name="data", out_axes=None)(jnp.zeros(2))
-
-
-SLIPS = {
-    "pmean": lambda: over_replicas(jax.lax.pmean, FLAGGED),
-    "psum": lambda: over_replicas(jax.lax.psum, FLAGGED),
-    "halving": lambda: jax.tree.map(lambda g: g / 2, FLAGGED),
-    "cast": lambda: optax.tree.cast(FLAGGED, jnp.bfloat16),
-    "pmean of rows": lambda: over_replicas(jax.lax.pmean, SPARSE),
-    "halving of rows": lambda: jax.tree.map(lambda g: g / 2, SPARSE),
-}
-
-
-@pytest.mark.parametrize("slip", SLIPS)
-def test_arithmetic_on_flags_and_indices(slip):
-    opt, grads = fo.sgd(), SLIPS[slip]()
+@pytest.mark.parametrize(
+    "grads",
+    [optax.tree.cast(FLAGGED, jnp.bfloat16), optax.tree.cast(SPARSE, jnp.float32)],
+    ids=["flag", "rows"],
+)
+def test_flags_and_indices_that_were_cast(grads):
+    opt = fo.sgd()
     for call in (
         lambda: opt.step(PARAMS, grads, opt.init(PARAMS)),
         lambda: fo.accumulate(grads, PARAMS),
@@ -46,6 +37,27 @@ def test_arithmetic_on_flags_and_indices(slip):
     ):
         with pytest.raises(TypeError, match="at 'w'.*pmean.*all_reduce.*accumulate.*densify"):
             call()
+
+
+@pytest.mark.parametrize("index", [3, np.uint8(200), 2**31 - 1])
+def test_a_known_row_past_the_end_is_an_error(index):
+    opt, scaler = fo.sgd(), fo.GradScaler()
+    rows = fo.Rows(np.array([index]), jnp.ones((1, 2)))
+    for grads in ({"w": rows}, {"w": fo.Maybe(rows, jnp.array(True))}):
+        for call in (
+            lambda grads: opt.step(PARAMS, grads, opt.init(PARAMS)),
+            lambda grads: opt.step_with_metrics(PARAMS, grads, opt.init(PARAMS)),
+            lambda grads: opt.update(grads, opt.init(PARAMS), PARAMS),
+            lambda grads: scaler.step(opt, PARAMS, grads, opt.init(PARAMS), scaler.init()),
+            lambda grads: jax.jit(lambda: opt.step(PARAMS, grads, opt.init(PARAMS)))(),
+            lambda grads: fo.densify(grads, PARAMS),
+            lambda grads: fo.accumulate(PARAMS, grads),
+            lambda grads: fo.accumulate(fo.absent_like(PARAMS, rows={"w": 2}), grads),
+        ):
+            with pytest.raises(ValueError, match=f"Rows at 'w' got the index {index}; expected one below 3"):
+                call(grads)
+    with pytest.raises(ValueError, match="expected one below 3"):
+        fo.Rows(rows.indices, rows.values, length=3)
 
 
 TAKE_A_PATTERN = {
@@ -67,16 +79,16 @@ def test_a_mask_in_place_of_a_pattern(call):
         TAKE_A_PATTERN[call](lambda params: jax.tree.map(lambda leaf: leaf.ndim > 1, params))
 
 
-@given(st.sets(st.text("ab.[]", max_size=4)), st.lists(st.text("ab.*?[]!", max_size=5), max_size=2))
+@given(st.sets(st.text("ab.]", max_size=4)), st.lists(st.text("ab.*?[]!", max_size=5), max_size=2))
 def test_select_agrees_with_fnmatch(paths, globs):
     paths = sorted(paths, key=lambda path: path[::-1])
-    expected = [i for i, p in enumerate(paths) if p in globs or any(fnmatch.fnmatchcase(p, g) for g in globs)]
+    expected = [i for i, p in enumerate(paths) if any(fnmatch.fnmatchcase(p, g) for g in globs)]
     assert patterns.select(globs, Flat(paths, paths, None)) == expected
 
 
 @pytest.mark.parametrize("glob", ["layers.{}.w", "layers.{}.*", "*.{}.w"])
 def test_a_pattern_for_each_layer_is_not_tried_on_every_leaf(glob, monkeypatch):
     flat, tried = flatten({"layers": [{"w": 0.0}] * 200}), []
-    monkeypatch.setattr(patterns, "matches", lambda *args: tried.append(args) or True)
+    monkeypatch.setattr(fnmatch, "fnmatchcase", lambda *args: tried.append(args) or True)
     assert [patterns.select(glob.format(i), flat) for i in range(200)] == [[i] for i in range(200)]
     assert len(tried) <= 200

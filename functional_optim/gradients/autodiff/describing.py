@@ -241,7 +241,9 @@ def _common(term: Sparse | None, types: Sequence[Any], dense: Any) -> Sparse:
     missing = count - term.indices.shape[0] if isinstance(term, Rows) else count
     padding = terms.no_rows(jax.typeof(dense), missing)
     rows = Described(dense, (term, padding)).sparse() if term else padding
-    indices, values = map(_typed_for_all, *map(jax.tree.leaves, (rows, *types)))
+    assert isinstance(rows, Rows)
+    indices = _typed_for_all(rows.indices, *(each.indices for each in types))
+    values = _typed_for_all(rows.values, *(each.values for each in types))
     kind = terms.FixedRows if all(isinstance(each, terms.FixedRows) for each in types) else Rows
     return kind(indices, values, padding.length)
 

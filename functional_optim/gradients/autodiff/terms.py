@@ -132,7 +132,7 @@ def summed_over_devices(term: Sparse, axes: tuple[Any, ...]) -> Sparse:
         spread = jnp.where(is_mine.reshape(-1, *[1] * part.ndim), part[None], jnp.zeros((), part.dtype))
         return jax.lax.psum(spread, axes)
 
-    return unstacked(jax.tree.map(gathered, term))
+    return unstacked(replaced(term, indices=gathered(term.indices), values=gathered(term.values)))
 
 
 def unstacked(term: Sparse) -> Sparse:
