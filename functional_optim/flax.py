@@ -14,11 +14,12 @@ from functional_optim.base.messages import describe
 from functional_optim.base.paths import flatten
 from functional_optim.base.types import Grads, Pattern, PyTree, Tree
 from functional_optim.engine import optimizer as engine
+from functional_optim.engine.resolution import frozen_leaves
 from functional_optim.engine.state import State
 from functional_optim.engine.step import Metrics
 from functional_optim.gradients.leaves import is_gradient
 from functional_optim.gradients.lifecycle import densify, mask
-from functional_optim.scaler import GradScaler, ScalerState
+from functional_optim.scaler import GradScaler, ScalerState, guards
 
 __all__ = ["Optimizer", "ScaledState", "TrainState"]
 
@@ -55,7 +56,18 @@ def _with_scaler(tx: optax.GradientTransformation, scaler: GradScaler | None) ->
     if not isinstance(scaler, GradScaler):
         raise TypeError(f"scaler is {describe(scaler)}; expected an fo.GradScaler, or None.")
     opt = _ours(tx, "scaler=")
+    guards.forget_steps(scaler)
     return optax.GradientTransformation(lambda params: ScaledState(opt.init(params), scaler.init()), None)
+
+
+def _frozen_pattern(tx: object) -> Pattern | None:
+    return engine.config_of(_ours(tx, "scaler=")).frozen
+
+
+def _frozen_paths(tx: object, params: PyTree) -> frozenset[str]:
+    flat = flatten(params)
+    frozen = frozen_leaves(engine.config_of(_ours(tx, "scaler=")), flat)
+    return frozenset(flat.paths[index] for index in frozen)
 
 
 def _inner(opt_state: State | ScaledState) -> State:
@@ -79,8 +91,19 @@ class _Methods:
         return loss if self.scaler is None else self.scaler.scale(loss, self._arrays().scaler)
 
     def unscale(self, grads: Grads) -> tuple[Grads, ScalerState | None]:
-        """`GradScaler.unscale`. Pass the second result on to the step, as `scaler_state=`."""
-        return (grads, None) if self.scaler is None else self.scaler.unscale(grads, self._arrays().scaler)
+        """`GradScaler.unscale`. Pass the second result on to the step, as `scaler_state=`.
+
+        As in PyTorch, a parameter that the optimizer does not train has no gradient in the result.
+        """
+        if self.scaler is None:
+            return grads, None
+        flat, untrained = flatten(grads, is_gradient), self._untrained()
+        grads = flat.rebuild(None if path in untrained else grad for path, grad in flat.by_path().items())
+        return self.scaler.unscale(grads, self._arrays().scaler)
+
+    def _untrained(self) -> frozenset[str]:
+        """The paths at which a step ignores the gradient."""
+        raise NotImplementedError
 
     def learning_rate(self, group: Pattern | int | None = None) -> jax.Array | float:
         """The rate of the next step."""
@@ -103,9 +126,12 @@ class _Methods:
                 else (*opt.step(params, grads, old), None)
             )
         args = opt, params, grads, old.optimizer, old.scaler if scaler_state is None else scaler_state
-        params, state, scaler_state, metrics = (
-            self.scaler.step_with_metrics(*args) if measured else (*self.scaler.step(*args), None)
-        )
+        if measured:
+            params, state, scaler_state, metrics = self.scaler.step_with_metrics(*args, update=True)
+        else:
+            params, state, scaler_state, metrics = *self.scaler.step(*args, update=True), None
+        if self.scaler.enabled:
+            guards.check_own_scale(self.scaler, old.scaler.scale, scaler_state.scale)
         return params, ScaledState(state, scaler_state), metrics
 
 
@@ -140,6 +166,10 @@ class Optimizer(_Methods, nnx.Optimizer):
     ) -> None:
         super().__init__(model, _with_scaler(tx, scaler), wrt=wrt, **options)
         self.tx, self.scaler = tx, scaler
+        if scaler is not None:  # `unscale` does not get the model
+            params = self._params(model)
+            self._ignored = _other_variables(model, params, self.graph) | _frozen_paths(tx, params)
+            self._ignored_under = _frozen_pattern(tx)
 
     def update(
         self,
@@ -207,6 +237,10 @@ class Optimizer(_Methods, nnx.Optimizer):
     def _arrays(self) -> PyTree:
         return nnx.as_pure(self.opt_state)
 
+    def _untrained(self) -> frozenset[str]:
+        is_current = hasattr(self, "_ignored") and self._ignored_under == _frozen_pattern(self.tx)
+        return self._ignored if is_current else frozenset()
+
     def _params(self, model: nnx.Module) -> PyTree:
         return nnx.as_pure(nnx.state(model, self.wrt, graph=self.graph))
 
@@ -215,9 +249,13 @@ class Optimizer(_Methods, nnx.Optimizer):
 
     def _trained(self, model: nnx.Module, grads: Grads, params: PyTree) -> PyTree:
         """The gradients under their paths, without those of the model's other variables."""
-        others = {*flatten(nnx.state(model, graph=self.graph)).paths} - {*flatten(params).paths}
+        others = _other_variables(model, params, self.graph)
         found = flatten(grads, is_gradient).by_path()
         return {path: grad for path, grad in found.items() if grad is not None and path not in others}
+
+
+def _other_variables(model: nnx.Module, params: PyTree, graph: bool) -> frozenset[str]:
+    return frozenset(flatten(nnx.state(model, graph=graph)).paths) - frozenset(flatten(params).paths)
 
 
 @jax.jit
@@ -281,6 +319,22 @@ class TrainState(_Methods, train_state.TrainState):
         """`apply_gradients`, which also returns the metrics of `opt.step_with_metrics`."""
         return self._apply(grads, scaler_state, fields, measured=True)
 
+    def unscale(self, grads: Grads) -> tuple[Grads, ScalerState | None]:
+        """`GradScaler.unscale`. Pass the second result on to the step, as `scaler_state=`.
+
+        As in PyTorch, a parameter that the optimizer does not train has no gradient in the result.
+        """
+        if grads is None or not _has_fp8(self.params):
+            return super().unscale(grads)
+        trained, scaler_state = super().unscale(grads.get("params"))  # the rest are scales, and no gradients
+        return type(grads)({**grads, "params": trained}), scaler_state
+
+    def _trained_params(self) -> PyTree:
+        return self.params["params"] if _has_fp8(self.params) else self.params
+
+    def _untrained(self) -> frozenset[str]:
+        return _frozen_paths(self.tx, self._trained_params())
+
     def _apply(
         self, grads: Grads, scaler_state: ScalerState | None, fields: dict[str, Any], measured: bool
     ) -> tuple[Self, Any]:
@@ -302,8 +356,7 @@ class TrainState(_Methods, train_state.TrainState):
 
     def step_counts(self) -> dict[str, jax.Array]:
         """The number of steps that each parameter has taken, under its path."""
-        params = self.params["params"] if _has_fp8(self.params) else self.params
-        return _ours(self.tx, "step_counts").step_counts(params, _inner(self.opt_state))
+        return _ours(self.tx, "step_counts").step_counts(self._trained_params(), _inner(self.opt_state))
 
 
 def _has_fp8(params: PyTree) -> bool:

@@ -2,24 +2,30 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 
 from functional_optim.base.dtypes import widened, widest_float
 from functional_optim.base.messages import describe
+from functional_optim.base.paths import flatten
 from functional_optim.base.types import Grads, GradsLike, Params, PyTree, Tree
 from functional_optim.engine.optimizer import Optimizer, config_of
 from functional_optim.engine.options import Range, boolean
+from functional_optim.engine.resolution import frozen_leaves
 from functional_optim.engine.state import State
 from functional_optim.engine.step import Metrics, take_step
+from functional_optim.gradients.alignment import check_known_rows
 from functional_optim.gradients.clipping import all_finite
 from functional_optim.gradients.leaves import (
+    checked_leaves,
     jit_unless_shared,
     map_values,
     unzeroed,
 )
+from functional_optim.scaler import guards
+from functional_optim.scaler.iteration import Midway, Unscaled, leaf_of
 
 # XLA flushes subnormal numbers to zero. These bounds keep the scale, its inverse, and the inverse times a
 # clipping factor clear of them.
@@ -49,28 +55,12 @@ class ScalerState(NamedTuple):
     growth_tracker: jax.Array
 
 
-class _Midway(NamedTuple):
-    """A `ScalerState` between the calls of one iteration. Signatures call it a `ScalerState` too.
-
-    Whether a field is `None` is known while tracing, and records which calls have been made.
-
-    Attributes:
-        clean: Whether the optimizers that have stepped saw only finite gradients. `None` before the first.
-        unscaled: Whether the gradients that `unscale` got were finite. `None` if it was not called.
-    """
-
-    scale: jax.Array
-    growth_tracker: jax.Array
-    clean: jax.Array | None
-    unscaled: jax.Array | None
-
-
-def _midway(scaler_state: object) -> _Midway:
-    if isinstance(scaler_state, _Midway):
+def _midway(scaler_state: object) -> Midway:
+    if isinstance(scaler_state, Midway):
         return scaler_state
     if not isinstance(scaler_state, ScalerState):
         raise TypeError(f"scaler_state is {describe(scaler_state)}; expected what GradScaler.init returned.")
-    return _Midway(*scaler_state, clean=None, unscaled=None)
+    return Midway(*scaler_state)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,15 +106,18 @@ class GradScaler:
     def scale(self, outputs: Tree, scaler_state: ScalerState) -> Tree:
         """Multiplies a loss, or a tree of them, by the scale. The result is float32 or wider."""
         scale = _midway(scaler_state).scale
-        return jax.tree.map(lambda loss: widened(loss) * scale, outputs) if self.enabled else outputs
+        if not self.enabled:
+            return outputs
+        guards.note_scaled_loss(self, scale)
+        return jax.tree.map(lambda loss: widened(loss) * scale, outputs)
 
     def unscale(self, grads: Grads, scaler_state: ScalerState) -> tuple[Grads, ScalerState]:
         """Divides gradients by the scale ahead of `step`, so that you can inspect or change them.
 
         This writes the gradients once more. To clip by norm, the optimizer's `max_grad_norm=` is cheaper.
 
-        It checks every gradient that it gets, since it does not know which parameters the optimizer has
-        frozen. Give `fo.grad` the same `frozen=`, or an overflow in an unused gradient will skip the step.
+        With several optimizers, call it on the gradients of one at a time. If the optimizer has `frozen=`,
+        give `fo.grad` the same pattern: `step` raises if a frozen parameter had a gradient here.
 
         Returns:
             The gradients, in float32 or wider, and the state that `step` must then be given. It records
@@ -133,10 +126,10 @@ class GradScaler:
         midway = _midway(scaler_state)
         if not self.enabled:
             return grads, scaler_state
-        if midway.unscaled is not None:
-            raise RuntimeError("unscale was already called on this scaler_state; expected step next.")
-        grads, finite = _unscale(grads, midway.scale)
-        return grads, cast(ScalerState, midway._replace(unscaled=finite))
+        unscaled, record = _unscale(grads, midway.scale)
+        midway = midway.with_unscaled(record)
+        guards.note_unscaled(midway.scale, grads)
+        return unscaled, cast(ScalerState, midway)
 
     def step(
         self,
@@ -146,7 +139,7 @@ class GradScaler:
         state: State,
         scaler_state: ScalerState,
         *,
-        update: bool = True,
+        update: bool | None = None,
     ) -> tuple[Params, State, ScalerState]:
         """Torch's `step` and `update`: unscales, clips and steps, and then adjusts the scale.
 
@@ -159,16 +152,14 @@ class GradScaler:
             grads: The gradients of the scaled loss, or those that `unscale` returned.
             state: The optimizer's state.
             scaler_state: The scaler's state.
-            update: Pass `False` for all but the last of several optimizers that share the scale.
+            update: Whether to adjust the scale, as it does by default. Pass `False` for all but the last of
+                several optimizers that share the scale. If it is left out and another optimizer steps before
+                a loss is scaled again, that step raises.
 
         Returns:
             The new parameters, the optimizer's state and the scaler's state.
         """
-        midway = _midway(scaler_state)
-        config_of(opt)
-        if not self.enabled:
-            return *opt.step(params, grads, state), scaler_state
-        return _step(self, boolean("update", update), False, opt, params, unzeroed(grads), state, midway)[:3]
+        return self._stepped(opt, params, grads, state, scaler_state, update, with_metrics=False)[:3]
 
     def step_with_metrics(
         self,
@@ -178,48 +169,74 @@ class GradScaler:
         state: State,
         scaler_state: ScalerState,
         *,
-        update: bool = True,
+        update: bool | None = None,
     ) -> tuple[Params, State, ScalerState, Metrics]:
         """`step`, which also returns the metrics of `Optimizer.step_with_metrics`. The norm is unscaled."""
+        return self._stepped(opt, params, grads, state, scaler_state, update, with_metrics=True)
+
+    def _stepped(
+        self,
+        opt: Optimizer,
+        params: PyTree,
+        grads: Grads,
+        state: State,
+        scaler_state: ScalerState,
+        update: bool | None,
+        with_metrics: bool,
+    ) -> tuple[PyTree, State, ScalerState, Any]:
         midway = _midway(scaler_state)
         config_of(opt)
+        if not self.enabled and not with_metrics:
+            return *opt.step(params, grads, state), scaler_state, None
         if not self.enabled:
             params, state, metrics = opt.step_with_metrics(params, grads, state)
             return params, state, scaler_state, metrics
-        return _step(self, boolean("update", update), True, opt, params, unzeroed(grads), state, midway)
+        is_last = update is None or boolean("update", update)
+        check_known_rows(grads, params)
+        guards.check_step(midway.scale, midway is scaler_state, grads, getattr(state, "count", None))
+        params, state, after, metrics = _step(
+            self, is_last, with_metrics, opt, params, unzeroed(grads), state, midway
+        )
+        if update is None:
+            guards.note_adjusted(after.scale, state.count)
+        return params, state, after, metrics
 
 
 @jit_unless_shared()
-def _unscale(grads: Grads, scale: jax.Array) -> tuple[Grads, jax.Array]:
+def _unscale(grads: Grads, scale: jax.Array) -> tuple[Grads, Unscaled]:
     def divided(value: jax.Array) -> jax.Array:
         wide = widened(value)
         return wide * (1 / scale).astype(wide.dtype)
 
-    finite = all_finite(grads)
-    return map_values(divided, grads), finite
+    leaves = dict.fromkeys(leaf_of(path, grad) for path, grad in checked_leaves(grads).items())
+    return map_values(divided, grads), Unscaled(leaves, all_finite(grads))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
 def _step(
     scaler: GradScaler,
-    update: bool,
+    is_last: bool,
     with_metrics: bool,
     opt: Optimizer,
     params: PyTree,
     grads: Grads,
     state: State,
-    midway: _Midway,
-) -> tuple[PyTree, State, ScalerState | _Midway, Metrics | None]:
-    take = functools.partial(take_step, config_of(opt), params, grads, state, with_metrics=with_metrics)
-    if (finite := midway.unscaled) is None:
+    midway: Midway,
+) -> tuple[PyTree, State, ScalerState | Midway, Metrics | None]:
+    config, flat = config_of(opt), flatten(params)
+    take = functools.partial(take_step, config, params, grads, state, with_metrics=with_metrics)
+    unscaled, midway = midway.take(flat, is_last)
+    if unscaled is None:
         params, state, finite, metrics = take(unscale=1 / midway.scale, skip_nonfinite=True)
     else:
+        unscaled.check_none_frozen({flat.paths[index] for index in frozen_leaves(config, flat)})
+        finite = unscaled.finite
         params, state, _, metrics = take(were_finite=finite)
-    midway = midway._replace(clean=finite if midway.clean is None else midway.clean & finite, unscaled=None)
-    return params, state, _updated(scaler, midway) if update else midway, metrics
+    midway = midway.after_step(finite)
+    return params, state, _updated(scaler, midway) if is_last else midway, metrics
 
 
-def _updated(scaler: GradScaler, midway: _Midway) -> ScalerState:
+def _updated(scaler: GradScaler, midway: Midway) -> ScalerState:
     assert midway.clean is not None
     streak = midway.growth_tracker + 1
     grow = streak >= scaler.growth_interval

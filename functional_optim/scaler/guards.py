@@ -1,0 +1,123 @@
+"""The checks that a step divides gradients by the scale that their loss was multiplied by, and only once.
+
+A gradient is a plain array, which does not show its scale. So these checks remember which calls each scale
+has been through. That memory does not cross a `jit` boundary, and only ever decides whether to raise.
+"""
+
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from functional_optim.base.types import Grads
+from functional_optim.gradients.leaves import array_of, is_gradient
+from functional_optim.jax_compat.provenance import scope_of
+
+
+class _HeldStep(NamedTuple):
+    """A step of one of Flax's classes.
+
+    Attributes:
+        scale: The scale that it divided by, unless that was traced.
+        was_used: Whether that scale had multiplied a loss.
+        next_scale: The scale that it left.
+    """
+
+    scale: jax.Array | None
+    was_used: bool
+    next_scale: Callable[[], object]
+
+
+@dataclasses.dataclass
+class _Notes:
+    """What is known of a scale, or of a `GradScaler`. Arrays are held weakly, so that no tracer leaks.
+
+    Attributes:
+        was_used: Whether the scale has multiplied a loss.
+        adjusted_for: The `count` of the optimizer whose step made this scale, if `update=` was left out.
+        unscaled: The `id` of each gradient that went into an `unscale` whose state no step has got yet.
+        held_step: For a `GradScaler`, the last step of a Flax class, unless a loss has been scaled since.
+    """
+
+    was_used: bool = False
+    adjusted_for: Callable[[], object] | None = None
+    unscaled: set[int] | None = None
+    held_step: _HeldStep | None = None
+
+
+_notes: dict[int, _Notes] = {}
+
+
+def _notes_on(subject: object) -> _Notes:
+    if id(subject) in _notes:
+        return _notes[id(subject)]
+    notes = _Notes()
+    with contextlib.suppress(TypeError):  # a scale that is a plain number has no identity
+        weakref.finalize(subject, _notes.pop, id(subject), None)
+        _notes[id(subject)] = notes
+    return notes
+
+
+def _ids(grads: Grads) -> set[int]:
+    return {id(array_of(grad)) for grad in jax.tree.leaves(grads, is_leaf=is_gradient) if grad is not None}
+
+
+def note_scaled_loss(scaler: object, scale: jax.Array) -> None:
+    """Records that `scale` has multiplied a loss."""
+    _notes_on(scale).was_used = True
+    forget_steps(scaler)
+
+
+def forget_steps(scaler: object) -> None:
+    """Keeps the steps that `scaler` has taken so far out of `check_own_scale`."""
+    _notes_on(scaler).held_step = None
+
+
+def note_unscaled(scale: jax.Array, grads: Grads) -> None:
+    """Records that `unscale` got `grads`."""
+    _notes_on(scale).unscaled = _ids(grads)
+
+
+def note_adjusted(scale: jax.Array, count: jax.Array) -> None:
+    """Records that a step made `scale` and `count`, and was not told whether it ends the iteration."""
+    _notes_on(scale).adjusted_for = weakref.ref(count)
+
+
+def check_step(scale: jax.Array, is_midway: bool, grads: Grads, count: Any) -> None:
+    """Raises if `grads` may not be scaled by `scale`. `count` is the optimizer's."""
+    notes = _notes_on(scale)
+    unscaled, notes.unscaled = notes.unscaled, None
+    if unscaled is not None and not is_midway and not _ids(grads) <= unscaled:
+        notes.unscaled = unscaled
+        raise ValueError(
+            "unscale was called, but the step did not get the state that it returned, and would divide by "
+            "the scale again; expected that state as scaler_state=."
+        )
+    earlier = notes.adjusted_for and notes.adjusted_for()
+    if earlier is not None and earlier is not count and not notes.was_used:
+        raise ValueError(
+            "Another optimizer's step has adjusted this scaler_state, and no loss has been scaled since, so "
+            "these gradients may have the scale from before; expected update=False in all steps but the last "
+            "of an iteration. If these gradients do have the new scale, pass update=True in that other step."
+        )
+
+
+def check_own_scale(scaler: object, scale: jax.Array, next_scale: jax.Array) -> None:
+    """Raises if two of Flax's objects, each of which holds a scale, step on one scaled loss."""
+    notes, was_used = _notes_on(scaler), _notes_on(scale).was_used
+    known = None if isinstance(scale, jax.core.Tracer) else scale
+    before, notes.held_step = notes.held_step, _HeldStep(known, was_used, weakref.ref(next_scale))
+    if before is None or before.was_used == was_used:
+        return
+    other = before.next_scale()
+    if other is None or other is scale or scope_of(other) != scope_of(next_scale):
+        return
+    if known is None or before.scale is None or known != before.scale:
+        raise ValueError(
+            "Two optimizers with one GradScaler step on a loss that only one of them has scaled. Each holds "
+            "a scale of its own; expected a loss from its own scale method. For one loss, use one optimizer "
+            "with groups=, or call scaler.step for both, with update=False for the first."
+        )
