@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import jax
 
+from functional_optim.jax_compat.ffi_targets import register_on_cpu
+
 KERNELS = {
     "adam": ("l2", "shrink", "weight1", "beta2", "weight2", "step_size", "root_correction", "eps"),
     "sgd": ("weight_decay", "lr", "momentum", "intake", "nesterov"),
@@ -39,7 +41,6 @@ def kernel_status() -> KernelStatus:
             False, "the kernel was not built; install the package with a C++17 compiler at hand"
         )
     try:
-        jax.local_devices(backend="cpu")  # with the backend up, a refused registration raises here
         library = ctypes.CDLL(spec.origin)
         # One handler serves all rules. A name for each tells them apart in a profile.
         handlers = {
@@ -47,11 +48,13 @@ def kernel_status() -> KernelStatus:
             "norms": library.functional_optim_norms,
         }
         for name, handler in handlers.items():
-            jax.ffi.register_ffi_target(
-                f"functional_optim_{name}", jax.ffi.pycapsule(handler), platform="cpu"
-            )
-    except (OSError, RuntimeError, AttributeError) as error:
+            register_on_cpu(f"functional_optim_{name}", jax.ffi.pycapsule(handler))
+    except (OSError, RuntimeError, AttributeError, ImportError) as error:
         logging.getLogger(__name__).info("The CPU kernel is not available: %s", error)
         return KernelStatus(False, f"the kernel could not be loaded: {error}")
     library.functional_optim_instruction_set.restype = ctypes.c_char_p
     return KernelStatus(True, library.functional_optim_instruction_set().decode())
+
+
+# A step that was compiled in another process calls the kernel by name, without being traced in this one.
+kernel_status()

@@ -254,3 +254,23 @@ def test_a_stack_of_short_stretches_goes_to_xla_beside_the_others():
     assert fo.adamw(stacked={"*": 1}, frozen="short").active_path(params) == "cpu-kernel"
     kernel, xla = step_on_both_paths(params, grads, stacked={"*": 1}, max_grad_norm=1.0)
     chex.assert_trees_all_close(kernel, xla, rtol=1e-13)
+
+
+def test_a_compiled_step_loads_in_a_process_that_has_traced_none(tmp_path):
+    head = """
+import pathlib, sys, jax, jax.numpy as jnp, functional_optim as fo
+from jax.experimental import serialize_executable
+opt, params, file = fo.adamw(0.1), jnp.ones(8), pathlib.Path(sys.argv[1])
+args = params, params, opt.init(params)
+"""
+    save = "file.write_bytes(serialize_executable.serialize(jax.jit(opt.step).lower(*args).compile())[0])"
+    load = """
+trees = jax.tree.structure((args, {})), jax.tree.structure(args[1:])
+print(serialize_executable.deserialize_and_load(file.read_bytes(), *trees)(*args)[0][0])
+"""
+    printed = [
+        run_python("-c", head + part, tmp_path / "step", env={"JAX_PLATFORMS": "cpu"})
+        for part in (save, load)
+    ]
+    assert b"functional_optim_adam" in (tmp_path / "step").read_bytes()
+    assert float(printed[1]) == pytest.approx(0.899)
