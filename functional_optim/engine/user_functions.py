@@ -2,11 +2,13 @@
 
 Python's integers do not wrap and its floats have 53 bits, and no dtype of JAX does both. So the function is
 traced with the count in each of `_FORMS` in turn. The first form that traces, and that agrees with Python at
-`_PROBES`, goes into the program. If there is none, the program calls the function on the host.
+`_PROBES` and around its own thresholds, goes into the program. If there is none, the program calls the
+function on the host.
 """
 
 import concurrent.futures
 import contextlib
+import functools
 import gc
 import math
 import weakref
@@ -18,9 +20,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from functional_optim.base.dtypes import is_numeric, widest_float
+from functional_optim.base.dtypes import is_inexact, is_numeric, widest_float
 from functional_optim.jax_compat.float64 import call_in_float64
 from functional_optim.jax_compat.numpy_constants import closes_over_numpy, holds_numpy_scalar_array
+from functional_optim.jax_compat.python_operators import compared_numbers, has_boolean_sum, has_remainder
 from functional_optim.jax_compat.python_rounding import draws_random_numbers, replay
 
 Function: TypeAlias = Callable[[Any], Any]
@@ -32,6 +35,7 @@ _PROBES = (0, 1, 2, 3, 7, 64, 101, 1031, 10_007, 65_537, 250_007, 500_009, 750_0
 
 # How a function fails on an argument that it was not written for.
 _UNFIT = (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+_MOST_THRESHOLDS = 32
 
 _findings: weakref.WeakKeyDictionary[Function, dict[Any, bool]] = weakref.WeakKeyDictionary()
 
@@ -61,9 +65,7 @@ def call(function: Any, count: Any, name: str, *, scalar: bool = True) -> Result
         _check_result(outline, name, scalar)
         if widens and (traced.effects or draws_random_numbers(traced)):
             continue
-        # A function that closes over a traced value has no value in Python to compare with.
-        unchecked = traced.effects or any(map(_is_traced, traced.consts))
-        if unchecked or _once(_agrees_with_python, function, form, key=form):
+        if traced.effects or _once(functools.partial(_agrees_with_python, traced), function, form, key=form):
             return Result(*_in_program(traced, form, count, widens))
     try:
         value = _in_python(function, 1 if _is_traced(count) else int(count), name, scalar)
@@ -152,16 +154,49 @@ def _uses_numpy_array(function: Function, count: ArrayLike) -> bool:
     return False
 
 
-def _agrees_with_python(function: Function, form: type) -> bool:
+def _agrees_with_python(traced: Any, function: Function, form: type) -> bool:
+    is_closed = not any(map(_is_traced, traced.consts))
+    is_suspect = has_boolean_sum(traced) or has_remainder(traced) or np.issubdtype(form, np.integer)
+    # Other arithmetic on floats is Python's, and ill-fitting stand-ins could make it seem not to be.
+    if not (is_closed or is_suspect):
+        return True
+    thresholds = sorted({int(x) for x in compared_numbers(traced) if 0 <= x < 2**31 - 1})[:_MOST_THRESHOLDS]
+    probes = sorted({*_PROBES, *thresholds, *(threshold + 1 for threshold in thresholds)})
+    function = function if is_closed else _with_stand_ins(function)
     # A new thread is outside the caller's `jit`, `shard_map` and mesh.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        return thread.submit(_compare, function, form, jax.enable_x64.value).result()
+        agrees = thread.submit(_compare, function, form, probes, jax.enable_x64.value).result()
+    if agrees is None:  # the values of a `shard_map` cannot be used outside it
+        return not is_closed and not has_boolean_sum(traced)
+    return agrees
 
 
-def _compare(function: Function, form: type, x64: bool) -> bool:
+def _with_stand_ins(function: Function) -> Function:
+    """`function`, with made-up numbers in place of the traced values that it closes over."""
+    numbers: dict[int, int] = {}
+
+    def stand_in(value: Any) -> Any:
+        if not _is_traced(value):
+            return value
+        number = numbers.setdefault(id(value), len(numbers) + 1)
+        if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+            return jnp.zeros(value.shape, value.dtype)
+        rising = number + np.arange(value.size).reshape(value.shape)
+        # Floats are mostly rates and decays, and integers are mostly counts.
+        return jnp.asarray(1 - 0.25 / rising if is_inexact(value) else 10 * rising, value.dtype)
+
+    def closed(count: Any) -> Any:
+        arguments = [count] if _is_traced(count) else []
+        traced = jax.make_jaxpr(lambda count=count: function(count))(*arguments)
+        return replay(traced, list(map(stand_in, traced.consts)), *arguments)[0]
+
+    return closed
+
+
+def _compare(function: Function, form: type, probes: list[int], x64: bool) -> bool | None:
     """Checks the traced function against Python, for an integer overflow or an operator that differs.
 
-    Differences of the size of rounding are accepted.
+    Differences of the size of rounding are accepted. The result is `None` if the traced function fails.
     """
     with (
         jax.enable_x64(x64),
@@ -172,16 +207,16 @@ def _compare(function: Function, form: type, x64: bool) -> bool:
         np.errstate(all="ignore"),
     ):
         expected = {}
-        for probe, count in enumerate(_PROBES):
+        for probe, count in enumerate(probes):
             # The function may fail at a probe, as by indexing past a table's end or by dividing by zero.
             with contextlib.suppress(*_UNFIT):
                 value = function(count)
                 if not np.iscomplexobj(value) and np.isfinite(value := _numbers(value)).all():
                     expected[probe] = value
         try:
-            found = np.real(np.asarray(jax.vmap(_in_form(function, form))(jnp.asarray(_PROBES, jnp.int32))))
+            found = np.real(np.asarray(jax.vmap(_in_form(function, form))(jnp.asarray(probes, jnp.int32))))
         except _UNFIT:
-            return False
+            return None
     wanted = np.array(list(expected.values()))
     slack = 3e-7 * np.abs(wanted).max(initial=0)
     return np.allclose(found[list(expected)].astype(float).ravel(), wanted.ravel(), rtol=1e-6, atol=slack)
@@ -192,8 +227,9 @@ def _in_python(function: Function, count: int, name: str, scalar: bool) -> np.nd
         value = function(count)
     if _is_traced(value):
         raise TypeError(
-            f"{name} uses a traced value, but JAX cannot trace it; expected jnp.where, jnp.minimum and so on "
-            "in place of if, min and math."
+            f"{name} uses a traced value, but JAX cannot trace it to the value that it has in Python; "
+            "expected jnp.where and jnp.minimum in place of if, min and sums of conditions, and floats in "
+            "place of integers that may overflow or have a negative power."
         )
     value = _numbers(value) if hasattr(value, "__float__") else value
     _check_result(value, name, scalar)

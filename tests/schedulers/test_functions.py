@@ -37,6 +37,7 @@ ON_HOST = {
     "if": lambda n: n / 500 if n < 500 else math.cos(n / 1e6),
     "list": lambda n: LEVELS[n // 300_000],
     "sum of conditions": lambda n: 0.1 ** ((n >= 30) + (n >= 60)),
+    "conditions between the probes": lambda n: 0.1 ** (((n > 500) & (n < 700)) + ((n > 590) & (n < 900))),
     "table and negative power": lambda n: TABLE[n // 300_000] * 2 ** -(n // 100_000),
     "hash": lambda n: (n * 6364136223846793005 % 1009) / 1009,
 }
@@ -139,6 +140,50 @@ def test_a_function_may_close_over_traced_values(x32):
     np.testing.assert_allclose(by_peak, peaks * decay, rtol=1e-6)
     np.testing.assert_allclose(by_table[1], [0, 4 * decay, 0, 0], rtol=1e-6)
     assert jax.hessian(moved)(1.0, TABLE) == pytest.approx(decay, rel=1e-6)
+
+
+def in_shard_map(function):
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2])
+    return jax.jit(
+        jax.shard_map(lambda x: function(x[0])[None], mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+    )
+
+
+SWEEPS = {"vmap": jax.vmap, "jit": lambda f: jax.jit(jax.vmap(f)), "shard_map": in_shard_map}
+
+
+@pytest.mark.parametrize("sweep", SWEEPS)
+@pytest.mark.parametrize("name", ["sum of conditions", "conditions between the probes"])
+def test_a_swept_function_whose_value_would_change_is_refused(name, sweep):
+    def rate(peak):
+        return option_at(fo.sgd(lambda n: peak * ON_HOST[name](n)))(jnp.int32(600))
+
+    with pytest.raises(TypeError, match="lr uses a traced value.*sums of conditions"):
+        SWEEPS[sweep](rate)(jnp.ones(2))
+
+
+@pytest.mark.parametrize("name", ["table and negative power", "hash"])
+def test_swept_integer_arithmetic_that_is_not_pythons_is_refused(name):
+    with pytest.raises(TypeError, match="lr uses a traced value"):
+        jax.jit(lambda peak: fo.sgd(lambda n: peak * ON_HOST[name](n)).init(1.0))(1.0)
+
+
+@pytest.mark.parametrize("sweep", ["jit", "shard_map"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, n: x * jnp.where((n < 30) | (n > 500), 0.5, 1.0),
+        lambda x, n: x * 0.1 ** sum(n > milestone for milestone in (30, 60)),
+        lambda x, n: 1 + jnp.cos(jnp.pi * (n % (x * 70)) / (x * 70)),
+        lambda x, n: x * TABLE[n // 500 % 4],
+    ],
+    ids=["or", "sum", "remainder", "index"],
+)
+def test_a_swept_function_gives_pythons_value(function, sweep):
+    found = SWEEPS[sweep](lambda x: option_at(fo.sgd(lambda n: function(x, n)))(jnp.int32(600)))(
+        jnp.array([1.0, 2.0])
+    )
+    np.testing.assert_allclose(found, [function(x, 600) for x in (1.0, 2.0)], rtol=1e-12)
 
 
 def test_a_function_can_be_exported_and_sharded(x32):
