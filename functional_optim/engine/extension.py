@@ -1,11 +1,15 @@
 """Carrying state over to a parameter tree that has grown."""
 
+import collections
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from functional_optim.base.dtypes import is_numeric
 from functional_optim.base.messages import listing
-from functional_optim.base.paths import flatten
+from functional_optim.base.paths import Flat, flatten
 from functional_optim.base.sharding import replicated_beside
 from functional_optim.base.types import PyTree
 from functional_optim.engine.cohorts import find_cohorts
@@ -21,6 +25,8 @@ def extend_state(config: Config, state: State, old_params: PyTree, params: PyTre
     new, old_stacks = resolved.params, check_layout(state, old)
     if lost := sorted({*old.paths} - {*new.paths}):
         raise ValueError(f"The new parameters lack {listing(lost)}; expected every old parameter among them.")
+    with jax.ensure_compile_time_eval():
+        _check_none_moved(old, new)
     fresh = init_state(config, params)
     if unused := state.slots.keys() - fresh.slots.keys():
         raise ValueError(f"The state holds {listing(sorted(unused))}, which this optimizer would drop.")
@@ -71,3 +77,37 @@ def extend_state(config: Config, state: State, old_params: PyTree, params: PyTre
     extended = replicated_beside(small, new.leaves)._replace(slots=slots)
     read_slots(resolved, extended, cohorts)
     return extended
+
+
+def _check_none_moved(old: Flat, new: Flat) -> None:
+    """Raises if an old parameter has left its path for another, as when a list gets an entry before it.
+
+    State goes by path, so that parameter would lose its own to the one that has taken its place.
+    """
+    leaves = new.by_path()
+    replaced = {path: leaf for path, leaf in old.by_path().items() if leaves[path] is not leaf}
+    if not replaced:
+        return
+    by_content: dict[object, list[str]] = collections.defaultdict(list)
+    for path, leaf in leaves.items():
+        by_content[id(leaf)].append(path)
+        by_content[_fingerprint(leaf)].append(path)
+    for path, leaf in replaced.items():
+        fingerprint = _fingerprint(leaf)
+        copies = [] if fingerprint is None else by_content[fingerprint]
+        places = by_content[id(leaf)] + [at for at in copies if jnp.array_equal(leaves[at], leaf)]
+        if places and path not in places:
+            raise ValueError(
+                f"The parameter {path!r} has moved to {places[0]!r}; expected each old parameter at its old "
+                "path, since its state stays there. Append to a list, or keep the layers in a dict by name."
+            )
+
+
+def _fingerprint(leaf: Any) -> tuple[object, ...] | None:
+    """What a copy of a leaf has in common with it. `None` if its values are unknown or tell nothing."""
+    is_known = isinstance(leaf, jax.Array | np.ndarray) and not isinstance(leaf, jax.core.Tracer)
+    if not (is_known and is_numeric(leaf) and leaf.size):
+        return None
+    least, most = jax.device_get((jnp.min(leaf.real), jnp.max(leaf.real)))
+    is_initial = least == most and least in (0, 1)  # as every new bias or gain is
+    return None if is_initial else (leaf.shape, leaf.dtype, float(least), float(most))

@@ -74,14 +74,19 @@ def _sparse(resolved: Resolved, leaf: int, cohort: Cohort, grad: Gradient) -> In
             )
         present, lazy = slice_flags(listed(rows), param.shape, stack.axes, path).ravel(), True
     else:
+        present, name = grad.present if isinstance(grad, Maybe) else True, type(cohort.rule).__name__
         try:
-            present = grad.present if isinstance(grad, Maybe) else True
-            lazy = cohort.rule.sparse(cohort.member.options) == "rows"
+            answer = cohort.rule.sparse(cohort.member.options)
         except ValueError as error:
-            name = type(cohort.rule).__name__
             raise TypeError(
                 f"The gradient at {path!r} is Rows, which this {name} does not take. {error}"
             ) from None
+        if answer not in ("rows", "dense"):
+            raise TypeError(
+                f"{name}.sparse returned {answer!r} for the Rows at {path!r}; expected 'rows' to step the "
+                "listed rows alone, or 'dense' to step them all. To refuse Rows, raise ValueError."
+            )
+        lazy = answer == "rows"
     in_blocks = resolved.config.storage_of(cohort.member).moment_dtype == jnp.int8
     if lazy and in_blocks and param.ndim == 1 and scale_shape(param.shape, stack):
         raise ValueError(

@@ -5,7 +5,6 @@ the placeholder of `optax.tree_map_params`.
 import contextlib
 import inspect
 import traceback
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -21,19 +20,17 @@ from functional_optim.engine.state import State, check_layout, layout_key
 from functional_optim.gradients.leaves import Gradient, array_of, is_gradient, is_sparse, value_of
 
 
-def warn_under_multi_steps() -> None:
-    """Warns about `present=` under `optax.MultiSteps`, which passes on only the last micro-batch's flags.
+def check_not_under_multi_steps() -> None:
+    """Raises for `present=` under `optax.MultiSteps`, which passes on only the last micro-batch's flags.
 
-    It is no error, because flags that stay the same throughout a window give the right result. The arguments
-    do not show that the gradients were accumulated, so this looks at the callers.
+    The arguments do not show that the gradients were accumulated, so this looks at the callers.
     """
     callers = traceback.walk_stack(inspect.currentframe())
     if any(frame.f_code is optax.MultiSteps.update.__code__ for frame, _ in callers):
-        warnings.warn(
+        raise ValueError(
             "update got present= through optax.MultiSteps, which passes on only the flags of a window's last "
-            "micro-batch. A parameter that is absent there loses its gradients from the earlier ones. Sum "
-            "the micro-batches with fo.accumulate instead, and take one step on the sum.",
-            stacklevel=3,
+            "micro-batch. A parameter that is absent there would lose its gradients from the earlier ones. "
+            "Sum the micro-batches with fo.accumulate instead, and take one step on the sum."
         )
 
 

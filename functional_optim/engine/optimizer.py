@@ -27,11 +27,10 @@ from functional_optim.engine.state import State, check_layout
 from functional_optim.engine.step import Metrics, Stepped, take_step
 from functional_optim.engine.storage import Storage
 from functional_optim.gradients import lifecycle
+from functional_optim.gradients.alignment import check_known_rows
 from functional_optim.gradients.leaves import unzeroed
 from functional_optim.gradients.slices import check_stacked
 from functional_optim.jax_compat.lowering import INLINE_WHILE_TRACING
-
-_UNSET: Any = object()
 
 
 @jax.tree_util.register_pytree_node_class
@@ -127,6 +126,7 @@ class Optimizer(optax.GradientTransformationExtraArgs):
 
         The call is pure. To update in place, donate `params` and `state` to the `jit` around it.
         """
+        check_known_rows(grads, params)
         return _step(self, params, unzeroed(grads), state)[:2]
 
     def step_with_metrics(
@@ -136,16 +136,16 @@ class Optimizer(optax.GradientTransformationExtraArgs):
 
         With `max_grad_norm=` or `skip_nonfinite=`, the norm costs no further read of the gradients.
         """
+        check_known_rows(grads, params)
         params, state, _, metrics = _step(self, params, unzeroed(grads), state, with_metrics=True)
         return params, state, metrics
 
     def update(
         self,
-        updates: GradsLike = _UNSET,
-        state: State = _UNSET,
+        updates: GradsLike,
+        state: State,
         params: PyTree = None,
         *,
-        grads: GradsLike = _UNSET,
         present: PyTree = None,
         **extra_args: object,
     ) -> tuple[PyTree, State]:
@@ -156,20 +156,17 @@ class Optimizer(optax.GradientTransformationExtraArgs):
             state: The state.
             params: The parameters. They may be left out if no update depends on them, as with `fo.adam`
                 without weight decay.
-            grads: Another name for `updates`. If both are given, this one is ignored: `optax.chain` passes
-                it to every transformation, and it is meant for another one.
             present: Flags for dense gradients, as `fo.densify` returns them.
             **extra_args: Ignored. They are meant for other transformations in an `optax.chain`.
         """
-        grads = grads if updates is _UNSET else updates
-        if grads is _UNSET or state is _UNSET:
-            raise TypeError("update needs the gradients and the state: call update(grads, state, params).")
+        grads = updates
         if present is not None:
-            optax_protocol.warn_under_multi_steps()
+            optax_protocol.check_not_under_multi_steps()
             grads = lifecycle.mask(grads, present)
         grads = unzeroed(grads)
         if params is None and isinstance(state, State):
             params = optax_protocol.stand_in_params(self._config, grads, state)
+        check_known_rows(grads, params)
         return _step(self, optax_protocol.trained_part(params, state), grads, state, as_updates=True)[:2]
 
     def zero_grad(self, grads: Grads, set_to_none: bool | None = None) -> Grads:
@@ -225,7 +222,7 @@ class Optimizer(optax.GradientTransformationExtraArgs):
         """Returns the number of steps that each leaf, or each of its slices, has taken, under its path."""
         flat, state = flatten(params), unboxed(state)
         stacks = check_layout(state, flat)
-        return dict(zip(flat.paths, by_leaf(state.steps, stacks), strict=True))
+        return dict(zip(flat.paths, by_leaf(abs(state.steps), stacks), strict=True))
 
     def active_path(self, params: PyTree = None) -> Literal["cpu-kernel", "xla"]:
         """Says which path `step` takes for parameters on the devices of `params`, or on the default one.

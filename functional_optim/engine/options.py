@@ -29,12 +29,22 @@ def hyperparameter(name: str, value: Any) -> float | jax.Array | Schedule:
     if hasattr(value, "shape") and math.prod(value.shape) != 1:
         raise ValueError(f"{name} has shape {tuple(value.shape)}; expected a scalar.")
     if isinstance(value, jax.Array):
+        _check_precision(name, value)
         value = value.real if jnp.iscomplexobj(value) else value  # optax casts to the parameters' dtype
         return value.reshape(()) if value.ndim else value
     number = value.item() if hasattr(value, "shape") else value
     if isinstance(number, bool) or not isinstance(number, numbers.Real):
         raise TypeError(f"{name} is {value!r}; expected a number, a scalar array or a function of the count.")
     return float(number)
+
+
+def _check_precision(name: str, value: jax.Array) -> None:
+    """In half precision, an `eps` of 1e-8 is 0 and a decay of 0.999 is 1. The true value is lost by now."""
+    if jnp.issubdtype(value.dtype, jnp.floating) and value.dtype.itemsize < 4:
+        raise TypeError(
+            f"{name} is a {value.dtype.name} array; expected float32 or wider. optax.inject_hyperparams "
+            "rounds options to the parameters' dtype unless you pass it hyperparam_dtype=jnp.float32."
+        )
 
 
 def known(value: Any) -> float | None:
@@ -126,6 +136,8 @@ def checked_option(domain: Domain, name: str, value: Any, *, stacked: bool) -> o
         value = (jnp if any(isinstance(x, jax.Array) for x in jax.tree.leaves(value)) else np).array(value)
     if not (stacked and isinstance(value, jax.Array | np.ndarray) and value.size != 1):
         return domain(name, value)
+    if isinstance(value, jax.Array):
+        _check_precision(name, value)
     if not isinstance(value, jax.core.Tracer):
         for index, number in np.ndenumerate(np.asarray(value)):
             domain(f"{name}{list(index)}", number)

@@ -61,12 +61,15 @@ class Rule(ByValue):
     def init(self, param: jax.Array, options: Options) -> Slots:
         """Returns a leaf's state before its first step. Raises ValueError for a leaf that it cannot train.
 
-        A slot of integers or booleans keeps its dtype, unless `update` returns floats for it.
+        A slot of integers or booleans keeps its dtype, and `update` may not return floats for it.
         """
         return {}
 
     def init_scalars(self, options: Options) -> Mapping[str, ArrayLike]:
-        """Returns the initial values of the *scalars*: state that is one number for each leaf."""
+        """Returns the initial values of the *scalars*: state that is one number for each leaf.
+
+        An integer stays one, so start a scalar of floats at `0.0` and not at `0`.
+        """
         return {}
 
     def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> Mapping[str, ArrayLike]:
@@ -113,6 +116,16 @@ class Rule(ByValue):
             "Use fo.sparse_adam, fo.sgd or fo.adagrad for that parameter; or declare it in stacked=, which "
             "makes each row a parameter of its own; or call fo.densify."
         )
+
+    def _check_name(self, path: str, shape: tuple[int, ...], options: Options) -> None:
+        """Raises ValueError if a leaf's name leaves it open how the rule should read its axes."""
+
+    def _postpones_start(self, options: Options) -> jax.Array | None:
+        """Whether this step leaves the slots of a leaf that has not started as they are, or `None` for never.
+
+        `coefficients` gets a `step` of at most 1 for such a leaf, until a step starts it.
+        """
+        return None
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in vars(self).items())})"

@@ -101,6 +101,7 @@ def _checked(rule: Rule, result: Updated, param: jax.Array, slots: Slots) -> Upd
     for key, slot in result[1].items():
         if is_inexact(slot) and not is_inexact(slots[key]):
             raise TypeError(
-                f"{name}.update returned {describe(slot)} for {key!r}; expected {describe(slots[key])}."
+                f"{name}.update returned {describe(slot)} for {key!r}; expected {describe(slots[key])}. "
+                "For a slot of floats, return floats from init, as jnp.zeros_like(param) or 0.0."
             )
     return jax.tree.map(jnp.asarray, tuple(result))

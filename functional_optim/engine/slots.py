@@ -1,12 +1,11 @@
 """Creating a state, and reading and writing each leaf's slots by path."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
 from functional_optim.base.dtypes import is_inexact, widened, widest_float
 from functional_optim.base.messages import describe, listing
@@ -18,34 +17,15 @@ from functional_optim.engine.cohorts import Cohort, find_cohorts
 from functional_optim.engine.config import Config
 from functional_optim.engine.options import Options
 from functional_optim.engine.resolution import Resolved, first_entries, resolve
-from functional_optim.engine.rule import Coefficients, Rule
+from functional_optim.engine.rule import Rule
 from functional_optim.engine.rule_call import over_slices, split_arrays
 from functional_optim.engine.state import State, check_layout, make_layout
 
 _CONVERT = "If only moment_dtype or master_weights has changed, call opt.convert(params, state)."
 
 
-def _first_step(rule: Rule, options: Options) -> Mapping[str, ArrayLike]:
-    scalars = {name: jnp.full(1, value) for name, value in rule.init_scalars(options).items()}
-    return rule.coefficients(options, jnp.ones(1, widest_float()), scalars)
-
-
 def _first_slots(rule: Rule, options: Options, param: jax.Array) -> Slots:
-    """`rule.init`, except that an integer slot becomes a float if `rule.update` returns floats for it."""
-    slots = {name: jnp.asarray(slot) for name, slot in rule.init(param, options).items()}
-    if all(map(is_inexact, slots.values())):
-        return slots
-
-    def once(param: jax.Array) -> Slots:
-        arrays, named = split_arrays({**options, **_first_step(rule, options)})
-        return rule.update(
-            param, param, slots, Coefficients(**named([x[0] if x.ndim else x for x in arrays]))
-        )[1]
-
-    later = jax.eval_shape(once, param)
-    return {
-        name: slot.astype(param.dtype) if is_inexact(later[name]) else slot for name, slot in slots.items()
-    }
+    return {name: jnp.asarray(slot) for name, slot in rule.init(param, options).items()}
 
 
 def _init_leaf(
@@ -79,6 +59,8 @@ def _init_leaf(
     try:
         slots = make(own, work)
         storage.check(rule, cohort.member.options, dtype, slots)
+        shape = tuple(size for axis, size in enumerate(work.shape) if axis not in stack.axes)
+        rule._check_name(path, shape, cohort.options)
     except ValueError as error:
         what = "a slice of the parameter" if stack.axes else "the parameter"
         raise ValueError(f"{type(rule).__name__} cannot train {what} {path!r}: {error}") from None
@@ -97,17 +79,11 @@ def _sharded_as(slot: jax.Array, param: jax.Array) -> jax.Array:
 
 
 def first_scalars(resolved: Resolved, cohorts: Sequence[Cohort]) -> dict[str, jax.Array]:
-    """`State.scalars` before the first step. One is an integer only if the rule never makes it a float."""
+    """`State.scalars` before the first step."""
     scalars: dict[str, jax.Array] = {}
     for cohort in cohorts:
         for name, value in cohort.rule.init_scalars(cohort.options).items():
-            whole = not is_inexact(value)
-            if whole:
-                later = jax.eval_shape(
-                    lambda c=cohort, n=name, v=value: _first_step(c.rule, c.options).get(n, v)
-                )
-                whole = not is_inexact(later)
-            dtype = jnp.result_type(value) if whole else widest_float()
+            dtype = widest_float() if is_inexact(value) else jnp.result_type(value)
             others = scalars.get(name, jnp.zeros(resolved.starts[-1], dtype))
             others = others if others.dtype == dtype else others.astype(widest_float())
             scalars[name] = others.at[cohort.entries].set(jnp.asarray(value, others.dtype))

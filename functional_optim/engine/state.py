@@ -21,7 +21,7 @@ class State(NamedTuple):
     Attributes:
         count: The calls of `step` so far, skipped ones included. Schedules follow it.
         steps: The steps that each leaf has taken, as one int32 vector in flattening order. A stacked leaf
-            has an entry for each slice.
+            has an entry for each slice. An entry is negated while SGD's momentum has been 0 in all its steps.
         slots: A parameter-shaped tree under each of torch's names, such as `"exp_avg"`, and under those of
             masters and of 8-bit scales. It holds `None` for a leaf that has no such state.
         scalars: State that is one number for each leaf, such as NAdam's `"mu_product"`, packed like `steps`.

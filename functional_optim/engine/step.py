@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from functional_optim.backends.choice import run_norm, run_updates
 from functional_optim.backends.interface import Leaf, Norm, Place, Update, Vectors
-from functional_optim.base.dtypes import no_update, widest_float, working_dtype
+from functional_optim.base.dtypes import is_inexact, no_update, widest_float, working_dtype
 from functional_optim.base.sharding import keep_shardings
 from functional_optim.base.stacks import Stack
 from functional_optim.base.types import Flag, Grads, PyTree, Slots
@@ -142,7 +142,7 @@ def take_step(
     count = saturating_add(state.count, taken if config.hold_schedule_on_skip else True)
     new_state = state._replace(
         count=count,
-        steps=saturating_add(state.steps, (present | always_counted) & taken),
+        steps=_next_steps(state.steps, cohorts, (present | always_counted) & taken),
         slots=write_slots(state.slots, flat.paths, slots),
         scalars=_stored_scalars(state.scalars, active, next_scalars, present & taken),
         skipped=state.skipped if finite is None else saturating_add(state.skipped, ~finite),
@@ -196,9 +196,29 @@ def _coefficients(cohort: Cohort, state: State) -> tuple[Options, dict[str, Arra
                 f"{type(cohort.rule).__name__}.coefficients returned the shape {value.shape} for {name!r}; "
                 f"expected a scalar, or the shape of step, {step.shape}."
             )
-    return {**cohort.options, **coefficients}, {
-        name: coefficients[name] for name in own if name in coefficients
-    }
+    next_scalars = {name: coefficients[name] for name in own if name in coefficients}
+    for name, value in next_scalars.items():
+        if is_inexact(value) and not is_inexact(own[name]):
+            raise TypeError(
+                f"{type(cohort.rule).__name__}.coefficients returned floats for {name!r}; expected "
+                f"{own[name].dtype}. For a scalar of floats, return a float from init_scalars, such as 0.0."
+            )
+    return {**cohort.options, **coefficients}, next_scalars
+
+
+def _next_steps(steps: jax.Array, cohorts: Sequence[Cohort], counted: jax.Array) -> jax.Array:
+    """Counts a step where `counted` holds.
+
+    A count is negative while the rule has postponed its leaf's start. The sign holds that flag because the
+    structure of a saved state may not change.
+    """
+    counts = saturating_add(jnp.abs(steps), counted)
+    stays = ~counted
+    for cohort in cohorts:
+        postponed = cohort.rule._postpones_start(cohort.options)
+        if postponed is not None:
+            stays = placed(stays, cohort.entries, cohort.of(stays) | postponed)
+    return jnp.where((steps <= 0) & stays, -counts, counts)
 
 
 def _leaves(

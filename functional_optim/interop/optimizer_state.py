@@ -175,7 +175,8 @@ def entry_writes(
 
     `slots` has each slot's arrays under their paths. The entry of a leaf that is frozen in JAX stays.
     """
-    vectors = {"step": np.asarray(state.steps), **{name: np.asarray(x) for name, x in state.scalars.items()}}
+    vectors = {name: np.asarray(vector) for name, vector in state.scalars.items()}
+    vectors["step"] = np.maximum(np.asarray(state.steps), 0)  # a leaf with a negated count has no entry yet
     writes: list[Write] = []
     for group in groups:
         kind, shared, counts = group.record, group.counts_by_group, set()

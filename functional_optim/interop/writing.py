@@ -102,7 +102,8 @@ def to_torch(
     leaves_of(mapping, params)
     slices.check_same_step(mapping)
     check_ties_are_known(weights, held)
-    steps, stateful = np.asarray(state.steps), {path for leaves in slots.values() for path in leaves}
+    steps = np.maximum(np.asarray(state.steps), 0)
+    stateful = {path for leaves in slots.values() for path in leaves}
     stepped = [x for x in mapping.all_links() if x.path in stateful and steps[slices.entries(x)].any()]
     if lost := [weight.name for link in stepped for weight in link.weights if weight not in held]:
         raise ValueError(

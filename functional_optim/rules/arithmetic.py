@@ -47,7 +47,7 @@ def log(value: Number) -> Number:
 
 
 def below_one(beta: Number) -> Number:
-    """Keeps a beta that is an array below 1. In bfloat16, 0.999 rounds to 1."""
+    """Keeps a beta that is an array below 1, to which one that is close enough may have been rounded."""
     return jnp.minimum(beta, 1 - jnp.finfo(beta.dtype).epsneg) if isinstance(beta, jax.Array) else beta
 
 

@@ -19,11 +19,18 @@ from functional_optim.rules.arithmetic import (
     zeros,
 )
 
+# What Flax calls the matrices that it stores as (inputs, outputs).
+_FLAX_NAMES = ("kernel", "lora_a", "lora_b")
+
 
 def _rounds(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or not 0 <= value < 100:
         raise ValueError(f"{name} is {value!r}; expected a Python integer from 0 to 99.")
     return value
+
+
+def _boolean_or_none(name: str, value: object) -> bool | None:
+    return None if value is None else boolean(name, value)
 
 
 def _rounded(x: jax.Array) -> jax.Array:
@@ -60,7 +67,7 @@ class Muon(Rule):
         "eps": NON_NEGATIVE,
         "ns_steps": _rounds,
         "adjust_lr_fn": one_of(None, "original", "match_rms_adamw", "spectral_unclamped"),
-        "transposed": boolean,
+        "transposed": _boolean_or_none,
     }
 
     def init(self, param: jax.Array, options: Options) -> Slots:
@@ -70,6 +77,15 @@ class Muon(Rule):
                 "fo.Group(pattern, fo.adamw())."
             )
         return zeros(param, "momentum_buffer")
+
+    def _check_name(self, path: str, shape: tuple[int, ...], options: Options) -> None:
+        order_matters = shape[0] != shape[1] and options["adjust_lr_fn"] != "match_rms_adamw"
+        if options["transposed"] is None and order_matters and path.rpartition(".")[2] in _FLAX_NAMES:
+            raise ValueError(
+                f"its shape is {shape} and its name is one of Flax's; expected transposed=True if it is "
+                "stored as (inputs, outputs), or transposed=False for (outputs, inputs). The rate depends on "
+                "that."
+            )
 
     def needs_params(self, options: Options) -> bool:
         return decays(options)
@@ -101,7 +117,7 @@ def muon(
     ns_steps: int = 5,
     adjust_lr_fn: Literal["original", "match_rms_adamw", "spectral_unclamped"] | None = None,
     *,
-    transposed: bool = False,
+    transposed: bool | None = None,
     **common: Unpack[Common],
 ) -> Optimizer:
     """`torch.optim.Muon`. `Optimizer` describes the arguments that all constructors share.
@@ -115,7 +131,9 @@ def muon(
         eps: A lower bound on the norm that the update is divided by.
         ns_steps: The number of Newton-Schulz rounds.
         adjust_lr_fn: How the matrix's shape scales the learning rate; `None` means `"original"`.
-        transposed: Set it for kernels stored as `(inputs, outputs)`, as Flax stores them.
+        transposed: True for matrices stored as `(inputs, outputs)`, as Flax stores them, and false for
+            torch's order. Left out, it is false, and a leaf with a name of Flax's, such as `kernel`, is an
+            error wherever the order would change the rate.
 
     Examples:
         >>> kernels = fo.Group("*.kernel", fo.muon(lr=0.02, transposed=True))

@@ -23,7 +23,7 @@ from functional_optim.rules.arithmetic import (
 
 
 class SGD(Rule):
-    """PyTorch's SGD. The momentum buffer starts as the leaf's first gradient, without dampening."""
+    """PyTorch's SGD. The momentum buffer starts as the first gradient with momentum, without dampening."""
 
     kernel = "sgd"
     domains: ClassVar[Mapping[str, Domain]] = {
@@ -48,7 +48,14 @@ class SGD(Rule):
 
     def coefficients(self, options: Options, step: jax.Array, scalars: Slots) -> dict[str, Number]:
         dampening = options["dampening"]
-        return {"intake": 1.0 if is_off(dampening) else jnp.where(step == 1, 1.0, 1 - dampening)}
+        return {"intake": 1.0 if is_off(dampening) else jnp.where(step <= 1, 1.0, 1 - dampening)}
+
+    def _postpones_start(self, options: Options) -> jax.Array | None:
+        momentum = options["momentum"]
+        # Without dampening, a buffer of zeros acts as one that has not started.
+        if is_off(options["dampening"]) or not isinstance(momentum, jax.Array):
+            return None
+        return momentum == 0
 
     def sparse(self, options: Options) -> Literal["rows", "dense"]:
         check_no_decay(options)
@@ -85,7 +92,7 @@ def sgd(
     Args:
         lr: The learning rate.
         momentum: The factor that multiplies the momentum buffer at each step.
-        dampening: Each gradient but a leaf's first is multiplied by `1 - dampening` as it enters the buffer.
+        dampening: Each gradient that enters the buffer, but the first, is multiplied by `1 - dampening`.
         weight_decay: An L2 penalty, added to the gradient.
         nesterov: Steps along the gradient plus `momentum` times the new buffer.
         maximize: Ascends instead of descending.

@@ -158,7 +158,7 @@ def sliced_snapshot(
     """
     flat = flatten(params)
     stacks = [Stack()] * len(flat.paths) if state is None else check_layout(state, flat)
-    vectors = {} if state is None else {"step": state.steps, **state.scalars}
+    vectors = {} if state is None else {"step": np.maximum(np.asarray(state.steps), 0), **state.scalars}
     numbers = {name: by_leaf(np.array(vector), stacks) for name, vector in vectors.items()}
     stored = {} if state is None else {name: flatten(tree).by_path() for name, tree in state.slots.items()}
     snapshot = {}

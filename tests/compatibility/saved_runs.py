@@ -36,7 +36,7 @@ def _curves():
 def optimizers():
     """Every rule, every scheduler and every option of the engine, in as few optimizers as will hold them."""
     rules = [fo.adam(amsgrad=True), fo.adamax(), fo.nadam(), fo.radam(), fo.adagrad(), fo.adadelta()]
-    rules += [fo.rmsprop(momentum=0.5), fo.asgd(), fo.rprop(), fo.adafactor(), fo.muon()]
+    rules += [fo.rmsprop(momentum=0.5), fo.asgd(), fo.rprop(), fo.adafactor(), fo.muon(transposed=False)]
     groups = [fo.Group(f"layers.{i}", rule) for i, rule in enumerate(rules)]
     warm_up = s.SequentialLR([s.LinearLR(0.1), s.CosineAnnealingLR(30)], [2])
     return {

@@ -142,3 +142,43 @@ STACKED, NO_SLOTS = fo.sgd(stacked={"0": 0}), fo.Optimizer(ForgetsSlots(), {})
 def test_options_and_arguments(build, error, message):
     with pytest.raises(error, match=message):
         build()
+
+
+@pytest.mark.parametrize("answer", [True, False, None, "row"])
+def test_a_rule_says_in_words_what_it_does_with_rows(answer):
+    class Vague(fo.Rule):
+        def sparse(self, options):
+            return answer
+
+        def update(self, param, grad, slots, c):
+            return param - grad, slots
+
+    opt, params = fo.Optimizer(Vague(), {"answer": str(answer)}), {"table": jnp.ones((3, 2))}
+    with pytest.raises(
+        TypeError, match=f"sparse returned {answer!r} for the Rows at 'table'; expected 'rows'"
+    ):
+        opt.step(params, {"table": fo.Rows([0], jnp.ones((1, 2)))}, opt.init(params))
+
+
+def test_muon_asks_which_way_a_matrix_of_flax_is_stored():
+    for name, shape, options in [("kernel", (2, 4), {}), ("lora_a", (3, 4, 2), {"stacked": {"*": 0}})]:
+        params = {"layer": {name: jnp.ones(shape)}}
+        with pytest.raises(ValueError, match=f"'layer.{name}'.*expected transposed=True"):
+            fo.muon(**options).init(params)
+        for settled in ({"transposed": True}, {"transposed": False}, {"adjust_lr_fn": "match_rms_adamw"}):
+            assert fo.muon(**options, **settled).init(params).count == 0
+    assert fo.muon().init({"kernel": jnp.ones((2, 2)), "weight": jnp.ones((2, 4))}).count == 0
+
+
+@pytest.mark.parametrize("copy", [lambda leaf: leaf, jnp.copy, np.array], ids=["same", "copied", "numpy"])
+@pytest.mark.parametrize("names", [list, lambda layers: {f"layer_{i}": x for i, x in enumerate(layers)}])
+def test_extend_refuses_a_parameter_that_has_moved(copy, names):
+    first, second, fresh = ({"w": jnp.arange(2.0) + n, "b": jnp.zeros(2)} for n in (1, 2, 3))
+    opt, old = fo.adam(), names([first, second])
+    state = opt.step(old, old, opt.init(old))[1]
+    for moved in ([first, fresh, second], [second, first, fresh], [first, first, second]):
+        with pytest.raises(ValueError, match=r"\d\.[wb]' has moved to '.*\d\.[wb]'"):
+            opt.extend(state, old, jax.tree.map(copy, names(moved)))
+    for appended in ([first, second, fresh], [first, second, second], [first, fresh, fresh]):
+        extended = opt.extend(state, old, jax.tree.map(copy, names(appended)))
+        assert extended.steps.tolist() == [1, 1, 1, 1, 0, 0]

@@ -14,10 +14,10 @@ ONE = np.ones((), jnp.bfloat16)
 
 
 @both_paths
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_traced_betas_on_a_bfloat16_parameter(dtype, fused):
+@pytest.mark.parametrize("beta2", [0.999, 1 - 1e-9])  # float32 rounds the second to 1
+def test_traced_betas_on_a_bfloat16_parameter(beta2, fused):
     run = jax.jit(lambda b1, b2: train(fo.adamw(0.1, (b1, b2), fused=fused), ONE, ONE[None])[0])
-    assert float(run(dtype(0.9), dtype(0.999))) == pytest.approx(0.9, abs=2**-8)
+    assert float(run(jnp.float32(0.9), jnp.float32(beta2))) == pytest.approx(0.9, abs=2**-8)
 
 
 @both_paths

@@ -27,11 +27,10 @@ def test_update_needs_no_params_unless_it_depends_on_them(name):
     chex.assert_trees_all_close(found, opt.step(params, grads, state), rtol=1e-12)
 
 
-def test_update_takes_both_names_for_the_gradients():
+def test_update_takes_the_gradients_under_the_name_that_optax_has():
     opt, params = fo.sgd(0.5), {"w": jnp.ones(1), "idle": jnp.ones(1), "nothing": None}
-    for name in ("grads", "updates"):
-        updates, _ = opt.update(**{name: params}, state=opt.init(params))
-        assert updates["w"] == -0.5
+    updates, _ = opt.update(updates=params, state=opt.init(params), grads="for another link of a chain")
+    assert updates["w"] == -0.5
     with pytest.raises(ValueError, match="params is None.* a place for each"):
         opt.update({"w": params["w"]}, opt.init(params))
 

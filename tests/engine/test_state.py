@@ -38,10 +38,10 @@ class Counting(fo.Rule):
     """Counts from past the last integer that float32 holds."""
 
     def init(self, param, options):
-        return {"hits": jnp.full(param.shape, 2**24, jnp.int32), "seen": jnp.zeros((), bool), "total": 0}
+        return {"hits": jnp.full(param.shape, 2**24, jnp.int32), "seen": jnp.zeros((), bool), "total": 0.0}
 
     def init_scalars(self, options):
-        return {"calls": 2**24, "half": 1}
+        return {"calls": 2**24, "half": 1.0}
 
     def coefficients(self, options, step, scalars):
         return {"calls": scalars["calls"] + 1, "half": scalars["half"] / 2}
@@ -63,6 +63,21 @@ def test_integer_slots_and_scalars_stay_integers(options, x32):
     assert state.slots["seen"].dtype == bool
     assert state.slots["total"].sum() == 0.5
     assert (state.scalars["calls"][0].item(), state.scalars["half"][0].item()) == (2**24 + 1, 0.5)
+
+
+def test_floats_for_an_integer_slot_or_scalar_are_an_error():
+    class FloatSlot(Counting):
+        def init(self, param, options):
+            return {**super().init(param, options), "total": 0}
+
+    class FloatScalar(Counting):
+        def init_scalars(self, options):
+            return {"calls": 0, "half": 1}
+
+    for rule, name in ((FloatSlot(), "total"), (FloatScalar(), "half")):
+        opt, param = fo.Optimizer(rule, {"lr": 0.1}), jnp.ones(2)
+        with pytest.raises(TypeError, match=f"for '{name}'; expected int.*0.0"):
+            opt.step(param, param, opt.init(param))
 
 
 def test_integer_slots_that_format_1_stored_as_floats_go_on(x32):

@@ -49,7 +49,7 @@ def test_none_needs_no_densify_in_a_chain():
 
 
 def test_a_flag_that_an_earlier_link_did_arithmetic_on_is_an_error():
-    with pytest.raises(TypeError, match="The flag of the gradient at 'layers.1'"):
+    with pytest.raises(TypeError, match="holds a Maybe or Rows.*fo.densify"):
         updated(optax.chain(optax.scale(0.5), OPT), GRADS)
 
 
@@ -59,20 +59,28 @@ def test_an_injected_hyperparameter_can_be_set_between_steps():
     assert tx.update(GRADS, state, PARAMS)[0]["layers"][0].tolist() == [-0.5, -0.5]
 
 
-def test_multi_steps_sees_only_the_flags_of_a_windows_last_batch():
-    """The reason why the docs send users to `fo.accumulate`."""
-    params = {"w": jnp.ones(())}
-    tx = optax.MultiSteps(fo.sgd(lr=0.1), 2)
+def test_flags_through_multi_steps_are_refused():
+    params, tx = {"w": jnp.ones(())}, optax.MultiSteps(optax.chain(fo.sgd(lr=0.1)), 2)
+    for update in (tx.update, jax.jit(tx.update)):
+        with pytest.raises(ValueError, match="through optax.MultiSteps.*fo.accumulate"):
+            update(params, tx.init(params), params, present=jnp.array(True))
+    state = tx.init(params)
+    for _ in range(2):
+        updates, state = tx.update(params, state, params)
+    assert updates["w"] == pytest.approx(-0.1)
 
-    def moved(flags):
-        state = tx.init(params)
-        for flag in flags:
-            updates, state = update({"w": jnp.array(float(flag))}, state, params, present=jnp.array(flag))
-        return float(updates["w"])
 
-    update = jax.jit(tx.update)
-    with pytest.warns(UserWarning, match="through optax.MultiSteps"):
-        moved([True])
-    assert [moved([True, True]), moved([False, True]), moved([True, False])] == pytest.approx(
-        [-0.1, -0.05, 0]
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_options_that_were_rounded_to_half_precision_are_refused(dtype):
+    params = jnp.ones(2, dtype)
+    with pytest.raises(TypeError, match=f"is a {dtype.dtype.name} array.*hyperparam_dtype=jnp.float32"):
+        optax.inject_hyperparams(fo.adamw)(lr=0.01).init(params)
+    with pytest.raises(TypeError, match=f"lr is a {dtype.dtype.name} array"):
+        jax.jit(lambda lr: fo.sgd(lr, stacked={"": 0}).init(params))(params)
+    plain, injected = (
+        fo.adamw(lr=0.01),
+        optax.inject_hyperparams(fo.adamw, hyperparam_dtype=jnp.float32)(lr=0.01),
     )
+    grads = jnp.array([0, 1], dtype)
+    found, expected = (tx.update(grads, tx.init(params), params)[0] for tx in (injected, plain))
+    assert found.tolist() == expected.tolist()
