@@ -3,7 +3,7 @@ site_description: PyTorch's optimizers and gradient life cycle for JAX
 strict: true
 use_directory_urls: false # so that the site also works from files
 hooks: [docs/.site/repository_files.py]
-watch: [functional_optim, README.md, CONTRIBUTING.md]
+watch: [functional_optim, README.md, CHANGELOG.md, CONTRIBUTING.md]
 
 validation:
   omitted_files: warn
@@ -47,6 +47,7 @@ nav:
       - installing.md
       - Walk-through: walk-through.md
       - Errors and questions: faq.md
+      - changelog.md
   - Writing a training loop:
       - optimizers.md
       - gradients.md

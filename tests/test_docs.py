@@ -13,7 +13,7 @@ import pytest
 import functional_optim as fo
 from tests.support import ROOT, require, run_python
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 # New users copy these, so each gets a fresh interpreter. The others share this one and its imports.
 FIRST_PAGES = ["README.md", "walk-through.md"]
 NEEDS = {"interop": "torch", "testing": "torch", "flax": "flax", "privacy.accounting": "dp_accounting"}
