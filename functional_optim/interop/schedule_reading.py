@@ -39,8 +39,9 @@ class Request(NamedTuple):
 
 def check_needs_no_scheduler(groups: Sequence[TorchGroup], options: Options) -> None:
     """Raises if a scheduler has moved an option of the groups, and `options` do not replace it."""
+    scheduled = schedules.have_had_one(groups)
     for index, group in enumerate(groups):
-        moved = ["lr"] if schedules.has_had_one(group) else []
+        moved = ["lr"] if scheduled[index] else []
         if "max_momentum" in group.options:
             moved.append("betas" if "betas" in group.options else "momentum")
         for name in (name for name in moved if name not in options):

@@ -27,7 +27,7 @@ from functional_optim.schedulers.curve import Curve
 
 def check_has_no_schedule(ours: Scheduler | None, groups: Sequence[TorchGroup]) -> None:
     """For a call that was given no torch scheduler: raises if either side has a scheduler."""
-    if ours is not None or any(map(schedules.has_had_one, groups)):
+    if ours is not None or any(schedules.have_had_one(groups)):
         side = "The torch optimizer has had a scheduler" if ours is None else f"The optimizer has {ours!r}"
         raise ValueError(
             f"{side}, and no torch scheduler was passed or found, so torch would not go on at the run's "

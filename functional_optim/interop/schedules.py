@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -60,9 +61,19 @@ def _inner_scheduler(scheduler: Any) -> LiveScheduler:
     return scheduler.scheduler if "AcceleratedScheduler" in class_names(scheduler) else scheduler
 
 
-def has_had_one(group: TorchGroup) -> bool:
-    """Whether a scheduler has marked the group. Of torch's, all but `ReduceLROnPlateau` do."""
-    return "initial_lr" in group.options
+def have_had_one(groups: Sequence[TorchGroup]) -> list[bool]:
+    """For each group, whether it has had a scheduler.
+
+    All of torch's mark their groups but `ReduceLROnPlateau`. A live one is found by its reference to the
+    optimizer, which is held by the scheduler itself or by its `__dict__`, depending on the Python.
+    """
+    live = {id(group.source): group.source for group in groups if group.is_live}
+    on_plateau = set()
+    for holder in gc.get_referrers(*live.values()) if live else ():
+        attributes = vars(holder) if "ReduceLROnPlateau" in class_names(holder) else holder
+        if type(attributes) is dict and {"optimizer", "min_lrs"} <= attributes.keys():
+            on_plateau.add(id(attributes["optimizer"]))
+    return ["initial_lr" in group.options or id(group.source) in on_plateau for group in groups]
 
 
 def check_drives(scheduler: SchedulerSource, groups: Sequence[TorchGroup], advice: str = "") -> None:

@@ -193,6 +193,17 @@ def test_a_scheduled_run_does_not_cross_without_its_scheduler(kind):
     assert fresh.param_groups[0]["lr"] == pytest.approx(optimizer.param_groups[0]["lr"])
 
 
+def test_a_live_plateau_scheduler_is_missed_although_it_marks_no_group():
+    model = torch.nn.Linear(2, 1)
+    optimizer, other = (torch.optim.SGD(model.parameters(), lr=0.1) for _ in range(2))
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+    with pytest.raises(ValueError, match="has had a scheduler"):
+        interop.from_torch(model, optimizer)
+    assert interop.from_torch(model, optimizer, scheduler)[1] != interop.from_torch(model, other)[1]
+    with pytest.raises(ValueError, match="has had a scheduler"):
+        interop.to_torch(*interop.from_torch(model, other), model, optimizer)
+
+
 def test_a_new_rate_does_not_stand_in_for_a_cycled_momentum():
     model = torch.nn.Linear(2, 1)
     optimizer = torch.optim.Adam(model.parameters())
