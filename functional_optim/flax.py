@@ -56,7 +56,7 @@ def _with_scaler(tx: optax.GradientTransformation, scaler: GradScaler | None) ->
     if not isinstance(scaler, GradScaler):
         raise TypeError(f"scaler is {describe(scaler)}; expected an fo.GradScaler, or None.")
     opt = _ours(tx, "scaler=")
-    guards.forget_steps(scaler)
+    guards.forget_steps()
     return optax.GradientTransformation(lambda params: ScaledState(opt.init(params), scaler.init()), None)
 
 
@@ -131,7 +131,7 @@ class _Methods:
         else:
             params, state, scaler_state, metrics = *self.scaler.step(*args, update=True), None
         if self.scaler.enabled:
-            guards.check_own_scale(self.scaler, old.scaler.scale, scaler_state.scale)
+            guards.check_own_scale(old.scaler.scale, scaler_state.scale)
         return params, ScaledState(state, scaler_state), metrics
 
 

@@ -1,6 +1,6 @@
 """Carrying state over to a parameter tree that has grown."""
 
-import collections
+import re
 from typing import Any
 
 import jax
@@ -80,34 +80,35 @@ def extend_state(config: Config, state: State, old_params: PyTree, params: PyTre
 
 
 def _check_none_moved(old: Flat, new: Flat) -> None:
-    """Raises if an old parameter has left its path for another, as when a list gets an entry before it.
+    """Raises if an old parameter may have left its path, as when a list gets an entry before it.
 
     State goes by path, so that parameter would lose its own to the one that has taken its place.
     """
     leaves = new.by_path()
-    replaced = {path: leaf for path, leaf in old.by_path().items() if leaves[path] is not leaf}
-    if not replaced:
-        return
-    by_content: dict[object, list[str]] = collections.defaultdict(list)
-    for path, leaf in leaves.items():
-        by_content[id(leaf)].append(path)
-        by_content[_fingerprint(leaf)].append(path)
-    for path, leaf in replaced.items():
-        fingerprint = _fingerprint(leaf)
-        copies = [] if fingerprint is None else by_content[fingerprint]
-        places = by_content[id(leaf)] + [at for at in copies if jnp.array_equal(leaves[at], leaf)]
-        if places and path not in places:
+    places = {id(leaf): path for path, leaf in leaves.items()}
+    added = {_family(path, leaf): path for path, leaf in leaves.items() if path not in old.index_of}
+    for path, leaf in old.by_path().items():
+        rival = places.get(id(leaf))
+        if rival is None and not isinstance(leaf, jax.core.Tracer):  # a jit's arguments cannot be compared
+            rival = added.get(_family(path, leaf))
+        if rival is not None and not _is_same(leaf, leaves[path]):
             raise ValueError(
-                f"The parameter {path!r} has moved to {places[0]!r}; expected each old parameter at its old "
-                "path, since its state stays there. Append to a list, or keep the layers in a dict by name."
+                f"The parameter {path!r} is not the one in old_params, which may have moved to {rival!r}; "
+                "expected each old parameter at its old path, since its state stays there. Append to a list, "
+                "and pass the current parameters as old_params."
             )
 
 
-def _fingerprint(leaf: Any) -> tuple[object, ...] | None:
-    """What a copy of a leaf has in common with it. `None` if its values are unknown or tell nothing."""
-    is_known = isinstance(leaf, jax.Array | np.ndarray) and not isinstance(leaf, jax.core.Tracer)
-    if not (is_known and is_numeric(leaf) and leaf.size):
-        return None
-    least, most = jax.device_get((jnp.min(leaf.real), jnp.max(leaf.real)))
-    is_initial = least == most and least in (0, 1)  # as every new bias or gain is
-    return None if is_initial else (leaf.shape, leaf.dtype, float(least), float(most))
+def _family(path: str, leaf: Any) -> tuple[str, tuple[int, ...]]:
+    """What a leaf has in common with its counterparts in other layers, as in `layers.3` or `Dense_3`."""
+    return re.sub(r"\d+", "#", path), np.shape(leaf)
+
+
+def _is_same(leaf: Any, other: Any) -> bool:
+    return leaf is other or (_has_values(leaf) and _has_values(other) and bool(jnp.array_equal(leaf, other)))
+
+
+def _has_values(leaf: Any) -> bool:
+    if isinstance(leaf, jax.Array):
+        return not isinstance(leaf, jax.core.Tracer) and not leaf.is_deleted()
+    return is_numeric(leaf) and not isinstance(leaf, jax.ShapeDtypeStruct)

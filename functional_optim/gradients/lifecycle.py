@@ -213,6 +213,8 @@ def _selected_gradients(pattern: Pattern, grads: Flat) -> list[str]:
     if callable(pattern):
         arrays = {path: array_of(grad) for path, grad in grads.by_path().items() if grad is not None}
         paths = [path for path, array in arrays.items() if pattern(path, array)]
+    elif any(str(pattern).startswith(f"{path}.") for path in absent):  # that start is a name, and no glob
+        return []
     else:
         paths = [grads.paths[index] for index in select(pattern, grads)]
     if grads.paths and not paths and not any(_could_match_below(pattern, path) for path in absent):

@@ -124,7 +124,8 @@ def check_rows(rows: Rows, shape: tuple[int, ...] | None, path: str, owner: str)
             f"The Rows at {path!r} were made, or masked, for {rows.length} rows; expected {shape[0]}, "
             f"the length of {owner}."
         )
-    if shape is not None and rows.length is None:  # otherwise they were checked when they were made
+    # Rows that know their length were checked when they were made. A length of 0 stands for an unknown one.
+    if shape is not None and shape[0] and rows.length is None:
         check_known_indices(rows.indices, shape[0], f"The Rows at {path!r}")
 
 

@@ -8,7 +8,7 @@ Both look like any other result. So each of the two kinds has one more leaf, whi
 - It is a float8, which JAX never promotes. So `jnp.square(g).sum()` cannot be added to another leaf's sum.
 - It is the largest float8. So after `jnp.add` or `psum` it has changed, and rebuilding the tree raises.
 
-Stacking, indexing, selecting, casting and moving to a device leave it as it is.
+Stacking, indexing, selecting, casting, saving and moving to a device leave it as it is.
 """
 
 from typing import Any, NoReturn
@@ -20,7 +20,8 @@ import numpy as np
 from functional_optim.base.messages import NOT_TREE_MAP
 from functional_optim.jax_compat.tree_arithmetic import is_result_of_arithmetic
 
-_DTYPE = np.dtype(jnp.float8_e5m2)
+_DTYPE = np.dtype(jnp.float8_e4m3fn)
+_AS_SAVED = np.dtype("V1")  # what `np.save` and `np.load` make of it
 _VALUE = np.array(jnp.finfo(_DTYPE).max, _DTYPE)
 
 
@@ -71,6 +72,8 @@ def _numpy_can_match(array: jax.Array) -> bool:
 
 def take_tripwire(node: object, guarded: Any, tripwire: Any) -> None:
     """Checks the extra leaf that `node` is rebuilt from, and drops it, so that the next one is fresh."""
+    if isinstance(tripwire, np.ndarray) and tripwire.dtype == _AS_SAVED:
+        tripwire = tripwire.view(_DTYPE)
     is_ours = isinstance(tripwire, jax.Array | np.ndarray) and tripwire.dtype == _DTYPE
     if is_ours and is_result_of_arithmetic(tripwire, untouched=(0, _VALUE)):
         _refuse()

@@ -27,6 +27,7 @@ from functional_optim.interop.layout import Layout
 from functional_optim.interop.opacus_runs import AnyOptimizer, AnyState, check_reads_as_plain, inner_run
 from functional_optim.interop.privacy_budget import (
     HAS_ACCOUNTANT,
+    check_noise_is_settled,
     check_replaces_no_budget,
     find_accountant,
     record_budget,
@@ -120,6 +121,7 @@ def from_checkpoint(
         parts, accountant = find_parts(saved, arguments), find_accountant(saved.content)
         if private is None and accountant is not None:
             check_reads_as_plain(HAS_ACCOUNTANT, private)
+        check_noise_is_settled(saved.content, private)
         if saved.folder is not None:
             parts |= saved.folder.settings(parts)
         elif lightning_progress.is_lightning(saved.content):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from functional_optim.base.messages import describe, listing
@@ -25,6 +26,7 @@ History: TypeAlias = Sequence[tuple[float, float, int]]
 
 HAS_ACCOUNTANT = "it records a privacy budget"
 _NEEDED = ("max_grad_norm", "expected_batch_size", "noise_multiplier", "sample_rate")
+_POISSON = "poisson_sampling"  # our own entry in the accountant's state, which Opacus ignores
 _charged = jax.jit(Ledger.charged)
 
 
@@ -43,6 +45,16 @@ def find_accountant(checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
             "file, and pass the dict of one private run."
         )
     return next(iter(found.values()), None)
+
+
+def check_noise_is_settled(checkpoint: Mapping[str, Any], private: object) -> None:
+    """Raises if Opacus would go on changing the noise, and `private` does not say which to use."""
+    has_schedule = any(key.endswith("noise_scheduler_state_dict") for key, _ in nodes_in(checkpoint))
+    if has_schedule and isinstance(private, Mapping) and "noise_multiplier" not in private:
+        raise ValueError(
+            "The checkpoint has a 'noise_scheduler_state_dict', whose schedule does not cross; expected a "
+            "noise_multiplier in private=. To change it later, call make_private again and keep the state."
+        )
 
 
 def with_budget(
@@ -71,6 +83,8 @@ def with_budget(
     ledger = fresh.ledger
     for noise, rate, count in history:
         ledger = _charged(ledger, float(noise), float(rate), steps=int(count))
+    if accountant.get(_POISSON) is False:
+        ledger = ledger.with_notes(ledger.notes()._replace(unsampled=jnp.array(True)))
     return dp, fresh._replace(inner=state, ledger=ledger, steps=in_place_of(fresh.steps, _steps(history)))
 
 
@@ -92,6 +106,8 @@ def record_budget(accountant: dict[str, Any], opt: AnyOptimizer, state: AnyState
             "Continue that run with from_checkpoint(private=...), or pass an earlier checkpoint as like=."
         )
         _check_covers(new, old, "like", advice)
+        if state.ledger.has_unsampled_steps():
+            accountant[_POISSON] = False
     else:
         check_takes_plain_steps(HAS_ACCOUNTANT, private)
         new = [*old, (0.0, 1.0, max(int(inner.count) - _steps(old), 1))]  # no noise, so no finite epsilon

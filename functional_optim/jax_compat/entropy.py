@@ -64,4 +64,14 @@ def _primitive() -> Any:
 
 def secret_words(shape: tuple[int, ...]) -> jax.Array:
     """An array of uint32 that is new at each call, and the same on all processes, which must all call it."""
-    return _primitive().bind(shape=shape)
+    from jax.extend import core
+
+    words = _primitive().bind(shape=shape)
+    with core.take_current_trace() as trace:
+        is_compiling = hasattr(trace, "frame")
+    if is_compiling and not isinstance(words, jax.core.Tracer):
+        raise ValueError(
+            "A fresh key is drawn under ensure_compile_time_eval, and would be the same at every call of the "
+            "compiled program; expected dp.init(params) outside that context."
+        )
+    return words

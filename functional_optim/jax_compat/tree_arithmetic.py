@@ -8,9 +8,11 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-# The names of primitives, and of the jitted functions of `jax.numpy` around them.
-_ARITHMETIC = {"add", "sub", "subtract", "mul", "multiply", "div", "true_divide", "neg", "negative"}
-_ARITHMETIC |= {"reduce_sum", "_reduce_sum", "psum", "psum_invariant", "reduce_scatter"}
+from functional_optim.jax_compat.jaxprs import carries_gradient, holds
+
+_ARITHMETIC = {"add", "sub", "mul", "div", "rem", "neg", "pow", "integer_pow", "square", "sqrt", "rsqrt"}
+_ARITHMETIC |= {"abs", "sign", "min", "max", "clamp", "round", "floor", "ceil", "exp", "log", "log1p", "tanh"}
+_ARITHMETIC |= {"reduce_sum", "cumsum", "dot_general", "psum", "psum_invariant", "reduce_scatter"}
 _RETYPING = {"convert_element_type", "pvary"}
 
 
@@ -20,7 +22,8 @@ def is_result_of_arithmetic(leaf: Any, untouched: Sequence[ArrayLike]) -> bool:
     Call this while a tree is being unflattened. If it cannot tell, the answer is no.
     """
     # The results of a compiled function are unflattened too. Reading them would make the host wait for it.
-    may_read = not isinstance(leaf, jax.Array) or isinstance(leaf, jax.core.Tracer) or _is_inside_tree_map()
+    is_mapped = _is_inside_tree_map()
+    may_read = is_mapped or not isinstance(leaf, jax.Array) or isinstance(leaf, jax.core.Tracer)
     while isinstance(leaf, jax.core.Tracer):
         if not hasattr(leaf, "parent"):  # under grad, vmap or an eager shard_map
             leaf = getattr(leaf, "primal", getattr(leaf, "val", None))
@@ -28,7 +31,9 @@ def is_result_of_arithmetic(leaf: Any, untouched: Sequence[ArrayLike]) -> bool:
         equation: Any = leaf.parent
         if not hasattr(equation, "in_tracers"):
             return False
-        name = equation.params["name"] if equation.primitive.name == "jit" else equation.primitive.name
+        name = equation.primitive.name
+        if name == "jit" and is_mapped and len(equation.outvars) == 1:  # a function such as `jnp.clip`
+            return holds(equation.params["jaxpr"], _is_float_arithmetic)
         if name not in _RETYPING:
             return name in _ARITHMETIC
         leaf = equation.in_tracers[0]
@@ -36,6 +41,11 @@ def is_result_of_arithmetic(leaf: Any, untouched: Sequence[ArrayLike]) -> bool:
         return False
     values = np.asarray(jax.device_get(leaf)).astype(np.float32)
     return not np.isin(values, np.array(untouched, np.float32)).all()
+
+
+def _is_float_arithmetic(equation: Any) -> bool:
+    """Indexing does arithmetic too, but on integers."""
+    return equation.primitive.name in _ARITHMETIC and carries_gradient(equation.outvars[0].aval)
 
 
 def _is_inside_tree_map() -> bool:

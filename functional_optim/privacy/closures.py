@@ -48,6 +48,7 @@ def check_sees_one_example(constants: Sequence[Any], batch: Batch, released: PyT
 
 def _check_histories(constants: Sequence[Any], batch: Batch, released: Sequence[Any]) -> None:
     parts = {path: leaf for path, leaf in flatten(batch).by_path().items() if hasattr(leaf, "shape")}
+    parts.pop("position.step", None)  # it equals `state.steps`, which is public
     data = jax.tree.leaves(batch.data)
     sources = [value for value in ancestors(parts.values(), released).values() if is_source(value)]
     datasets = [source for source in sources if _could_hold(source, rows=len(data[0]))]

@@ -240,9 +240,10 @@ def spent(dp: PrivateOptimizer, state: PrivateState) -> list[tuple[np.float32, n
     if dp._poisson_sampling and ledger.has_unsampled_steps():
         raise ValueError(
             "Some steps took plain arrays, or ran under poisson_sampling=False; expected Poisson samples, "
-            "without which this epsilon would be too small. Train on dp.batches, or wrap a Poisson sample of "
-            "your own in privacy.Batch. For Opacus' customary figure, which is no proven bound, pass "
-            "poisson_sampling=False to make_private."
+            "without which epsilon could be too small. Pass forward each batch of dp.batches whole, or as "
+            "batch._replace(data=...). Build a privacy.Batch only for a Poisson sample that you draw "
+            "yourself. For Opacus' customary figure, which is no proven bound, pass poisson_sampling=False "
+            "to make_private."
         )
     return [(noise, rate, int(count)) for noise, rate, count in zip(*ledger, strict=True) if count]
 

@@ -52,10 +52,7 @@ class SGD(Rule):
 
     def _postpones_start(self, options: Options) -> jax.Array | None:
         momentum = options["momentum"]
-        # Without dampening, a buffer of zeros acts as one that has not started.
-        if is_off(options["dampening"]) or not isinstance(momentum, jax.Array):
-            return None
-        return momentum == 0
+        return momentum == 0 if isinstance(momentum, jax.Array) else None
 
     def sparse(self, options: Options) -> Literal["rows", "dense"]:
         check_no_decay(options)
@@ -91,7 +88,8 @@ def sgd(
 
     Args:
         lr: The learning rate.
-        momentum: The factor that multiplies the momentum buffer at each step.
+        momentum: The factor that multiplies the momentum buffer at each step. With the number 0 there is
+            no buffer, so to turn momentum on later, make it an array or a function from the start.
         dampening: Each gradient that enters the buffer, but the first, is multiplied by `1 - dampening`.
         weight_decay: An L2 penalty, added to the gradient.
         nesterov: Steps along the gradient plus `momentum` times the new buffer.

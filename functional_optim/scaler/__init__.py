@@ -108,7 +108,7 @@ class GradScaler:
         scale = _midway(scaler_state).scale
         if not self.enabled:
             return outputs
-        guards.note_scaled_loss(self, scale)
+        guards.note_scaled_loss(scale)
         return jax.tree.map(lambda loss: widened(loss) * scale, outputs)
 
     def unscale(self, grads: Grads, scaler_state: ScalerState) -> tuple[Grads, ScalerState]:

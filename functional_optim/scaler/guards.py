@@ -1,7 +1,7 @@
 """The checks that a step divides gradients by the scale that their loss was multiplied by, and only once.
 
 A gradient is a plain array, which does not show its scale. So these checks remember which calls each scale
-has been through. That memory does not cross a `jit` boundary, and only ever decides whether to raise.
+has been through. That memory does not cross into or out of a trace, and only ever decides whether to raise.
 """
 
 import contextlib
@@ -33,22 +33,22 @@ class _HeldStep(NamedTuple):
 
 @dataclasses.dataclass
 class _Notes:
-    """What is known of a scale, or of a `GradScaler`. Arrays are held weakly, so that no tracer leaks.
+    """What is known of a scale. Arrays are held weakly, so that no tracer leaks.
 
     Attributes:
         was_used: Whether the scale has multiplied a loss.
         adjusted_for: The `count` of the optimizer whose step made this scale, if `update=` was left out.
         unscaled: The `id` of each gradient that went into an `unscale` whose state no step has got yet.
-        held_step: For a `GradScaler`, the last step of a Flax class, unless a loss has been scaled since.
     """
 
     was_used: bool = False
     adjusted_for: Callable[[], object] | None = None
     unscaled: set[int] | None = None
-    held_step: _HeldStep | None = None
 
 
 _notes: dict[int, _Notes] = {}
+# The last step of one of Flax's classes, unless a loss has been scaled or another object made since.
+_held_steps: list[_HeldStep] = []
 
 
 def _notes_on(subject: object) -> _Notes:
@@ -65,15 +65,15 @@ def _ids(grads: Grads) -> set[int]:
     return {id(array_of(grad)) for grad in jax.tree.leaves(grads, is_leaf=is_gradient) if grad is not None}
 
 
-def note_scaled_loss(scaler: object, scale: jax.Array) -> None:
+def note_scaled_loss(scale: jax.Array) -> None:
     """Records that `scale` has multiplied a loss."""
     _notes_on(scale).was_used = True
-    forget_steps(scaler)
+    forget_steps()
 
 
-def forget_steps(scaler: object) -> None:
-    """Keeps the steps that `scaler` has taken so far out of `check_own_scale`."""
-    _notes_on(scaler).held_step = None
+def forget_steps() -> None:
+    """Keeps the steps so far out of `check_own_scale`."""
+    _held_steps.clear()
 
 
 def note_unscaled(scale: jax.Array, grads: Grads) -> None:
@@ -105,11 +105,12 @@ def check_step(scale: jax.Array, is_midway: bool, grads: Grads, count: Any) -> N
         )
 
 
-def check_own_scale(scaler: object, scale: jax.Array, next_scale: jax.Array) -> None:
+def check_own_scale(scale: jax.Array, next_scale: jax.Array) -> None:
     """Raises if two of Flax's objects, each of which holds a scale, step on one scaled loss."""
-    notes, was_used = _notes_on(scaler), _notes_on(scale).was_used
+    was_used = _notes_on(scale).was_used
     known = None if isinstance(scale, jax.core.Tracer) else scale
-    before, notes.held_step = notes.held_step, _HeldStep(known, was_used, weakref.ref(next_scale))
+    before = _held_steps.pop() if _held_steps else None
+    _held_steps.append(_HeldStep(known, was_used, weakref.ref(next_scale)))
     if before is None or before.was_used == was_used:
         return
     other = before.next_scale()
@@ -117,7 +118,7 @@ def check_own_scale(scaler: object, scale: jax.Array, next_scale: jax.Array) -> 
         return
     if known is None or before.scale is None or known != before.scale:
         raise ValueError(
-            "Two optimizers with one GradScaler step on a loss that only one of them has scaled. Each holds "
+            "Two of Flax's optimizers step on a loss that only one of them has scaled. Each holds "
             "a scale of its own; expected a loss from its own scale method. For one loss, use one optimizer "
             "with groups=, or call scaler.step for both, with update=False for the first."
         )

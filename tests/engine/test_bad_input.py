@@ -177,8 +177,19 @@ def test_extend_refuses_a_parameter_that_has_moved(copy, names):
     opt, old = fo.adam(), names([first, second])
     state = opt.step(old, old, opt.init(old))[1]
     for moved in ([first, fresh, second], [second, first, fresh], [first, first, second]):
-        with pytest.raises(ValueError, match=r"\d\.[wb]' has moved to '.*\d\.[wb]'"):
+        with pytest.raises(
+            ValueError, match=r"\d\.[wb]' is not the one in old_params.* moved to '.*\d\.[wb]'"
+        ):
             opt.extend(state, old, jax.tree.map(copy, names(moved)))
-    for appended in ([first, second, fresh], [first, second, second], [first, fresh, fresh]):
+    for appended in ([first, second, fresh], [first, second, second]):
         extended = opt.extend(state, old, jax.tree.map(copy, names(appended)))
         assert extended.steps.tolist() == [1, 1, 1, 1, 0, 0]
+
+
+def test_extend_needs_the_current_parameters_only_where_a_layer_may_have_been_inserted():
+    opt, old = fo.adam(), {"layers": [jnp.ones(2)]}
+    params, state = jax.jit(opt.step, donate_argnums=0)(old, {"layers": [jnp.ones(2)]}, opt.init(old))
+    for stale in (old, jax.eval_shape(lambda: params), {"layers": [jnp.ones(2)]}):
+        assert opt.extend(state, stale, {**params, "new": jnp.ones(2)}).steps.tolist() == [1, 0]
+        with pytest.raises(ValueError, match="pass the current parameters as old_params"):
+            opt.extend(state, stale, {"layers": [jnp.zeros(2), *params["layers"]]})

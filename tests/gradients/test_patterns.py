@@ -74,6 +74,7 @@ def test_every_path_of_special_characters_selects_itself_and_its_subtree():
 
 def test_the_path_of_an_absent_gradient_freezes_no_other():
     assert absent(fo.freeze({**PARAMS, "w[0]": None}, "w[0]")) == {"w[0]"}
+    assert fo.freeze({"w[0]": None, "w0": {"k": 1.0}}, "w[0].k")["w0"] == {"k": 1.0}
 
 
 def test_the_error_for_a_mask_lists_all_its_paths():

@@ -60,6 +60,10 @@ def test_a_known_row_past_the_end_is_an_error(index):
         fo.Rows(rows.indices, rows.values, length=3)
 
 
+def test_rows_of_an_unknown_length_are_added_whatever_their_indices():
+    assert fo.accumulate(SPARSE, {"w": fo.Rows([9], jnp.ones((1, 2)))})["w"].indices.tolist() == [2, 9]
+
+
 TAKE_A_PATTERN = {
     "Group": fo.Group,
     "frozen": lambda pattern: fo.sgd(frozen=pattern),

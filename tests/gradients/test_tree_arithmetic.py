@@ -51,6 +51,8 @@ ARITHMETIC = {
     ),
     "add": lambda grads: jax.tree.map(jnp.add, grads, grads),
     "+": lambda grads: jax.tree.map(operator.add, grads, grads),
+    "clip": lambda grads: optax.clip(1.0).update(grads, optax.EmptyState()),
+    "minimum": lambda grads: jax.tree.map(lambda g: jnp.minimum(g, 1), grads),
     "halving": lambda grads: jax.tree.map(lambda g: g / 2, grads),
     "sum over a stack": lambda grads: jax.tree.map(lambda g: jnp.sum(g, 0), stacked(grads)),
     "psum under vmap": under_vmap(jax.lax.psum),
@@ -91,6 +93,7 @@ MOVES = {
     "copy": lambda grads: jax.tree.map(jnp.copy, grads),
     "cast of the floats": lambda grads: jax.tree.map(cast_floats, grads),
     "index": lambda grads: jax.tree.map(lambda leaf: leaf[1], stacked(grads)),
+    "take": lambda grads: jax.tree.map(lambda leaf: jnp.take(leaf, jnp.array(-1), 0), stacked(grads)),
     "where": lambda grads: optax.tree.where(jnp.array(True), grads, optax.tree.zeros_like(grads)),
     "cond": lambda grads: jax.lax.cond(True, lambda: grads, lambda: fo.zero_grad(grads, set_to_none=False)),
     "carry": lambda grads: jax.lax.fori_loop(0, 2, lambda _, carry: carry, grads),
@@ -111,6 +114,9 @@ def test_a_tree_can_be_fetched_compared_and_saved(grads, tmp_path):
     chex.assert_trees_all_close(jax.device_get(grads), grads)
     jax.tree.map(np.testing.assert_allclose, grads, grads)
     assert_same_bits(pickle.loads(pickle.dumps(grads)), grads)
+    eqx = require("equinox")
+    eqx.tree_serialise_leaves(tmp_path / "grads.eqx", grads)
+    assert_same_bits(eqx.tree_deserialise_leaves(tmp_path / "grads.eqx", grads), grads)
     with require("orbax.checkpoint").StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "grads", grads)
         checkpointer.wait_until_finished()

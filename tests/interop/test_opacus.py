@@ -194,3 +194,30 @@ def test_the_gdp_accountant_gets_one_setting(tmp_path):
     private = {**PRIVATE, "noise_multiplier": 2.0}
     with pytest.raises(ValueError, match="'gdp' accountant would leave all but the last"):
         interop.to_checkpoint(*train_jax(*interop.from_checkpoint(path, private=private), 1), path)
+
+
+def test_steps_that_were_no_poisson_samples_stay_so_in_a_file(tmp_path):
+    path = tmp_path / "run.pt"
+    engine, model, optimizer = saved_run(path)
+    params, dp, state = interop.from_checkpoint(path, private={**PRIVATE, "poisson_sampling": False})
+    interop.save_checkpoint(path, *train_jax(params, dp, state, 2), like=path)
+    _, strict, state = interop.from_checkpoint(path, private=PRIVATE)
+    with pytest.raises(ValueError, match="expected Poisson samples"):
+        strict.epsilon(state, 1e-5)
+    engine.load_checkpoint(path=path, module=model, optimizer=optimizer)
+    assert dp.epsilon(state, 1e-5) == pytest.approx(engine.get_epsilon(1e-5), rel=1e-5)
+
+
+def test_a_noise_schedule_is_not_dropped(tmp_path):
+    engine, model, optimizer, loader = private_run()
+    schedule = require("opacus.schedulers").ExponentialNoise(optimizer, gamma=2.0)
+    train(model, optimizer, loader)
+    engine.save_checkpoint(
+        path=tmp_path / "run.pt", module=model, optimizer=optimizer, noise_scheduler=schedule
+    )
+    with pytest.raises(ValueError, match="noise_scheduler_state_dict.*expected a noise_multiplier"):
+        interop.from_checkpoint(tmp_path / "run.pt", private=PRIVATE)
+    assert (
+        interop.from_checkpoint(tmp_path / "run.pt", private={**PRIVATE, "noise_multiplier": 2.2})[2].steps
+        == 5
+    )

@@ -89,6 +89,11 @@ def test_other_traced_arrays_may_be_closed_over(program, key):
     assert jax.eval_shape(program, X, np.ones(6), key(0)).shape == ()
 
 
+def test_the_steps_number_is_public():
+    batch = next(DP.batches(X, STATE, physical_batch_size=6))
+    assert jax.eval_shape(lambda batch: forward(batch, batch.position.step), batch).shape == ()
+
+
 def test_a_closed_over_argument_counts_in_the_loss():
     params = {"w": jnp.ones(2)}
     assert jax.jit(lambda x, scale: forward(x, scale, params))(X, 2.0) == 2 * X.sum() / 6

@@ -43,3 +43,8 @@ def test_all_devices_get_the_same_key(axes, wrap):
 
 def test_the_state_has_the_same_form_with_a_key_and_without():
     assert jax.eval_shape(DP.init, PARAMS) == jax.eval_shape(DP.init, PARAMS, jax.random.key(0))
+
+
+def test_a_key_is_never_folded_into_a_program():
+    with pytest.raises(ValueError, match="ensure_compile_time_eval"):
+        jax.jit(jax.ensure_compile_time_eval()(keys))()

@@ -1,5 +1,6 @@
 """Each gradient is divided once, by the scale that its loss was multiplied by, or the step is refused."""
 
+import copy
 import itertools
 
 import jax
@@ -99,7 +100,7 @@ class Held:
     def __init__(self, kind, params, opt=OPT):
         self.model = nnx.Dict({name: nnx.Param(value) for name, value in params.items()})
         if kind == "nnx":
-            self.held = Optimizer(self.model, opt, wrt=nnx.Param, scaler=SCALER)
+            self.held = Optimizer(self.model, opt, wrt=nnx.Param, scaler=copy.copy(SCALER))
         else:
             self.held = TrainState.create(apply_fn=None, params=params, tx=opt, scaler=SCALER)
 
