@@ -16,6 +16,7 @@ from functional_optim.base.dtypes import no_update, widened
 from functional_optim.base.sharding import partitioned_by_compiler, resharded_like
 from functional_optim.base.stacks import Stack
 from functional_optim.gradients.clipping import squared_magnitude
+from functional_optim.jax_compat.gates import gated
 
 Entry: TypeAlias = int | tuple[np.ndarray, jax.Array]
 """A position in the vectors, or an array and the index at which it holds one."""
@@ -87,10 +88,10 @@ class Portable(Backend):
             stack = place.stack.within(new.ndim, leaf.param.ndim)
             return jnp.where(stack.against(go, new.ndim), new, old)
 
-        # Zeroing the gradient keeps an absent NaN out of derivatives too.
-        return jax.tree.map(
-            select, take(leaf._replace(grad=select(leaf.grad, jnp.zeros_like(leaf.grad)))), old
-        )
+        # Zeroing the gradient keeps an absent NaN out of derivatives too. The gate tells an outer `fo.grad`
+        # that a skipped leaf does not depend on its gradient, which may be another leaf's buffer.
+        grad = select(gated(go.any(), leaf.grad), jnp.zeros_like(leaf.grad))
+        return jax.tree.map(select, take(leaf._replace(grad=grad)), old)
 
     def _update_leaf(self, task: Update, place: Place, vectors: Vectors, entry: Any, leaf: Leaf) -> Updated:
         def run(vectors: Vectors, entry: Any, leaf: Leaf) -> Updated:
