@@ -46,19 +46,18 @@ class Control(NamedTuple):
         """The mesh axes that a `shard_map` binds, and none for anything else."""
         return dict(self.settings).get("newly_manual_axes", frozenset())
 
-    def layout_of(self, position: int) -> tuple[Any, list[tuple[Any, ...]], tuple[Any, ...]]:
-        """A `shard_map`'s mesh, the axes that split each dimension of a result, and those that do not."""
-        params = dict(self.settings)
-        entries = [*params["out_specs"][position]] or [None]
-        splits = [
-            () if entry is None else entry if isinstance(entry, tuple) else (entry,) for entry in entries
-        ]
-        used = {axis for split in splits for axis in split}
-        return (
-            params["mesh"],
-            splits,
-            tuple(a for a in params["mesh"].axis_names if a in self.manual_axes - used),
-        )
+    @property
+    def devices(self) -> tuple[tuple[Any, int], ...]:
+        """The name and size of each axis that a `shard_map` binds, in the order of its stacked notes."""
+        sizes = dict(self.settings)["mesh"].shape
+        return tuple((axis, size) for axis, size in sizes.items() if axis in self.manual_axes)
+
+    def splits(self, side: Literal["in_specs", "out_specs"], position: int) -> tuple[tuple[Any, ...], ...]:
+        """The axes along which a `shard_map` splits each leading dimension of an operand or a result."""
+        spec = dict(self.settings)[side][position]
+        entries = getattr(spec, "partitions", spec) or [None]
+        splits = [entry if isinstance(entry, tuple) else (entry,) for entry in entries]
+        return tuple(tuple(axis for axis in split if axis in self.manual_axes) for split in splits)
 
     @property
     def by_platform(self) -> bool:
@@ -169,7 +168,7 @@ def _scan(control: Control, params: dict[str, Any], run: Run, operands: Sequence
         iteration,
         list(operands[start:end]),
         operands[end:],
-        control.length,
+        control.length if isinstance(control.length, int) else None,  # it refuses a symbolic one
         control.reverse,
         params["unroll"],
     )

@@ -23,9 +23,16 @@ class Operation(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """The type of an operation's operand."""
+    """The type of an operation's operand, and its value if that is a NumPy or Python scalar."""
 
     aval: Any
+    val: Any = None
+
+
+def _operand(value: Any) -> Operand:
+    aval = jax.typeof(value)
+    is_literal = not isinstance(value, jax.Array) and getattr(aval, "shape", None) == ()
+    return Operand(aval, value if is_literal and isinstance(aval, jax.core.ShapedArray) else None)
 
 
 class Observer(Protocol):
@@ -85,7 +92,7 @@ def _trace_type() -> type:
                 return list(results) if primitive.multiple_results else [results]
 
             with core.set_current_trace(self.parent_trace):
-                invars = [Operand(jax.typeof(operand)) for operand in operands]
+                invars = list(map(_operand, operands))
                 results = self.observer.operation(Operation(primitive, params, invars), operands, run)
             return results if primitive.multiple_results else results[0]
 

@@ -38,11 +38,16 @@ def tangent_type(value: Any) -> Any:
     return jax.typeof(value).to_tangent_aval()
 
 
+def plain_zeros(aval: Any) -> jax.Array:
+    """Zeros of an array type, with its sharding and its varying axes, by JAX's public functions alone."""
+    sharding = None if aval.sharding.mesh.empty else aval.sharding
+    return as_varying(jax.lax.full(aval.shape, 0, aval.dtype, sharding=sharding), varying_axes(aval))
+
+
 def zeros_of(aval: Any) -> jax.Array:
-    """Zeros of a type, with its sharding and its varying axes."""
+    """Zeros of any type, even a weak one or a user's own."""
     if jax.dtypes.issubdtype(getattr(aval, "dtype", bool), jax.dtypes.prng_key):
-        sharding = None if aval.sharding.mesh.empty else aval.sharding
-        return as_varying(jax.lax.full(aval.shape, 0, aval.dtype, sharding=sharding), varying_axes(aval))
+        return plain_zeros(aval)
     return jax.interpreters.ad.zeros_like_aval(aval)
 
 
@@ -105,13 +110,24 @@ def needed_inputs(jaxpr: Any, outputs: Sequence[bool]) -> list[bool]:
 def inner_jaxprs(eqn: Any) -> list[Any]:
     """Every jaxpr among an equation's parameters."""
     params = vars(eqn.params["_prim"]) if "_prim" in eqn.params else eqn.params
-    return list(core.jaxprs_in_params(params))
+    values = (each for value in params.values() for each in (value if isinstance(value, tuple) else [value]))
+    return [value for value in values if hasattr(type(value), "eqns")]
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """The equations of a jaxpr, at any depth. Those of a body that is used twice come once."""
+    waiting, seen = [opened(jaxpr)], set[Any]()
+    while waiting:
+        for eqn in waiting.pop().eqns:
+            yield eqn
+            inner = set(map(opened, inner_jaxprs(eqn))) - seen
+            seen |= inner
+            waiting += inner
 
 
 def holds(jaxpr: Any, wanted: Callable[[Any], bool]) -> bool:
     """Whether there is a `wanted` equation in a jaxpr, at any depth."""
-    eqns = opened(jaxpr).eqns
-    return any(wanted(eqn) or any(holds(inner, wanted) for inner in inner_jaxprs(eqn)) for eqn in eqns)
+    return any(map(wanted, equations(jaxpr)))
 
 
 @dataclasses.dataclass(eq=False)

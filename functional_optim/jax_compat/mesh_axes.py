@@ -1,7 +1,6 @@
 """How values vary over the axes of a `shard_map`."""
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -32,28 +31,20 @@ def is_uniform(value: Any, axes: Iterable[Any]) -> bool:
     return axes <= varying_axes(jax.typeof(as_varying(value, axes)))
 
 
-def assembled(
-    stacked: jax.Array,
-    shape: Sequence[int],
-    mesh: Any,
-    splits: Sequence[tuple[Any, ...]],
-    copies: tuple[Any, ...],
-) -> jax.Array:
-    """Turns each device's flags for its block of an array into flags for the whole, which has `shape`.
+def replicated(value: jax.Array) -> jax.Array:
+    """Under explicit axes, gives every device all of `value`, so that it can be combined with any other."""
+    # A value that was made under `auto_axes` has another mesh than the code around it.
+    for mesh in (jax.sharding.get_abstract_mesh(), jax.typeof(value).sharding.mesh):
+        if mesh.explicit_axes:
+            return jax.reshard(value, jax.NamedSharding(mesh, jax.P()))
+    return value
 
-    `splits` has the axes that split each dimension, and `copies` those along which blocks are repeated.
-    """
-    axes = tuple(axis for axis in mesh.axis_names if axis in copies or any(axis in each for each in splits))
-    # If a block has one flag for a whole dimension, so does the result: the devices' flags are OR-ed.
-    sizes = [math.prod(mesh.shape[axis] for axis in split) for split in splits]
-    kept = [split if stacked.shape[1 + i] * sizes[i] == shape[i] else () for i, split in enumerate(splits)]
-    merged = tuple(axis for axis in axes if not any(axis in each for each in kept))
 
-    def block(flags: jax.Array) -> jax.Array:
-        return jax.lax.psum(flags[0].astype(jnp.int32), merged) > 0 if merged else flags[0]
-
-    specs: dict[str, Any] = {"in_specs": jax.P(axes), "out_specs": jax.P(*(split or None for split in kept))}
-    return jax.shard_map(block, mesh=mesh, axis_names=frozenset(axes), **specs)(stacked)
+def stacked_over_devices(part: jax.Array, axes: tuple[Any, ...]) -> jax.Array:
+    """Every device's `part`, along a new first axis. Unlike `all_gather`, it gives a replicated type."""
+    is_mine = jnp.arange(jax.lax.axis_size(axes), dtype=jnp.int32) == jax.lax.axis_index(axes)
+    spread = jnp.where(is_mine.reshape(-1, *[1] * part.ndim), part[None], jnp.zeros((), part.dtype))
+    return jax.lax.psum(spread, axes)
 
 
 def sharded_as_rows(indices: jax.Array, values: jax.Array, table: Any) -> tuple[jax.Array, jax.Array]:

@@ -5,17 +5,21 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from functional_optim.jax_compat.jaxprs import carries_gradient, inner_jaxprs, opened
+from functional_optim.jax_compat.nesting import Work, finish
 
-Role = Literal["stop", "pairs", "rule", "mask", "all", "unknown"]
+Role = Literal["stop", "pairs", "view", "jvp", "vjp", "wrapper", "all"]
 
 _PAIRWISE = {"device_put", "optimization_barrier", "shard_alike", "sort", "psum", "psum_invariant", "pvary"}
 _PAIRWISE |= {"functional_optim_shard_alike"}
-_RULES = {"custom_vjp_call", "CustomVJPTraced", "OptRemat", "VmapOf"}
-# These hold a jaxpr that we need not read: it only combines elements, or a custom derivative replaces it.
-_WHOLE: tuple[str, ...] = ("scatter", "reduce", "select_and_scatter", "custom_jvp_call", "CustomJVPTraced")
-_WHOLE += ("custom_linear_solve", "CustomRoot")
+VIEWS = {"broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze", "transpose", "pvary"}
+VIEWS |= {"device_put", "name", "reshard", "sharding_constraint", "stage"}
+_BACKWARD_RULES = {"custom_vjp_call", "CustomVJPTraced", "OptRemat", "VmapOf", "custom_linear_solve"}
+_BACKWARD_RULES |= {"CustomRoot", "remat_opt"}
+# These hold a jaxpr that only combines two elements.
+_COMBINING = ("scatter", "reduce", "select_and_scatter")
 
 
 def name_of(eqn: Any) -> str:
@@ -27,22 +31,29 @@ def role_of(eqn: Any) -> Role:
     """How an equation that is no call, branch or loop hands a gradient back.
 
     It may `"stop"` it, or pass it from result i to operand i (`"pairs"`), or from `"all"` results to all
-    operands. A `"rule"` is a user's backward function, and a `"mask"` is `zeros_unless_taken`. An
-    `"unknown"` primitive wraps a computation that we cannot read.
+    operands. A `"view"` keeps the elements of its one operand. A `"jvp"` or a `"vjp"` has a custom rule of
+    that mode, and a `"wrapper"` is any other primitive that holds a jaxpr.
     """
     name = name_of(eqn)
     if name == "stop_gradient":
         return "stop"
+    if name in VIEWS and len(eqn.invars) == 1:
+        return "view"
     if name in _PAIRWISE:
         return "pairs"
-    if is_mask(eqn):
-        return "mask"
-    if name.startswith(_WHOLE) or name in _RULES:
-        return "rule" if name in _RULES else "all"
-    if inner_jaxprs(eqn):
-        return "unknown"
+    if name in ("custom_jvp_call", "CustomJVPTraced"):
+        return "jvp"
+    if name in _BACKWARD_RULES:
+        return "vjp"
+    if not name.startswith(_COMBINING) and inner_jaxprs(eqn):
+        return "wrapper"
     is_users = "_prim" in eqn.params and not type(eqn.params["_prim"]).__module__.startswith("jax.")
-    return "rule" if is_users else "all"
+    return "vjp" if is_users else "all"
+
+
+def has_backward_rule(eqn: Any) -> bool:
+    """Whether an equation is a `custom_vjp`, or the like."""
+    return role_of(eqn) == "vjp"
 
 
 @jax.jit
@@ -64,33 +75,42 @@ def is_ref(aval: Any) -> bool:
     return isinstance(aval, jax.ref.AbstractRef) and carries_gradient(aval)
 
 
-def bound_axes(eqn: Any) -> frozenset[Any]:
-    """The axes of the `shard_map`s within which an equation was traced."""
-    arrays = [atom.aval for atom in eqn.invars if isinstance(atom.aval, jax.core.ShapedArray)]
-    return frozenset(axis for aval in arrays for axis in aval.sharding.mesh.manual_axes)
+def has_side_effects(jaxpr: Any) -> bool:
+    """Whether running a jaxpr twice could be noticed."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in jaxpr.effects)
 
 
-def collective_axes(eqn: Any) -> set[Any]:
-    """The named axes along which an equation moves floats between devices."""
+def collective_axes(eqn: Any) -> frozenset[Any]:
+    """The named axes along which an equation, or one inside it, moves floats between devices."""
+    return finish(_collective_axes(eqn))
+
+
+def collective_axes_within(jaxpr: Any) -> frozenset[Any]:
+    """The `collective_axes` of all equations of a jaxpr."""
+    return finish(_axes_within(opened(jaxpr)))
+
+
+def _collective_axes(eqn: Any) -> Work[frozenset[Any]]:
     axes: set[Any] = set()
     if eqn.primitive.name == "pvary":  # it only changes a type; its transpose is a collective
-        return axes
+        return frozenset()
     for names in (eqn.params.get("axes"), eqn.params.get("axis_name")):
         names = () if names is None else names if isinstance(names, tuple | list) else (names,)
-        axes.update(name for name in names if not jnp.issubdtype(type(name), jnp.integer))
+        axes.update(name for name in names if not isinstance(name, int | np.integer))
     if axes and not any(carries_gradient(atom.aval) for atom in eqn.invars):
         axes.clear()
     for jaxpr in inner_jaxprs(eqn):
-        axes |= collective_axes_within(jaxpr) - eqn.params.get("newly_manual_axes", frozenset())
-    return axes
+        axes |= (yield _axes_within(opened(jaxpr))) - eqn.params.get("newly_manual_axes", frozenset())
+    return frozenset(axes)
 
 
 _axes: weakref.WeakKeyDictionary[Any, frozenset[Any]] = weakref.WeakKeyDictionary()
 
 
-def collective_axes_within(jaxpr: Any) -> frozenset[Any]:
-    """The `collective_axes` of all equations of a jaxpr."""
-    jaxpr = opened(jaxpr)
+def _axes_within(jaxpr: Any) -> Work[frozenset[Any]]:
     if jaxpr not in _axes:
-        _axes[jaxpr] = frozenset().union(*map(collective_axes, jaxpr.eqns))
+        axes: frozenset[Any] = frozenset()
+        for eqn in jaxpr.eqns:
+            axes |= yield _collective_axes(eqn)
+        _axes[jaxpr] = axes
     return _axes[jaxpr]

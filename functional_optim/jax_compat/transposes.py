@@ -10,12 +10,10 @@ import numpy as np
 
 from functional_optim.jax_compat.control_flow import control_of
 from functional_optim.jax_compat.jaxprs import is_literal, opened
-from functional_optim.jax_compat.primitives import is_mask
+from functional_optim.jax_compat.primitives import VIEWS, is_mask
 
-Meaning = Literal["sum", "view", "all_reduce", "mask", "place", "grouped"]
+Meaning = Literal["sum", "view", "all_reduce", "mask", "place"]
 
-_VIEWS = {"broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze", "transpose", "pvary"}
-_VIEWS |= {"reshard", "sharding_constraint", "stage"}
 _PLACES = {"scatter-add", "dynamic_update_slice", "pad"}
 
 
@@ -23,10 +21,10 @@ def meaning_of(eqn: Any) -> Meaning | None:
     """What an equation with one result does.
 
     A `"view"` keeps its one operand's elements, and an `"all_reduce"` sums its one operand over devices.
-    `"place"` is the transpose of indexing, and `"grouped"` is the gradient of a `ragged_dot`'s stack.
+    `"place"` is the transpose of indexing.
     """
     name, params = eqn.primitive.name, eqn.params
-    if name in _VIEWS and len(eqn.invars) == 1:
+    if name in VIEWS and len(eqn.invars) == 1:
         return "view"
     if name in _PLACES:
         return "place"
@@ -35,10 +33,6 @@ def meaning_of(eqn: Any) -> Meaning | None:
     if name in ("psum", "psum_invariant") and len(eqn.invars) == 1:
         is_named = not any(isinstance(axis, int) for axis in params["axes"])
         return "all_reduce" if is_named and params.get("axis_index_groups") is None else None
-    if name == "ragged_dot_general":
-        dims = params["ragged_dot_dimension_numbers"]
-        is_contracted = dims.lhs_ragged_dimensions[0] in dims.dot_dimension_numbers[0][0]
-        return "grouped" if is_contracted and eqn.invars[2].aval.ndim == 1 else None
     return "mask" if is_mask(eqn) else None
 
 
@@ -60,7 +54,7 @@ def permutation_of(eqn: Any) -> Sequence[int] | None:
 
 
 def placed_outputs(jaxpr: Any) -> list[bool]:
-    """Whether each output is made of nothing but zeros and the results of `"place"` and `"grouped"`."""
+    """Whether each output is made of nothing but zeros and the results of `"place"`."""
     dense: set[Any] = set()
     for eqn in opened(jaxpr).eqns:
         meaning, control = meaning_of(eqn), None
@@ -69,7 +63,7 @@ def placed_outputs(jaxpr: Any) -> list[bool]:
         elif control is not None:
             inside = zip(eqn.outvars, *map(placed_outputs, control[1]), strict=True)
             dense.update(var for var, *placed in inside if not all(placed))
-        elif meaning not in ("place", "grouped"):
+        elif meaning != "place":
             values = eqn.invars[-1:] if meaning == "mask" else eqn.invars
             dense.update(eqn.outvars if any(not is_literal(x) and x in dense for x in values) else ())
     return [is_literal(atom) or atom not in dense for atom in opened(jaxpr).outvars]
@@ -103,11 +97,12 @@ def placed_rows(eqn: Any, operands: Sequence[Any]) -> tuple[jax.Array, jax.Array
     (low, high, interior), *others = eqn.params["padding_config"]
     if min(low, high) < 0:
         return None
-    indices = low + (interior + 1) * jnp.arange(update.shape[0], dtype=_index_dtype(shape))
+    indices = low + (interior + 1) * jnp.arange(update.shape[0], dtype=index_dtype(shape))
     return indices, jax.lax.pad(update, operands[1], [(0, 0, 0), *others])
 
 
-def _index_dtype(shape: Sequence[int]) -> Any:
+def index_dtype(shape: Sequence[int]) -> Any:
+    """An integer type that can index an array of `shape`."""
     return jnp.int32 if max(shape) < 2**31 else jnp.int64
 
 
@@ -127,14 +122,23 @@ def _scattered_rows(params: dict[str, Any], shape: Sequence[int], indices: Any, 
     return _window_rows(shape, blocks.reshape(count, *block), starts, clips)
 
 
+def window_starts(
+    shape: Sequence[int], sizes: Sequence[int], starts: dict[int, Any]
+) -> tuple[dict[int, jax.Array], Any]:
+    """The `starts` of windows of `sizes` once they are moved inside `shape`, and whether they were inside."""
+    inside, corners = True, {}
+    for axis, start in starts.items():
+        last = min(shape[axis] - sizes[axis], jnp.iinfo(start.dtype).max)
+        clipped = jnp.clip(start, 0, last)
+        inside, corners[axis] = inside & (clipped == start), clipped.astype(index_dtype(shape))
+    return corners, inside
+
+
 def _window_rows(shape: Sequence[int], blocks: Any, starts: dict[int, Any], clips: bool) -> Any:
     """Rows for `blocks` that start at `starts`. One that does not fit is moved inside, or else is dropped."""
     count, height, *block = blocks.shape
-    dtype, inside, corners = _index_dtype(shape), True, {}
-    for axis, start in starts.items():
-        last = min(shape[axis] - blocks.shape[1 + axis], jnp.iinfo(start.dtype).max)
-        clipped = jnp.clip(start, 0, last)
-        inside, corners[axis] = inside & (clipped == start), clipped.astype(dtype)
+    dtype = index_dtype(shape)
+    corners, inside = window_starts(shape, blocks.shape[1:], starts)
     indices = corners.pop(0)[:, None] + jnp.arange(height, dtype=dtype)[None]
     if not clips:
         indices = jnp.where(jnp.expand_dims(inside, 1), indices, -1)

@@ -7,90 +7,17 @@ import pytest
 from jax import lax
 
 import functional_optim as fo
-from tests.autodiff.programs import jax_loss, program
+from tests.autodiff.checking import check_program
+from tests.autodiff.torch_twin import torch_presence
 from tests.support import require
 
 torch = require("torch")
 
 
-class Quantize(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, offset):
-        return torch.round(x + offset)
-
-    @staticmethod
-    def backward(ctx, g):
-        return g, None
-
-
-class Relay(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, y):
-        ctx.factor = torch.cos(x)
-        return ctx.factor * y
-
-    @staticmethod
-    def backward(ctx, g):
-        return None, g * ctx.factor
-
-
-def in_torch(tree, p, h, route):
-    def run(tree, h=h, shift=0):
-        return in_torch(tree, p, h, route + shift)
-
-    match tree:
-        case ("h",):
-            return h
-        case ("param", name):
-            return p[name]
-        case ("add", x, y):
-            return run(x) + run(y)
-        case ("mul", x, y):
-            return torch.sin(run(x)) * run(y)
-        case ("then", x, y):
-            return run(y, run(x))
-        case ("switch", entry, *branches):
-            return run(branches[route[entry] % len(branches)])
-        case ("scan", length, reverse, use_outputs, x, y):
-            carry, outputs = (h, p["a"]), []
-            for i in reversed(range(length)) if reverse else range(length):
-                outputs.append(run(y, carry[0], i))
-                carry = (run(x, carry[1], i), carry[0])
-            return carry[0] + sum(outputs) if use_outputs else carry[0]
-        case ("fori", length, x):
-            for i in range(length):
-                h = run(x, h, i)
-            return h
-        case ("jit" | "remat", x):
-            return run(x)
-        case ("detach", x):
-            return run(x).detach()
-        case ("round", x):
-            return torch.round(run(x))
-        case ("zero", x):
-            return run(x) * 0
-        case ("compare", x):
-            return (run(x) > 0) * h
-        case ("quantize", x):
-            return Quantize.apply(h, run(x))
-        case ("relay", x, y):
-            return Relay.apply(run(x), run(y))
-
-
 @pytest.mark.sample(every=3)
-@pytest.mark.parametrize(("seed", "rules"), [(seed, seed >= 16) for seed in range(21)])
-def test_generated_programs_leave_the_same_gradients_absent(seed, rules):
-    tree, params, routes = program(seed, rules)
-    gradients = jax.jit(lambda p, route: fo.densify(fo.grad(jax_loss(tree))(p, route), p))
-    for route in routes:
-        tensors = {name: torch.tensor(value, requires_grad=True) for name, value in params.items()}
-        loss = in_torch(tree, tensors, torch.ones(2, dtype=torch.float64), route).sum()
-        if loss.requires_grad:
-            loss.backward()
-        dense, present = gradients(params, route)
-        assert present == {name: tensor.grad is not None for name, tensor in tensors.items()}
-        for name, tensor in tensors.items():
-            np.testing.assert_allclose(dense[name], 0 if tensor.grad is None else tensor.grad, atol=1e-12)
+@pytest.mark.parametrize("seed", range(24))
+def test_a_generated_loss_has_the_presence_of_torch(seed):
+    check_program(seed, twin=torch_presence)
 
 
 def test_a_routed_model_in_one_scan_ends_where_the_python_if_ends():

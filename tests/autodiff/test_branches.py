@@ -114,11 +114,11 @@ def test_vmap_around_grad_gives_each_example_its_own_flags():
     assert grads["c"].present.tolist() == [False, True, False]
 
 
-def test_a_batched_predicate_inside_the_loss_runs_every_branch_and_so_reaches_all():
+def test_a_mapped_switch_reaches_what_any_example_selects():
     def loss(p, tasks):
         return jax.vmap(routed, (None, 0))(p, tasks).sum()
 
-    assert checked_kinds(loss, letters("abcd"), jnp.zeros(2, int)) == "a b c"
+    assert patterns(loss, letters("abcd"), [[0, 0], [0, 1], [2, 2]]) == ["a b+ c-", "a b+ c+", "a b- c-"]
 
 
 @pytest.mark.parametrize("wrap", ["plain", "scan", "cond"])
@@ -178,13 +178,13 @@ def test_a_counter_in_a_ref_is_advanced_once_and_hides_no_branch():
     assert calls[...] == 3
 
 
-def test_branches_that_write_to_a_ref_count_as_taken():
+def test_a_branch_that_writes_to_a_ref_is_followed():
     def loss(p, flag):
         total = jax.new_ref(p["a"])
         lax.cond(flag, lambda: jax.ref.addupdate(total, ..., p["b"]), lambda: None)
         return total[...].sum()
 
-    assert patterns(loss, letters(), [True, False]) == ["a b", "a b"]
+    assert patterns(loss, letters(), [True, False]) == ["a b+", "a b-"]
 
 
 def test_derivatives_of_gradients():

@@ -106,13 +106,15 @@ def test_a_jit_that_holds_a_branch_keeps_its_output_sharding():
     assert h.sharding.is_equivalent_to(sharding, 1)
 
 
-@pytest.mark.parametrize(("wrap", "expected"), [(lambda f: f, "a"), (jax.jit, "a b")], ids=["plain", "jit"])
-def test_none_from_a_rule_with_a_collective_inside_shard_map(wrap, expected):
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("inner", [lambda f: f, jax.jit], ids=["plain", "jit"])
+@pytest.mark.parametrize("outer", [lambda f: f, jax.jit], ids=["plain", "jit"])
+def test_none_from_a_rule_with_a_collective_inside_shard_map(outer, inner, check_vma):
     rule = jax.custom_vjp(lambda x, y: x)
     rule.defvjp(lambda x, y: (x, None), lambda _, g: (g * lax.axis_index("data"), None))
 
     def loss(p):
         specs = {"in_specs": jax.P("data"), "out_specs": jax.P("data")}
-        return jax.shard_map(wrap(rule), mesh=mesh_of(), **specs)(p["a"], p["b"]).sum()
+        return jax.shard_map(inner(rule), mesh=mesh_of(), check_vma=check_vma, **specs)(p["a"], p["b"]).sum()
 
-    assert checked_kinds(loss, dict.fromkeys("abc", jnp.ones(4))) == expected
+    assert checked_kinds(outer(loss), dict.fromkeys("abc", jnp.ones(4))) == "a"

@@ -141,7 +141,7 @@ def test_only_matching_leaves_that_are_reached_get_rows():
     grads, _ = sparse_gradient(lookup, params, IDS, "table*")
     assert (listed(grads["table"]), listed(grads["table_flat"]), grads["table_idle"]) == (
         [2, 5, 30],
-        [],
+        [2, 5, 30],
         None,
     )
     assert isinstance(grads["other"], jax.Array)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +27,6 @@ def with_metadata(f):
     return scheduling_groups.xla_metadata_call(f, tag="routed")
 
 
-@pytest.mark.filterwarnings("error:fo.grad")
 @pytest.mark.parametrize(("wrap", "name"), [(on_host, "compute_on"), (with_metadata, "xla_metadata_call")])
 def test_branches_are_followed_through_a_call_that_stays_in_the_program(wrap, name):
     assert checked_kinds(wrap(routed), letters("abcd"), 1) == "a b- c+"
@@ -50,7 +48,6 @@ UPGRADES = ["jax_remat3", "jax_custom_vjp3", "jax_custom_jvp3", "jax_softmax_cus
 UPGRADES += ["jax_use_direct_linearize", "jax_remat_barrier_no_cotangents"]
 
 
-@pytest.mark.filterwarnings("error:fo.grad")
 @pytest.mark.parametrize("flag", [flag for flag in UPGRADES if flag in jax.config.values])
 def test_absence_survives_an_upgrade_flag(flag):
     def loss(p, task):
@@ -65,7 +62,7 @@ def test_absence_survives_an_upgrade_flag(flag):
         assert checked_kinds(loss, letters("abcdef"), 1) == "a b- c+ e"
 
 
-def test_a_primitive_that_cannot_be_read_is_named_once():
+def test_an_unknown_primitive_is_read_through_its_body():
     opaque = Primitive("opaque_call")
     opaque.def_abstract_eval(lambda x, y, jaxpr: x)
     mlir.register_lowering(opaque, lambda context, x, y, jaxpr: [x])
@@ -74,10 +71,7 @@ def test_a_primitive_that_cannot_be_read_is_named_once():
     def loss(p):
         return opaque.bind(p["a"], p["b"], jaxpr=jax.make_jaxpr(lambda x, y: x)(p["a"], p["b"])).sum()
 
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert checked_kinds(loss, letters()) == checked_kinds(jax.jit(loss), letters()) == "a b"
-    assert ["'opaque_call'" in str(warning.message) for warning in caught] == [True]
+    assert checked_kinds(loss, letters()) == checked_kinds(jax.jit(loss), letters()) == "a"
 
 
 class Square(getattr(hijax, "HiPrim", None) or hijax.VJPHiPrimitive):

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functional_optim.gradients.autodiff.reach import Reach
-from functional_optim.gradients.autodiff.tape import Tape
+from functional_optim.gradients.autodiff.presence.findings import find
+from functional_optim.gradients.autodiff.presence.tape import Tape
 from functional_optim.jax_compat import linear_maps
 from functional_optim.jax_compat.control_flow import rerun
 from functional_optim.jax_compat.interception import (
@@ -59,8 +59,8 @@ def test_only_what_moves_has_a_tangent():
 def test_a_value_that_was_computed_unseen_may_come_from_any_input():
     def f(x, y):
         tape = Tape([x, y])
-        assert Reach(tape.plan(x)).inputs == [0]
-        assert Reach(tape.plan(x * 2)).inputs == [0, 1]
+        for loss, reached in [(x, [0]), (x * 2, [0, 1])]:
+            assert list(find(*tape.result(loss), frozenset(), frozenset(), ()).inputs) == reached
         return x
 
     jax.vjp(f, 1.0, 2.0)

@@ -65,7 +65,8 @@ def test_the_operands_of_loops_and_branches():
 def test_the_layout_of_a_shard_map():
     control, _ = control_of(last(sharded(lambda x: (x, lax.psum(x, "data")), (jax.P("data"), jax.P()))))
     assert control.manual_axes == {"data"}
-    assert [control.layout_of(i)[1:] for i in range(2)] == [([("data",)], ()), ([()], ("data",))]
+    assert control.devices == (("data", 2),)
+    assert [control.splits("out_specs", i) for i in range(2)] == [(("data",),), ((),)]
 
 
 def test_our_own_step_is_read_as_its_portable_function():
@@ -90,13 +91,13 @@ ROLES = [
     (lambda x: lax.optimization_barrier((x, x)), "pairs"),
     (lambda x: jax.device_put((x, x)), "pairs"),
     (lambda x: lax.sort((x, x)), "pairs"),
-    (custom_vjp, "rule"),
-    (lambda x: primitives.zeros_unless_taken(x[0] > 0, x), "mask"),
-    (jax.nn.relu, "all"),
+    (custom_vjp, "vjp"),
+    (jax.nn.relu, "jvp"),
+    (lambda x: x.reshape(2, 1), "view"),
     (lambda x: x.at[0].add(1), "all"),
     (lambda x: lax.reduce(x, 0.0, lambda a, b: a + 2 * b, [0]), "all"),
-    (lambda x: lax.custom_linear_solve(lambda y: y, x, lambda _, y: y), "all"),
-    (jax.custom_batching.sequential_vmap(lambda x: x), "unknown"),
+    (lambda x: lax.custom_linear_solve(lambda y: y, x, lambda _, y: y), "vjp"),
+    (jax.custom_batching.sequential_vmap(lambda x: x), "wrapper"),
 ]
 
 
@@ -127,7 +128,7 @@ def test_effects_that_a_custom_rule_may_have():
 def test_axes_inside_a_shard_map(check_vma):
     def inspect(x):
         collective = last(lambda x: lax.psum(x, "data"), x)
-        assert primitives.collective_axes(collective) == primitives.bound_axes(collective) == {"data"}
+        assert primitives.collective_axes(collective) == {"data"}
         assert transposes.meaning_of(collective) == "all_reduce"
         assert transposes.reduced_axes(collective) == mesh_axes.manual_axes() == ("data",)
         assert not primitives.collective_axes_within(jax.make_jaxpr(lambda x: x * 2)(x))
@@ -142,7 +143,6 @@ BACKWARD = {
     "gather": (lambda t: t[np.array([2, 0])], "place"),
     "dynamic_slice": (lambda t: lax.dynamic_slice_in_dim(t, jnp.array(1), 1), "place"),
     "slice": (lambda t: t[1:], "place"),
-    "ragged_dot": (lambda t: lax.ragged_dot(jnp.ones((2, 2)), t, jnp.array([1, 0, 1], "int32")), "grouped"),
     "twice": (lambda t: t * t, "sum"),
     "transpose": (lambda t: t.mT * 2, "view"),
 }
@@ -152,7 +152,7 @@ BACKWARD = {
 def test_the_last_equation_of_a_gradient(f, meaning):
     jaxpr = jax.make_jaxpr(jax.grad(lambda t: f(t).sum()))(np.ones((3, 2, 2)))
     assert transposes.meaning_of(jaxpr.eqns[-1]) == meaning
-    assert transposes.placed_outputs(jaxpr) == [meaning in ("place", "grouped")]
+    assert transposes.placed_outputs(jaxpr) == [meaning == "place"]
     if meaning == "place":  # the background is the literal zero, or its broadcast
         atom = jaxpr.eqns[-1].invars[transposes.placement_of(jaxpr.eqns[-1])[0]]
         sources = [eqn.invars[0] for eqn in jaxpr.eqns if eqn.outvars[0] is atom]

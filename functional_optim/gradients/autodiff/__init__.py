@@ -1,1 +1,1 @@
-"""How `fo.grad` finds which gradients are absent, shared or sparse."""
+"""`fo.grad`: `presence/` finds which gradients exist, and `savings/` makes them cheaper to compute."""

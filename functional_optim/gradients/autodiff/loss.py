@@ -1,5 +1,6 @@
 """A loss function: checking its arguments and result, and running its forward pass under the tape."""
 
+import functools
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
@@ -12,9 +13,14 @@ from functional_optim.base.messages import describe
 from functional_optim.base.paths import Flat, flatten
 from functional_optim.base.patterns import check_pattern, first_matches
 from functional_optim.base.types import Pattern, PyTree
-from functional_optim.gradients.autodiff.backward import Backward, Outline
+from functional_optim.gradients.autodiff.backward import Backward, Recording
 from functional_optim.gradients.autodiff.nnx_modules import lifted, position_and_filter
-from functional_optim.gradients.autodiff.tape import Tape
+from functional_optim.gradients.autodiff.presence.tape import Tape
+from functional_optim.gradients.autodiff.savings.choice import Savings
+from functional_optim.gradients.leaves import Maybe
+from functional_optim.gradients.rows import Rows
+from functional_optim.jax_compat import requirements
+from functional_optim.jax_compat.interception import intercepted
 from functional_optim.jax_compat.jaxprs import is_differentiable
 
 
@@ -38,6 +44,7 @@ class Loss:
         has_aux: bool,
         frozen: Pattern | None,
         sparse: Pattern | None,
+        savings: Savings | None = None,
     ) -> None:
         if not callable(f):
             raise TypeError(f"f is {describe(f)}; expected a function.")
@@ -48,8 +55,11 @@ class Loss:
             raise TypeError(f"argnums is {argnums!r}; expected an integer, an nnx.DiffState, or several.")
         self.frozen = [] if frozen is None else [check_pattern(frozen)]
         self.sparse = [] if sparse is None else [check_pattern(sparse)]
+        self.savings = savings or Savings()
 
     def forward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Backward]:
+        """Runs the loss, and returns its result and its backward pass."""
+        savings = _usable(self.savings)
         filters = self._filters(len(args))
         with lifted({**dict(enumerate(args)), **kwargs}, filters) as arguments:
 
@@ -64,7 +74,8 @@ class Loss:
             trained = tuple(arguments.trained.values())
             flat = flatten(trained if self.several else trained[0])
             positions = self._positions(flat)
-            loss, carried, backward = _differentiate(loss_of, flat, positions, self._sparse(flat, positions))
+            sparse = self._sparse(flat, positions)
+            loss, carried, backward = _differentiate(loss_of, flat, positions, sparse, savings)
             aux = arguments.left(carried)
         return (loss, aux) if self.has_aux else loss, backward
 
@@ -128,22 +139,66 @@ def _checked(result: Any, has_aux: bool) -> tuple[Any, Any]:
 
 
 def _differentiate(
-    f: Callable[[PyTree], tuple[Any, Any]], flat: Flat, positions: tuple[int, ...], sparse: frozenset[int]
+    f: Callable[[PyTree], tuple[Any, Any]],
+    flat: Flat,
+    positions: tuple[int, ...],
+    sparse: frozenset[int],
+    savings: Savings,
 ) -> tuple[jax.Array, Any, Backward]:
     """Runs `f`, which returns a loss and anything else, under `jax.vjp` for the leaves at `positions`."""
     found: dict[str, Any] = {}
 
     def taped(*values: Any) -> Any:
-        tape, given = Tape(values), dict(zip(positions, values, strict=True))
-        with tape.running():
+        tape, given = Tape(values, sparse, savings.switch_for), dict(zip(positions, values, strict=True))
+        with intercepted(tape):
             loss, aux = f(flat.rebuild(given.get(i, leaf) for i, leaf in enumerate(flat.leaves)))
+        # Only the tracers of `aux` go through JAX, which would refuse its other objects.
         leaves, found["treedef"] = jax.tree.flatten(aux)
         traced = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)}
         found["leaves"] = [None if i in traced else leaf for i, leaf in enumerate(leaves)]
-        found["outline"] = Outline(flat.treedef, positions, sparse, tape.plan(loss), frozenset(tape.axes))
-        return loss, (traced, tape.decisions)
+        plan, notes = tape.result(loss)
+        found["recording"] = Recording(flat.treedef, positions, sparse, plan, tape.axes, savings)
+        return loss, (traced, notes)
 
-    loss, pull, (traced, decisions) = jax.vjp(taped, *(flat.leaves[i] for i in positions), has_aux=True)
+    loss, pull, (traced, notes) = jax.vjp(taped, *(flat.leaves[i] for i in positions), has_aux=True)
     aux = found["treedef"].unflatten(traced.get(i, leaf) for i, leaf in enumerate(found["leaves"]))
     loss = jnp.asarray(loss)
-    return loss, aux, Backward(pull, jax.lax.full_like(loss, 1), decisions, found["outline"])
+    return loss, aux, Backward(pull, jax.lax.full_like(loss, 1), notes, found["recording"])
+
+
+def _usable(savings: Savings) -> Savings:
+    """The savings that work under this JAX. Raises if presence itself cannot be found."""
+    if missing := requirements.missing(requirements.PRESENCE):
+        raise requirements.cannot_find_presence(f"it has no {', '.join(missing)}")
+    try:
+        _rehearse(Savings(False, False))
+    except Exception as error:
+        raise requirements.cannot_find_presence(f"a trial gave {error!r}") from error
+    return savings.available(_rehearse)
+
+
+@functools.cache
+def _rehearse(savings: Savings) -> None:
+    """Traces a small loss whose answer is known, once in a process, and raises if the answer is another.
+
+    JAX can keep a name and change its meaning. Without this, a renamed primitive would silently make every
+    gradient present.
+    """
+
+    def loss(params: PyTree, index: jax.Array) -> tuple[jax.Array, None]:
+        used, detached, first, second, table = params
+        total = jax.lax.switch(index, [lambda: first * used, lambda: second * used])
+        scanned, _ = jax.lax.scan(lambda h, _: (h * jax.lax.stop_gradient(detached), None), total, length=1)
+        return (scanned * jax.lax.dynamic_slice_in_dim(table, index, 1)).sum(), None
+
+    def kinds(params: PyTree, index: jax.Array) -> None:
+        f = functools.partial(loss, index=index)
+        grads = _differentiate(f, flatten(params), tuple(range(5)), frozenset([4]), savings)[2]()
+        found = [
+            type(grad).__name__ if isinstance(grad, Maybe | Rows) else grad is not None for grad in grads
+        ]
+        if found != [True, False, "Maybe", "Maybe", "Rows"]:
+            raise ValueError(f"gradients of the kinds {found}")
+
+    params = [jax.ShapeDtypeStruct((2,), jnp.float32)] * 5
+    jax.eval_shape(kinds, params, jax.ShapeDtypeStruct((), jnp.int32))

@@ -12,8 +12,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from functional_optim.gradients.autodiff import terms
-from functional_optim.gradients.autodiff.terms import Carried, Described, Shared, Slices, Sparse, Terms
+from functional_optim.gradients.autodiff.savings import terms
+from functional_optim.gradients.autodiff.savings.terms import Carried, Described, Shared, Terms
 from functional_optim.gradients.rows import UNUSED, Rows, replaced
 from functional_optim.jax_compat import transposes
 from functional_optim.jax_compat.control_flow import Control, control_of, rerun, rerun_branch
@@ -28,9 +28,9 @@ from functional_optim.jax_compat.jaxprs import (
 )
 from functional_optim.jax_compat.mesh_axes import (
     as_varying,
-    assembled,
     is_uniform,
     sharded_as_rows,
+    stacked_over_devices,
     varying_axes,
 )
 from functional_optim.jax_compat.primitives import zeros_unless_taken
@@ -40,7 +40,7 @@ def described(
     jaxpr: Any, inputs: Sequence[Any] = (), sparse: Iterable[Sequence[int]] = ()
 ) -> list[Described]:
     """Returns the outputs of a jaxpr with their terms. `sparse` has the shapes that may get rows."""
-    row_sizes = {math.prod(shape[axis + 1 :]) for shape in sparse for axis in range(len(shape))}
+    row_sizes = {math.prod(shape[1:]) for shape in sparse}
     return _Interpreter(row_sizes).run(jaxpr, inputs)
 
 
@@ -50,7 +50,7 @@ def _wrapped(value: Any, atom: Any) -> Described:
     )
 
 
-def _one(term: Sparse | None) -> Terms:
+def _one(term: Rows | None) -> Terms:
     return None if term is None else (term,)
 
 
@@ -67,7 +67,7 @@ class _Interpreter:
 
     def starts_term(self, eqn: Any) -> bool:
         meaning = transposes.meaning_of(eqn)
-        if meaning not in ("place", "grouped"):
+        if meaning != "place":
             return meaning == "mask"
         aval = eqn.outvars[0].aval
         return (
@@ -81,7 +81,7 @@ class _Interpreter:
         dense = [operand.dense for operand in operands]
         if meaning := transposes.meaning_of(eqn):
             (result,) = bind(eqn, dense)
-            if meaning in ("place", "grouped") and not self.starts_term(eqn):
+            if meaning == "place" and not self.starts_term(eqn):
                 return [result]
             with context_of(eqn):
                 return [Described(result, getattr(self, meaning)(eqn, *operands))]
@@ -98,7 +98,7 @@ class _Interpreter:
     def mask(self, eqn: Any, taken: Described, value: Described) -> Terms:
         if value.terms == ():
             return ()
-        sparse = value.sparse()
+        sparse = value.rows()
         return (Shared(value.dense, taken.dense) if sparse is None else terms.only_if(taken.dense, sparse),)
 
     def view(self, eqn: Any, operand: Described) -> Terms:
@@ -107,14 +107,15 @@ class _Interpreter:
             if key not in self.views:  # gradients that shared a value share its view
                 self.views[key] = shared.value, bind(eqn, [shared.value])[0]
             return (Shared(self.views[key][1], shared.taken),)
-        if (sparse := operand.sparse()) is None or (order := transposes.permutation_of(eqn)) is None:
+        if (sparse := operand.rows()) is None or (order := transposes.permutation_of(eqn)) is None:
             return () if operand.terms == () else None
-        return _one(terms.viewed(sparse, operand.dense.shape, order, eqn.outvars[0].aval))
+        return _one(terms.viewed(sparse, order, eqn.outvars[0].aval))
 
     def all_reduce(self, eqn: Any, operand: Described) -> Terms:
         axes = transposes.reduced_axes(eqn)
-        if (sparse := operand.sparse()) is not None:
-            return (terms.summed_over_devices(sparse, axes),)
+        if (sparse := operand.rows()) is not None:
+            indices, values = (stacked_over_devices(part, axes) for part in (sparse.indices, sparse.values))
+            return (terms.unstacked(replaced(sparse, indices=indices, values=values)),)
         return (
             None if operand.shared and not is_uniform(operand.shared.taken, axes) else self.view(eqn, operand)
         )
@@ -128,13 +129,10 @@ class _Interpreter:
         if found is None:
             return None
         table = eqn.outvars[0].aval
-        rows = (terms.FixedRows if how == "pad" else Rows)(*sharded_as_rows(*found, table), table.shape[0])
-        if how != "add" and update.dense.shape == rows.values.shape and (inner := update.sparse()):
+        rows = Rows(*sharded_as_rows(*found, table), table.shape[0])
+        if how != "add" and update.dense.shape == rows.values.shape and (inner := update.rows()):
             return (terms.moved(inner, rows),)
         return (*background.terms, rows)
-
-    def grouped(self, eqn: Any, left: Described, right: Described, sizes: Described) -> Terms:
-        return (Slices(jnp.reshape(sizes.dense > 0, (-1, *[1] * (eqn.outvars[0].aval.ndim - 1)))),)
 
     def call(self, control: Control, bodies: Sequence[Any], operands: Sequence[Described]) -> list[Described]:
         """Makes the body return shared values unmasked, and masks them outside, where that can be dropped."""
@@ -151,7 +149,7 @@ class _Interpreter:
                     first[i] = i if control.manual_axes else seen.setdefault(id(shared.value), i)
                 elif result.terms == ():
                     zeros.add(i)
-                elif term := _of_whole_array(control, i, result.sparse()):
+                elif term := _of_whole_array(control, i, result.rows()):
                     sparse[i] = term
             return results, (taken, sparse)
 
@@ -161,15 +159,11 @@ class _Interpreter:
             shared = Shared(results[first[i]], flag.any())
             found[i] = Described(zeros_unless_taken(shared.taken, shared.value), (shared,))
         for i, term in sparse.items():
-            if control.manual_axes and isinstance(term, Slices):
-                term = Slices(assembled(term.flags, results[i].shape, *control.layout_of(i)))
-            elif control.manual_axes:
-                term = terms.unstacked(term)
-            found[i] = Described(results[i], (term,))
+            found[i] = Described(results[i], (terms.unstacked(term) if control.manual_axes else term,))
         return found
 
     def scan(self, control: Control, bodies: Sequence[Any], operands: Sequence[Described]) -> list[Described]:
-        """Describes each carry that only has terms added to it, and the stacked results."""
+        """Describes each carry that only has rows added to it."""
         initial = [operand.terms for operand in operands[control.consts :][: control.carry]]
 
         def run(*inputs: Any) -> tuple[list[Any], Any]:
@@ -177,25 +171,19 @@ class _Interpreter:
             for i in range(control.carry):
                 marked[control.consts + i] = Described(inputs[control.consts + i], (Carried(i),))
             found, added = self.run(bodies[0], marked), {}
-            for i, result in enumerate(found):
+            for i, result in enumerate(found[: control.carry]):
                 own = [term for term in result.terms or () if not isinstance(term, Carried)]
                 carried = [term.position for term in result.terms or () if isinstance(term, Carried)]
-                term = Described(result.dense, tuple(own)).sparse()
-                if i >= control.carry and term and not carried and terms.chooses_slices(term):
-                    added[i] = Slices(terms.flags_of(term))
-                elif carried == [i] and initial[i] is not None and (term or not own):
-                    added[i] = term  # type: ignore[assignment]
+                rows = Described(result.dense, tuple(own)).rows()
+                if carried == [i] and initial[i] is not None and (rows or not own):
+                    added[i] = rows
             return [result.dense for result in found], added
 
         results, added = rerun(control, run, [operand.dense for operand in operands])
         found = [Described(result) for result in results]
-        for i, term in added.items():
-            if i >= control.carry:
-                found[i] = Described(results[i], (term,))
-            else:
-                found[i] = Described(
-                    results[i], (*(initial[i] or ()), *([terms.unstacked(term)] if term else []))
-                )
+        for i, rows in added.items():
+            new = (terms.unstacked(rows),) if rows else ()
+            found[i] = Described(results[i], (*(initial[i] or ()), *new))
         return found
 
     def branch(
@@ -204,9 +192,9 @@ class _Interpreter:
         """Describes each result that is zeros or sparse in every branch."""
         index, *dense = (operand.dense for operand in operands)
 
-        def run(body: Any, *inputs: Any) -> tuple[list[Any], dict[int, Sparse | None]]:
+        def run(body: Any, *inputs: Any) -> tuple[list[Any], dict[int, Rows | None]]:
             found = self.run(body, inputs)
-            sparse = {i: result.sparse() for i, result in enumerate(found)}
+            sparse = {i: result.rows() for i, result in enumerate(found)}
             known = {i: term for i, term in sparse.items() if term or found[i].terms == ()}
             return [result.dense for result in found], known
 
@@ -230,33 +218,28 @@ class _Interpreter:
         ]
 
 
-def _common(term: Sparse | None, types: Sequence[Any], dense: Any) -> Sparse:
+def _common(term: Rows | None, types: Sequence[Any], dense: Any) -> Rows:
     """Converts a branch's term, or `None` for zeros, to a type that fits all branches' term `types`."""
-    if any(isinstance(each, Slices) for each in types):
-        flags = [jax.eval_shape(terms.flags_of, each) for each in types]
-        shape = jnp.broadcast_shapes(*(each.shape for each in flags))
-        own = jnp.broadcast_to(terms.flags_of(term) if term else False, shape)
-        return Slices(_typed_for_all(own, *(jax.tree.leaves(each)[0] for each in types)))
     count = functools.reduce(jax.core.max_dim, (each.indices.shape[0] for each in types))
     missing = count - term.indices.shape[0] if isinstance(term, Rows) else count
     padding = terms.no_rows(jax.typeof(dense), missing)
-    rows = Described(dense, (term, padding)).sparse() if term else padding
-    assert isinstance(rows, Rows)
+    rows = Described(dense, (term, padding)).rows() if term else padding
+    assert rows is not None
     indices = _typed_for_all(rows.indices, *(each.indices for each in types))
     values = _typed_for_all(rows.values, *(each.values for each in types))
-    kind = terms.FixedRows if all(isinstance(each, terms.FixedRows) for each in types) else Rows
-    return kind(indices, values, padding.length)
+    return Rows(indices, values, padding.length)
 
 
 def _typed_for_all(value: Any, *types: Any) -> Any:
     return as_varying(value, frozenset().union(*map(varying_axes, types)))
 
 
-def _of_whole_array(control: Control, position: int, term: Sparse | None) -> Sparse | None:
+def _of_whole_array(control: Control, position: int, term: Rows | None) -> Rows | None:
     """Turns row indices within a `shard_map`'s block into global ones, and drops the replicas' copies."""
     if not control.manual_axes or not isinstance(term, Rows):
         return term
-    _, (along, *others), copies = control.layout_of(position)
+    along, *others = control.splits("out_specs", position)
+    copies = tuple(axis for axis, _ in control.devices if axis not in along)
     if any(others):
         return None
     block = term.length or 0

@@ -6,64 +6,56 @@ gradient is that result, masked outside the `cond`. XLA fuses the mask into a la
 because the gradient's flag says the same.
 
 JAX's forward `cond` also returns its operands as residuals, which copies the weights. This one does not.
+
+The result is an ordinary derivative, with the values of JAX's. Whether a leaf is then handed the buffer
+without its mask is a separate question, which `routes.py` answers.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax.custom_derivatives import SymbolicZero
 
-from functional_optim.gradients.autodiff.switch_derivative import (
-    Branch,
+from functional_optim.gradients.autodiff.presence.notes import Body, Noted, beside_idle_notes, plain_switch
+from functional_optim.gradients.autodiff.savings.switch_derivative import (
     Derivative,
     Linearized,
     SharedResults,
     one_of,
 )
 from functional_optim.jax_compat import jaxprs, linear_maps
-from functional_optim.jax_compat.jaxprs import Traced
+from functional_optim.jax_compat.control_flow import Control, can_be_linearized
+from functional_optim.jax_compat.primitives import has_backward_rule
 
 
-def switch(index: Any, branches: Sequence[Branch], operands: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """Returns the results of the branch at `index`, and each branch's notes, all zeros unless it ran."""
+def sharing_switch(control: Control, bodies: Sequence[Body], index: Any, operands: Sequence[Any]) -> Noted:
+    """`plain_switch` with our derivative, if the index is chosen at run time and no branch has an effect."""
+    if control.by_platform or not all(can_be_linearized(body.run.jaxpr) for body in bodies):
+        return plain_switch(control, bodies, index, operands)
 
     @jax.custom_jvp
     def run(index: Any, operands: Sequence[Any]) -> Any:
-        return plain_switch(functools.partial(jax.lax.switch, index), branches, operands)
+        return plain_switch(control, bodies, index, operands)
 
-    run.defjvp(functools.partial(_jvp, branches), symbolic_zeros=True)
+    run.defjvp(functools.partial(_jvp, bodies), symbolic_zeros=True)
     return run(index, list(operands))
 
 
-def plain_switch(choose: Callable[..., Any], branches: Sequence[Branch], operands: Sequence[Any]) -> Any:
-    """`switch` with JAX's own derivative. `choose` runs one of a list of functions."""
-    inputs = [[operands[i] for i in branch.reads] for branch in branches]
-    traced = [Traced(branch.run, own) for branch, own in zip(branches, inputs, strict=True)]
-
-    def branch(position: int) -> Any:
-        results, notes = traced[position](inputs[position])
-        return results, _beside_idle_notes(traced, position, notes)
-
-    return choose([functools.partial(branch, position) for position in range(len(branches))])
-
-
-def _beside_idle_notes(traced: Sequence[Traced], position: int, notes: Any) -> list[Any]:
-    zeros = functools.cache(jaxprs.zeros_of)
-    return [notes if i == position else jax.tree.map(zeros, each.types[1]) for i, each in enumerate(traced)]
-
-
-def _jvp(branches: Sequence[Branch], primals: Any, tangents: Any) -> Any:
+def _jvp(branches: Sequence[Body], primals: Any, tangents: Any) -> Any:
     index, operands = primals
     live = {i: each for i, each in enumerate(tangents[1]) if not isinstance(each, SymbolicZero)}
     parts = [Linearized(branch, operands, live) for branch in branches]
     # What the derivative needs is found among the operands, the results and the residuals, in this order.
     shared, count = SharedResults(len(parts)), len(parts[0].types[0])
     known: dict[int, int] = {}
+    # A `custom_vjp` has no forward mode. A Hessian-vector product works only because the results that it
+    # feeds are dead code, and they would not be if another branch read them as its residuals.
+    reuses_results = not any(jaxprs.holds(part.jaxpr, has_backward_rule) for part in parts)
 
     def locate(position: int, is_operand: bool, i: int) -> int:
-        if is_operand or i < count:
+        if is_operand or (i < count and reuses_results):
             found = branches[position].reads[i] if is_operand else len(operands) + i
         else:
             found = len(operands) + count + shared.place(parts[position].jaxpr.out_avals[i], {position: i})
@@ -74,7 +66,7 @@ def _jvp(branches: Sequence[Branch], primals: Any, tangents: Any) -> Any:
     def branch(position: int) -> Any:
         outputs = parts[position]([operands[i] for i in branches[position].reads])
         residuals = shared.fill(position, jax.tree.leaves(outputs).__getitem__)
-        return outputs[0], _beside_idle_notes(parts, position, outputs[1]), residuals
+        return outputs[0], beside_idle_notes(branches, position, outputs[1]), residuals
 
     results, notes, residuals = one_of(index, branch, len(parts))
     everything = [*operands, *results, *residuals]

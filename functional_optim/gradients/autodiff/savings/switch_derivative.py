@@ -9,21 +9,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from functional_optim.gradients.autodiff.describing import described
+from functional_optim.gradients.autodiff.presence.notes import Body
+from functional_optim.gradients.autodiff.savings.describing import described
+from functional_optim.gradients.autodiff.savings.routes import Route, routes
 from functional_optim.jax_compat import jaxprs, linear_maps
-from functional_optim.jax_compat.control_flow import Run
 from functional_optim.jax_compat.interception import differentiation, has_tangent
 from functional_optim.jax_compat.jaxprs import Traced
 from functional_optim.jax_compat.mesh_axes import as_varying, varying_axes
 from functional_optim.jax_compat.primitives import zeros_unless_taken
 from functional_optim.jax_compat.transposes import placed_outputs
-
-
-class Branch(NamedTuple):
-    """A branch, which takes the switch's operands at `reads`."""
-
-    run: Run
-    reads: Sequence[int]
 
 
 class SharedResults:
@@ -50,22 +44,25 @@ class SharedResults:
         """What a branch returns: `value_of` each of its contents, and zeros for the other results."""
         own, zeros = self.contents[branch], functools.cache(jaxprs.zeros_of)
         return [
-            value_of(own[place]) if place in own else zeros(aval) for place, aval in enumerate(self.types)
+            zeros(aval) if own.get(place) is None else value_of(own[place])
+            for place, aval in enumerate(self.types)
         ]
 
 
 class Linearized(Traced):
-    """A traced branch that returns its results, its notes (see `Run`) and its linearization.
+    """A traced branch that returns its results, its notes and its linearization.
 
     Attributes:
         active: The switch's operands that it reads and that have tangents.
+        routes: How each of the switch's operands reaches its results.
         moving: Its results that have tangents.
         map: The jaxpr from the tangents of `active`, and the residuals, to the tangents of `moving`.
         residuals: The jaxpr that computes the linearization's arrays from the values at `sources`.
     """
 
-    def __init__(self, branch: Branch, operands: Sequence[Any], tangents: dict[int, Any]) -> None:
+    def __init__(self, branch: Body, operands: Sequence[Any], tangents: dict[int, Any]) -> None:
         self.active = [i for i in branch.reads if i in tangents]
+        self.routes = routes(branch.plan)
         self.moving: list[int] = []
         self.map: Any = None
 
@@ -73,7 +70,9 @@ class Linearized(Traced):
             given = dict(zip(branch.reads, values, strict=True))
 
             def run(*active: Any) -> Any:
-                results, notes = branch.run(*(given | dict(zip(self.active, active, strict=True))).values())
+                results, notes = branch.run(
+                    list((given | dict(zip(self.active, active, strict=True))).values())
+                )
                 self.moving = [i for i, x in enumerate(results) if has_tangent(x, differentiation())]
                 return {i: results[i] for i in self.moving}, (results, notes)
 
@@ -134,14 +133,21 @@ class Derivative:
         index = known[-1]
         inputs = [([known[i] for i in saved], cotangents) for saved in self.saved]
         pulls = [_Pull(part, self.inputs, own) for part, own in zip(self.parts, inputs, strict=True)]
-        users: dict[int, dict[int, int]] = collections.defaultdict(dict)
+        users: dict[int, dict[int, int | None]] = collections.defaultdict(dict)
         for position, pull in enumerate(pulls):
             for operand, value in pull.values.items():
                 users[operand][position] = value
+        # A branch that uses an operand with slope zero makes it present, and JAX gives it no cotangent. So
+        # that branch must keep the operand's result free, with zeros in it.
+        for position, part in enumerate(self.parts):
+            for operand in part.active:
+                if operand in users and part.routes[operand]:
+                    users[operand].setdefault(position, None)
 
         shared, assigned, homes = SharedResults(len(pulls)), {}, {}
         for operand, own in users.items():
-            aval, key = pulls[min(own)].types[0][own[min(own)]], tuple(own.items())
+            first = pulls[next(iter(own))]
+            aval, key = first.types[0][first.values[operand]], tuple(own.items())
             # A mask that varies between devices would change the type of a gradient that does not.
             apart = not varying_axes(jax.typeof(index)) <= varying_axes(aval)
             if key not in assigned:
@@ -212,7 +218,7 @@ class _Pull(Traced):
             for operand, gradient in zip(part.active, found, strict=True):
                 if gradient.terms != ():
                     array = gradient.dense
-                    if gradient.shared:
+                    if gradient.shared and part.routes[operand] is Route.ONE_SWITCH:
                         array, flags[operand] = gradient.shared
                     self.values[operand] = arrays.setdefault(id(array), (len(arrays), array))[0]
             return [array for _, array in arrays.values()], flags

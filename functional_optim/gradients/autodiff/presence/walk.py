@@ -1,0 +1,224 @@
+"""The walk that follows the notes, and so computes flags at run time."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from functional_optim.gradients.autodiff.presence import flags, plans
+from functional_optim.gradients.autodiff.presence.flags import Flag, Listing
+from functional_optim.gradients.autodiff.presence.plans import Plan
+from functional_optim.gradients.autodiff.presence.reach import Outline, Reach, each, with_carry
+from functional_optim.gradients.rows import UNUSED
+from functional_optim.gradients.slices import padded
+from functional_optim.jax_compat.mesh_axes import as_varying, varying_axes
+from functional_optim.jax_compat.nesting import Work, finish
+
+
+class Walk(Outline):
+    """The same walk as `outline`'s, with arrays where that has `Unknown`.
+
+    `axes` are the named axes along which a gradient may come from another device.
+    """
+
+    def __init__(self, outline: Outline, axes: tuple[Any, ...]) -> None:
+        super().__init__()
+        self.outline, self.axes = outline, axes
+
+    def body(self, plan: Plan, outputs: Sequence[Reach], notes: Sequence[Any] = ()) -> Work[list[Reach]]:
+        return (yield from self.steps(plan, outputs, notes))
+
+    def nested(self, step: plans.Nested, results: list[Reach], notes: Sequence[Any]) -> Work[list[Reach]]:
+        """Keeps what the outline knows for certain, so that the two walks agree on every kind."""
+        outlines = yield self.outline.nested(step, [each(flags.outline, reach) for reach in results], ())
+        if all(isinstance(flag, bool) for reach in outlines for flag in reach):
+            return outlines
+        found = yield from super().nested(step, results, notes)
+
+        def known_or_found(known: Flag, found: Flag) -> Flag:
+            return known if isinstance(known, bool) else found
+
+        return [each(known_or_found, *pair) for pair in zip(outlines, found, strict=True)]
+
+    def across_devices(self, flag: Flag) -> Flag:
+        return flags.on_any_device(flags.whole(flag), self.axes)
+
+    def gate(self, step: plans.Gate, flag: Flag, *notes: Any) -> Flag:
+        return flags.only_if(flag, flags.moved(notes[0], step.examples))
+
+    def lookup(self, step: plans.Lookup, flag: Flag, *notes: Any) -> Flag:
+        if not notes:
+            return Listing(jnp.asarray(flags.whole(flag)), jnp.full(1, UNUSED, jnp.int32), step.length)
+        return flags.looked_up(flag, notes[0], step.length, step.is_window)
+
+    def unstack(self, *rows: Flag) -> Flag:
+        if isinstance(rows[0], bool) and all(flag is rows[0] for flag in rows):
+            return rows[0]
+        arrays = list(map(flags.as_array, rows))
+        shape = _widest(*(array.shape for array in arrays))
+        return jnp.stack([_widened(array, shape) for array in arrays])
+
+    def experts(self, flag: Flag, *notes: Any) -> Flag:
+        return flags.only_if(flag, notes[0])
+
+    def loop(self, step: plans.Loop, results: list[Reach], notes: Sequence[Any]) -> Work[list[Reach]]:
+        """Goes back through the iterations in a scan of its own, unless they do not depend on each other."""
+        carry = [results[result] for _, result in step.carried]
+        # As after `torch.stack`, the output of every iteration is reached if that of any is.
+        outputs = with_carry(step, [each(_of_any_slice, reach) for reach in results], carry)
+        if step.length is None:  # no gradient passes through a while loop, and it has no notes
+            reach = each(lambda *own: functools.reduce(flags.either, map(flags.whole, own)), *results)
+            return [reach] * len(step.operands)
+        if step.length == 0:
+            given = {operand: reach for (operand, _), reach in zip(step.carried, carry, strict=True)}
+            return [given.get(i, Reach()) for i in range(len(step.operands))]
+        if not step.notes:
+            inputs = yield self.body(step.bodies[0], outputs)
+            pairs = zip(_flat([inputs[operand] for operand, _ in step.carried]), _flat(carry), strict=True)
+            if all(before is after for before, after in pairs):  # every iteration does the same
+                sliced = [each(_of_every_slice, reach) for reach in inputs[step.first_sliced :]]
+                return inputs[: step.first_sliced] + sliced
+        carries, _ = yield from self.outline.iterations(step, outputs)
+        history = zip(*map(_flat, carries), strict=True)
+        changing = [i for i, own in enumerate(history) if set(own) not in ({False}, {True})]
+        first, stacked = self._scan(step, outputs, changing, notes)
+        operands = [each(functools.partial(_over_iterations, step, i), own) for i, own in enumerate(stacked)]
+        for (operand, _), reach in zip(step.carried, first, strict=True):
+            operands[operand] = reach
+        return operands
+
+    def _scan(
+        self, step: plans.Loop, outputs: list[Reach], changing: list[int], notes: Sequence[Any]
+    ) -> tuple[list[Reach], list[Reach]]:
+        """The reach of the first carry, and that of the body's inputs in each iteration.
+
+        `changing` has the positions, among the flags of the carry, of those that need an array.
+        """
+        last = _flat([outputs[result] for _, result in step.carried])
+
+        def carry_of(arrays: Sequence[Any]) -> list[Reach]:
+            given = dict(zip(changing, arrays, strict=True))
+            found = [given.get(i, flag) for i, flag in enumerate(last)]
+            return list(map(Reach, found[::2], found[1::2]))
+
+        def iteration(arrays: Sequence[Any], notes: Sequence[Any]) -> tuple[list[Any], list[Reach]]:
+            inputs = finish(self.body(step.bodies[0], with_carry(step, outputs, carry_of(arrays)), notes))
+            carried = _flat([inputs[operand] for operand, _ in step.carried])
+            return [jnp.asarray(carried[i]) for i in changing], [each(_traceable, own) for own in inputs]
+
+        if not changing and notes:
+            return carry_of([]), jax.vmap(lambda notes: iteration([], notes)[1])(notes)
+
+        # A carry keeps its type, so it starts with every axis along which it will come to vary.
+        arrays = [jnp.asarray(last[i]) for i in changing]
+        axes = frozenset().union(*(varying_axes(jax.typeof(x)) for x in jax.tree.leaves((outputs, notes))))
+        shapes = [array.shape for array in arrays]
+
+        def typed(arrays: Sequence[Any]) -> list[Any]:
+            return [as_varying(_widened(*pair), axes) for pair in zip(arrays, shapes, strict=True)]
+
+        may_widen = plans.Gate in step.bodies[0].kinds or any(map(jnp.ndim, jax.tree.leaves(outputs)))
+        while may_widen:
+            after, _ = jax.eval_shape(iteration, typed(arrays), [note[0] for note in notes])
+            wider = [_widest(shape, new.shape) for shape, new in zip(shapes, after, strict=True)]
+            may_widen, shapes = wider != shapes, wider
+
+        def back(arrays: Sequence[Any], slices: Any) -> Any:
+            before, inputs = iteration(arrays, slices[0])
+            return typed(before), inputs
+
+        # `lax.scan` takes a symbolic length only from an operand, and there may be no notes.
+        slices = list(notes), jnp.zeros((step.length, 0), bool)
+        first, stacked = jax.lax.scan(back, typed(arrays), slices, reverse=not step.reverse)
+        return carry_of(first), stacked
+
+    def shard_map(
+        self, step: plans.ShardMap, results: list[Reach], notes: Sequence[Any]
+    ) -> Work[list[Reach]]:
+        """Walks the body once for each device, under a `vmap` whose axis stands for the devices."""
+        name = ("devices", len(self.axes))
+        inside = Walk(self.outline, (*self.axes, name))
+        if not notes:
+            return (yield self.body(step.bodies[0], results))
+
+        def on_one(notes: Sequence[Any]) -> list[Reach]:
+            return [each(_traceable, reach) for reach in finish(inside.body(step.bodies[0], results, notes))]
+
+        stacked = jax.vmap(on_one, axis_name=name)(notes)
+        blocks = zip(step.blocks, stacked, strict=True)
+        return [
+            each(functools.partial(_over_devices, dict(step.devices), block), own) for block, own in blocks
+        ]
+
+
+def _flat(reaches: Sequence[Reach]) -> list[Flag]:
+    return list(itertools.chain.from_iterable(reaches))
+
+
+def _traceable(flag: Flag) -> Any:
+    """A flag as the result of a `scan` or a `vmap`, which would turn `False` into an array."""
+    return None if flag is False else jnp.asarray(flag) if flag is True else flag
+
+
+def _widest(*shapes: Sequence[int]) -> tuple[int, ...]:
+    """Broadcasts shapes that line up at their first axes."""
+    return jnp.broadcast_shapes(*(shape[::-1] for shape in shapes))[::-1]
+
+
+def _widened(flag: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return jnp.broadcast_to(padded(flag, len(shape)), shape)
+
+
+def _of_any_slice(flag: Flag) -> Flag:
+    return flags.moved(flag, tuple(range(1, jnp.ndim(flag))))
+
+
+def _of_every_slice(flag: Flag) -> Flag:
+    return flag[None] if jnp.ndim(flag) else flag
+
+
+def _over_iterations(step: plans.Loop, position: int, stacked: Any) -> Flag:
+    """The flag of a loop's operand, from its flag in each iteration."""
+    if stacked is None:
+        return False
+    if position in step.tables:  # this is how a layer that was dropped comes to be absent
+        return jax.vmap(flags.as_array)(stacked)
+    return _of_every_slice(flags.in_any(stacked)) if position >= step.first_sliced else flags.in_any(stacked)
+
+
+def _over_devices(sizes: dict[Any, int], block: Any, stacked: Any) -> Flag:
+    """The flag of an operand of a `shard_map`, from the flag of each device's block."""
+    if stacked is None:
+        return False
+    if block is None:
+        return flags.whole(stacked)
+    shape, splits = block
+    names, grid = list(sizes), tuple(sizes.values())
+    if isinstance(stacked, Listing):
+        if not splits or not splits[0]:
+            return flags.in_any(stacked)
+        places = jnp.unravel_index(jnp.arange(math.prod(grid)), grid)
+        place = jnp.zeros_like(places[0])
+        for axis in splits[0]:
+            place = place * sizes[axis] + places[names.index(axis)]
+        first_rows = (place * stacked.length).astype(stacked.indices.dtype)[:, None]
+        indices = jnp.where(stacked.indices == UNUSED, UNUSED, stacked.indices + first_rows)
+        return flags.in_any(Listing(stacked.present, indices, shape[0]))
+    # Blocks are joined along a dimension if they have a flag for each index of it, and are merged otherwise.
+    local = (*stacked.shape[1:], 1)
+    order, joined = [], []
+    for dimension, size in enumerate(local):
+        split = splits[dimension] if dimension < len(splits) else ()
+        total = size * math.prod(sizes[axis] for axis in split)
+        is_joined = bool(split) and total == shape[dimension]
+        order += [*(names.index(axis) for axis in split if is_joined), len(grid) + dimension]
+        joined.append(total if is_joined else size)
+    merged = [axis for axis in range(len(grid)) if axis not in order]
+    found = (
+        stacked.reshape(*grid, *local).any(merged, keepdims=True).transpose(*merged, *order).reshape(joined)
+    )
+    return found if joined[-1] != 1 else found[..., 0]

@@ -1,0 +1,95 @@
+"""The equations that read a part of an array's axis 0, and which part."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from functional_optim.jax_compat.transposes import index_dtype, window_starts
+
+
+def lookup_kind(eqn: Any) -> Literal["gather", "window", "fixed", "empty"] | None:
+    """How an equation chooses along axis 0 of its first operand, if it does.
+
+    A `"window"` is a run of rows that starts at run time, and a `"fixed"` one is a constant slice. `"empty"`
+    is `jnp.take` with no indices, whose body does not read the array.
+    """
+    name, params = eqn.primitive.name, eqn.params
+    if name == "gather":
+        dims = params["dimension_numbers"]
+        return "gather" if 0 in dims.start_index_map and not dims.operand_batching_dims else None
+    if name == "jit" and params["name"] == "_take" and len(eqn.invars) > 1 and eqn.invars[1].aval.size == 0:
+        return "empty"
+    if name not in ("dynamic_slice", "slice") or not (shape := eqn.invars[0].aval.shape):
+        return None
+    if name == "dynamic_slice":
+        sizes = tuple(params["slice_sizes"])
+        return "window" if sizes[0] != shape[0] or sizes == shape else None
+    takes_all = (params["start_indices"][0], params["limit_indices"][0], _stride(params)) == (0, shape[0], 1)
+    return None if takes_all else "fixed"
+
+
+def _stride(params: dict[str, Any]) -> int:
+    return params["strides"][0] if params["strides"] else 1
+
+
+def rows_read(eqn: Any, operands: Sequence[Any]) -> jax.Array:
+    """The row that each element of a lookup's result comes from, or -1 if its gradient is dropped.
+
+    The array has the result's leading axes, with size 1 along those that lie within a row.
+    """
+    shape, params = eqn.invars[0].aval.shape, eqn.params
+    match lookup_kind(eqn):
+        case "gather":
+            return _gathered_rows(params, shape, jnp.asarray(operands[1]))
+        case "window":
+            sizes = params["slice_sizes"]
+            starts, _ = window_starts(shape, sizes, {0: jnp.asarray(operands[1])})
+            return starts[0] + jnp.arange(sizes[0], dtype=starts[0].dtype)
+    first, end = params["start_indices"][0], params["limit_indices"][0]
+    return jnp.arange(first, end, _stride(params), dtype=index_dtype(shape))
+
+
+def _gathered_rows(params: dict[str, Any], shape: Sequence[int], indices: jax.Array) -> jax.Array:
+    dims, sizes = params["dimension_numbers"], params["slice_sizes"]
+    given = {axis: indices[..., i] for i, axis in enumerate(dims.start_index_map)}
+    starts, inside = window_starts(shape, sizes, given)
+    rows = jnp.expand_dims(starts[0], dims.offset_dims)
+    if 0 not in dims.collapsed_slice_dims:
+        height = [sizes[0] if axis == dims.offset_dims[0] else 1 for axis in range(rows.ndim)]
+        rows = rows + jnp.arange(sizes[0], dtype=rows.dtype).reshape(height)
+    if params["mode"] == jax.lax.GatherScatterMode.CLIP:
+        return rows
+    return jnp.where(jnp.expand_dims(inside, dims.offset_dims), rows, -1)
+
+
+def expert_axis(eqn: Any) -> int | None:
+    """The axis of the experts in the second operand of a `ragged_dot`. The third counts their tokens."""
+    if eqn.primitive.name != "ragged_dot_general" or eqn.invars[2].aval.ndim != 1:
+        return None
+    return next(iter(eqn.params["ragged_dot_dimension_numbers"].rhs_group_dimensions), None)
+
+
+def unstacks_rows(eqn: Any) -> bool:
+    """Whether an equation returns each row of its operand, as a `for` loop over an array does."""
+    return eqn.primitive.name == "unstack" and eqn.params["axis"] == 0
+
+
+def array_being_indexed() -> Any:
+    """The array for which JAX's indexing is making an empty result right now, or `None`.
+
+    For `table[ids]` with no ids, JAX returns `full_like(table, 0, shape=...)` and applies no operation to the
+    table. PyTorch gives that table a gradient, and only the call stack shows which one it is.
+    """
+    frame = sys._getframe()
+    while caller := frame.f_back:
+        is_indexing = caller.f_globals.get("__name__") == "jax._src.numpy.indexing"
+        if is_indexing and frame.f_code.co_name == "full_like":
+            array = frame.f_locals.get(frame.f_code.co_varnames[0])
+            while type(array).__name__ == "BatchTracer":
+                array = array.val  # type: ignore[union-attr]
+            return array
+        frame = caller
+    return None
