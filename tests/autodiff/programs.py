@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-NAMES = "abcdefgh"
+NAMES, EXPERTS = "abcdefgh", "ijk"
 ROUTE_SIZE, ROWS, LAYERS = 5, 5, 3
 SPARSE = ["table", "stack"]
 FLAT = {"round": jnp.round, "sign": jnp.sign, "floor": jnp.floor, "zero": lambda x: x * 0}
@@ -52,17 +52,29 @@ class Writer:
         return (kind, self.rng.choice(NAMES) if kind == "param" else self.rng.randrange(ROUTE_SIZE))
 
     def experts(self):
-        """A switch whose branches have parameters of their own, and look at the others' with slope zero."""
-        rng, names = self.rng, self.rng.sample(NAMES, 3)
-        branches = [("mul", ("h", 0), ("param", name)) for name in names]
-        for i in rng.sample(range(3), rng.randrange(3)):
-            branches[i] = ("mul", ("flat", rng.choice(list(FLAT)), ("param", rng.choice(names))), branches[i])
-        return ("switch", rng.randrange(ROUTE_SIZE), *branches)
+        """A switch whose branches have parameters of their own, and see each other's with slope zero.
+
+        Only such parameters share a buffer, and random expressions would rarely have any.
+        """
+        rng = self.rng
+
+        def flat(x):
+            return ("mul", ("flat", rng.choice(list(FLAT)), ("param", rng.choice(EXPERTS))), x)
+
+        a, b, c = (("mul", ("h", 0), ("param", name)) for name in EXPERTS)
+        a, b, c = (flat(x) if rng.random() < 0.4 else x for x in (a, b, c))
+        entry = rng.randrange(ROUTE_SIZE)
+        tree = ("switch", entry, a, b, c)
+        if rng.random() < 0.4:
+            inner = ("cond", rng.randrange(ROUTE_SIZE), a, b)
+            tree = ("cond", entry, flat(inner) if rng.random() < 0.4 else inner, c)
+        tree = rng.choice([tree, tree, tree, ("jit", tree), ("remat", tree), ("vmap", tree)])
+        return flat(tree) if rng.random() < 0.2 else tree
 
     def expression(self, depth, within=frozenset()):
         rng = self.rng
         if depth == 0:
-            return self.experts() if rng.random() < 0.1 else self.leaf(within)
+            return self.leaf(within)
         kind = rng.choice(self.kinds)
         if kind == "ref" and within & {"vmap", "remat"}:  # JAX has no derivative there
             kind = "add"
@@ -101,8 +113,10 @@ def program(seed):
     rng, numbers = random.Random(seed), np.random.default_rng(seed)
     writer = Writer(rng)
     tree = ("then", writer.expression(1), ("add", writer.expression(rng.choice([2, 3])), writer.leaf(set())))
+    if rng.random() < 0.35:
+        tree = ("then", *rng.sample([tree, writer.experts()], 2))
     dtype = "float32" if rng.random() < 0.15 else "float64"
-    shapes = dict.fromkeys(NAMES, 2) | {"table": (ROWS, 2), "stack": (LAYERS, 2), "empty": 0}
+    shapes = dict.fromkeys(NAMES + EXPERTS, 2) | {"table": (ROWS, 2), "stack": (LAYERS, 2), "empty": 0}
     params = {name: numbers.normal(size=shape).astype(dtype) for name, shape in shapes.items()}
     params["z"] = (params["a"] * 1j + params["b"]).astype(np.result_type(dtype, np.complex64))
     orders = ["first"] * 8 + ["reverse", "first" if uses(tree, "quantize", "relay") else "forward"]

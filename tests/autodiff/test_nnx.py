@@ -124,3 +124,39 @@ def test_other_arguments_reach_the_loss_as_they_are():
 def test_a_diff_state_needs_a_module():
     with pytest.raises(TypeError, match=r"Argument 0 is float32\[8, 3\]; expected an NNX module"):
         fo.grad(jnp.sum, nnx.DiffState(0, nnx.Param))(X)
+
+
+def stepping(variables):
+    variables["mean"][...] += 1
+    return sum((variables[name][...] ** 3).sum() for name in ("w", "tied") if name in variables)
+
+
+def bare(**options):
+    return {"w": nnx.Param(jnp.arange(2.0)), "mean": nnx.BatchStat(jnp.zeros(()), **options)}
+
+
+def tied():
+    variables = bare()
+    return variables | {"tied": variables["w"]}
+
+
+@pytest.mark.parametrize("make", [bare, tied, lambda: nnx.State(bare())], ids=["dict", "tied", "State"])
+def test_variables_outside_a_module_are_shared_and_written_as_in_flax(make):
+    ours, theirs = make(), make()
+    grads, expected = fo.grad(stepping)(ours), nnx.grad(stepping)(theirs)
+    assert grads.pop("mean").get_value() is None
+    del expected["mean"]
+    assert_same(grads, expected)
+    assert ours["mean"][...] == theirs["mean"][...] == 1
+
+
+@pytest.mark.parametrize("storage", ["ref", "hijax"])
+def test_what_the_loss_writes_to_any_kind_of_variable_comes_back(storage):
+    model = nnx.Dict(bare(**{storage: True}))
+    assert fo.grad(stepping)(model)["w"][...].tolist() == [0, 3]
+    assert model["mean"][...] == 1
+
+
+def test_a_parameter_that_is_a_ref_gets_an_array():
+    model = nnx.Dict(bare(), w=nnx.Param(jnp.arange(2.0), ref=True))
+    assert fo.grad(stepping)(model)["w"][...].tolist() == [0, 3]

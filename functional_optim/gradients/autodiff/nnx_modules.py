@@ -46,25 +46,30 @@ def lifted(arguments: Mapping[Any, Any], filters: Mapping[int, Any]) -> Iterator
     """Prepares `arguments`, of which those at the keys of `filters` are trained, for one transformation."""
     nnx = sys.modules.get("flax.nnx")
     for position, chosen in filters.items():
-        if chosen is not None and not _holds_module(nnx, arguments[position]):
+        if chosen is not None and not _holds_node(nnx, arguments[position]):
             raise TypeError(
                 f"Argument {position} is {describe(arguments[position])}; "
                 "expected an NNX module, as argnums has a DiffState for it."
             )
-    if nnx is None or not any(_holds_module(nnx, argument) for argument in arguments.values()):
+    if nnx is None or not any(_holds_node(nnx, argument) for argument in arguments.values()):
         yield Arguments(arguments, filters)
     else:
         with nnx.update_context(_TAG):
             yield _WithModules(nnx, arguments, filters)
 
 
-def _is_module(nnx: Any, node: Any) -> bool:
-    return nnx.graph.is_graph_node(node) and not isinstance(node, nnx.Variable)
+def _is_node(nnx: Any, node: Any) -> bool:
+    """Whether something is a module or a variable: an object that may be shared, and changed in place."""
+    return isinstance(node, nnx.Variable) or nnx.graph.is_graph_node(node)
 
 
-def _holds_module(nnx: Any, tree: PyTree) -> bool:
-    is_module = functools.partial(_is_module, nnx)
-    return any(map(is_module, _flattened(tree, is_module)[0]))
+def _holds_node(nnx: Any, tree: PyTree) -> bool:
+    is_node = functools.partial(_is_node, nnx)
+    return any(map(is_node, _flattened(tree, is_node)[0]))
+
+
+def _refs_in(nnx: Any, nodes: list[Any]) -> list[Any]:
+    return [leaf for leaf in jax.tree.leaves(nnx.state(nodes, graph=True)) if isinstance(leaf, jax.Ref)]
 
 
 def _flattened(tree: Any, is_leaf: Callable[[Any], bool]) -> tuple[list[Any], Any]:
@@ -80,25 +85,28 @@ class _WithModules(Arguments):
     def __init__(self, nnx: Any, arguments: Mapping[Any, Any], filters: Mapping[int, Any]) -> None:
         self.nnx, self.order, self.trained = nnx, list(arguments), {}
         self.parts: dict[Any, tuple[Any, list[Any], dict[int, Any]]] = {}
+        self.outer: list[Any] = []
         self.inner: list[Any] = []
         self.before: Any = None
         with nnx.split_context(_TAG) as context:
             # A variable that several arguments share goes with the first, so the trained ones come first.
             for key, chosen in filters.items():
-                treedef, leaves, _ = self._split(
-                    context, key, arguments[key], nnx.Param if chosen is None else chosen, ...
-                )
-                self.trained[key] = treedef.unflatten(leaves)
+                treedef, leaves, _ = self._split(context, key, arguments[key], nnx.Param if chosen is None else chosen, ...)
+                # JAX would accumulate the gradient of a ref into another ref, and not return it.
+                self.trained[key] = jax.tree.map(_read, treedef.unflatten(leaves))
             for key, argument in arguments.items():
                 if key not in filters:
                     self._split(context, key, argument)
+        self.outer_refs = _refs_in(nnx, self.outer)
 
     def _split(self, context: Any, key: Any, argument: Any, *filters: Any) -> Any:
-        def is_node(node: Any) -> bool:  # a variable that is trained on its own is a plain pytree
-            return _is_module(self.nnx, node) or (not filters and isinstance(node, self.nnx.Variable))
-
-        leaves, treedef = _flattened(argument, is_node)
-        nodes = {i: context.split(leaf, *filters) for i, leaf in enumerate(leaves) if is_node(leaf)}
+        leaves, treedef = _flattened(argument, functools.partial(_is_node, self.nnx))
+        nodes = {}
+        for i, leaf in enumerate(leaves):
+            if _is_node(self.nnx, leaf):
+                # As in `nnx.grad`, a variable outside any module is differentiated whatever its type.
+                nodes[i] = context.split(leaf, *(() if isinstance(leaf, self.nnx.Variable) else filters))
+                self.outer.append(leaf)
         if nodes or filters:
             self.parts[key] = treedef, [nodes[i][1] if i in nodes else x for i, x in enumerate(leaves)], nodes
         else:  # the function gets the very object, which it may change
@@ -108,24 +116,42 @@ class _WithModules(Arguments):
     def entered(self, trained: Mapping[int, PyTree]) -> Mapping[Any, Any]:
         arguments = {}
         with self.nnx.merge_context(_TAG, True) as context:
-            for key, (treedef, leaves, nodes) in self.parts.items():
-                leaves = treedef.flatten_up_to(trained[key]) if key in trained else list(leaves)
+            for key, (treedef, before, nodes) in self.parts.items():
+                leaves = treedef.flatten_up_to(trained[key]) if key in trained else list(before)
                 for i, (graph, _, *rest) in nodes.items():
                     # JAX has rebuilt the trained variables, and the others need the same to be mutable here.
-                    leaves[i] = context.merge(graph, *jax.tree.map(lambda x: x, (leaves[i], *rest)))
+                    state = jax.tree.map(_held_like, before[i], leaves[i])
+                    leaves[i] = context.merge(graph, state, *jax.tree.map(lambda x: x, rest))
                     self.inner.append(leaves[i])
                 arguments[key] = treedef.unflatten(leaves)
-        self.before = jax.tree.flatten(self.nnx.split(self.inner))
+        self.before = jax.tree.flatten(self.nnx.split(self.inner, graph=True)), _refs_in(self.nnx, self.inner)
         return {key: arguments[key] for key in self.order}
 
     def leaving(self, aux: Any) -> PyTree:
-        inner, (old, before), self.inner, self.before = self.inner, self.before, [], None
-        new, after = jax.tree.flatten(self.nnx.split(inner))
+        inner, ((old, before), refs), self.inner, self.before = self.inner, self.before, [], None
+        new, after = jax.tree.flatten(self.nnx.split(inner, graph=True))
+        # Flax gives the loss copies of a variable's refs, and does not copy back what was written to them.
+        copies = {i: ref[...] for i, ref in enumerate(refs) if ref is not self.outer_refs[i]}
         # A module that is only read may belong to an outer trace, where Flax would refuse to write it.
-        unchanged = before == after and all(map(operator.is_, old, new)) and not _holds_module(self.nnx, aux)
-        return {"aux": aux} if unchanged else {"changed": self.nnx.to_tree((inner, aux), ctxtag=_TAG)}
+        unchanged = before == after and all(map(operator.is_, old, new)) and not _holds_node(self.nnx, aux)
+        # A `hijax` variable is a leaf itself, so a write to it does not show.
+        if unchanged and not any(isinstance(leaf, self.nnx.Variable) for leaf in new):
+            return {"aux": aux, "refs": copies}
+        return {"changed": self.nnx.to_tree((inner, aux), ctxtag=_TAG), "refs": copies}
 
     def left(self, carried: PyTree) -> Any:
-        if "aux" in carried:
-            return carried["aux"]
-        return self.nnx.from_tree(carried["changed"], ctxtag=_TAG, is_inner=False)[1]
+        aux = carried.get("aux")
+        if "changed" in carried:
+            aux = self.nnx.from_tree(carried["changed"], ctxtag=_TAG, is_inner=False)[1]
+        for i, value in carried["refs"].items():
+            self.outer_refs[i][...] = value
+        return aux
+
+
+def _read(leaf: Any) -> Any:
+    return leaf[...] if isinstance(leaf, jax.Ref) else leaf
+
+
+def _held_like(original: Any, leaf: Any) -> Any:
+    """Undoes `_read`."""
+    return jax.new_ref(leaf) if isinstance(original, jax.Ref) and not isinstance(leaf, jax.Ref) else leaf
