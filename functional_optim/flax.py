@@ -1,5 +1,6 @@
 """Flax's `nnx.Optimizer` and `TrainState`, on `opt.step` in place of optax's `update`."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -10,8 +11,8 @@ from flax import nnx, struct
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
-from functional_optim.base.messages import describe
-from functional_optim.base.paths import flatten
+from functional_optim.base.messages import describe, listing
+from functional_optim.base.paths import flatten, lineage
 from functional_optim.base.types import Grads, Pattern, PyTree, Tree
 from functional_optim.engine import optimizer as engine
 from functional_optim.engine.resolution import frozen_leaves
@@ -135,6 +136,46 @@ class _Methods:
         return params, ScaledState(state, scaler_state), metrics
 
 
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    """Hides an optimizer's arrays, such as its rate, from Flax, which refuses them in a static attribute."""
+
+    tx: optax.GradientTransformation
+
+
+def _read_refs(tree: PyTree) -> PyTree:
+    return jax.tree.map(
+        lambda leaf: leaf[...] if isinstance(leaf, jax.Ref) else leaf, tree, is_leaf=is_gradient
+    )
+
+
+def _variables(tree: PyTree) -> dict[str, nnx.Variable]:
+    nodes = flatten(tree, lambda node: isinstance(node, nnx.Variable)).by_path()
+    return {path: node for path, node in nodes.items() if isinstance(node, nnx.Variable)}
+
+
+def _check_differentiated(grads: Grads, trained: PyTree) -> None:
+    """Raises for gradients that were taken for other variables than `wrt`, as without an `nnx.DiffState`.
+
+    A variable that they lack is otherwise absent. So this asks only that they name some variable of `wrt`,
+    and that they are not the default's, of `nnx.Param`s alone, if `wrt` has other types.
+    """
+    given, wanted = _variables(grads), _variables(trained)
+    if not given and not (isinstance(grads, nnx.State) and not grads):
+        return
+    named = set(flatten(grads, is_gradient).paths)
+    lacking = [path for path in wanted if named.isdisjoint(lineage(path))]
+    if len(lacking) < len(wanted):
+        has_only_params = all(isinstance(variable, nnx.Param) for variable in given.values())
+        lacking = [path for path in lacking if has_only_params and not isinstance(wanted[path], nnx.Param)]
+    if lacking:
+        raise ValueError(
+            f"The gradients are of {listing(given) if given else 'no variable'}; expected an entry for "
+            f"{listing(lacking)}, which wrt selects. Pass the same filter to fo.grad, as in "
+            "argnums=nnx.DiffState(0, wrt), or give a variable that is to be skipped None."
+        )
+
+
 class Optimizer(_Methods, nnx.Optimizer):
     """`nnx.Optimizer`, with the fused step and every kind of gradient.
 
@@ -164,12 +205,25 @@ class Optimizer(_Methods, nnx.Optimizer):
         scaler: GradScaler | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(model, _with_scaler(tx, scaler), wrt=wrt, **options)
+        whole = _with_scaler(tx, scaler)
+        if isinstance(tx, engine.Optimizer):  # Flax hands `init` a variable's ref, and not its array
+            init = whole.init
+            whole = optax.GradientTransformation(lambda params: init(_read_refs(params)), None)
+        super().__init__(model, whole, wrt=wrt, **options)
         self.tx, self.scaler = tx, scaler
         if scaler is not None:  # `unscale` does not get the model
             params = self._params(model)
             self._ignored = _other_variables(model, params, self.graph) | _frozen_paths(tx, params)
             self._ignored_under = _frozen_pattern(tx)
+
+    if not TYPE_CHECKING:
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            super().__setattr__(name, _Static(value) if name == "tx" and nnx.has_data(value) else value)
+
+        def __getattribute__(self, name: str) -> Any:
+            value = super().__getattribute__(name)
+            return value.tx if isinstance(value, _Static) else value
 
     def update(
         self,
@@ -217,6 +271,10 @@ class Optimizer(_Methods, nnx.Optimizer):
     ) -> tuple[PyTree, PyTree, Any]:
         if "metric" in extra_args:
             raise TypeError("update got metric=; expected it in a call of optimizer.step_scheduler(metric).")
+        if nnx.graph.is_graph_node(grads):  # as a pytree, a module has a tied variable under each name
+            grads = nnx.state(grads, graph=self.graph)
+        _check_differentiated(grads, nnx.state(model, self.wrt, graph=self.graph))
+        grads = _read_refs(grads)
         if (present := extra_args.get("present")) is not None:
             grads = mask(grads, present)
         old = self._params(model)

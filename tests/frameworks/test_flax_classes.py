@@ -262,3 +262,50 @@ def test_fp8_scales_are_overwritten_unless_absent_or_skipped(x32):
     assert jax.tree.all(jax.tree.map(np.allclose, found, expected))
     for idle in (None, fo.mask(grads, jnp.array(False)), fo.accumulate(None, grads, weight=jnp.nan)):
         assert_same_bits(ours.apply_gradients(grads=idle).params, params)
+
+
+def tied_model(**options):
+    weight = nnx.Param(jnp.array([1.0, 2.0]), **options)
+    return nnx.Dict(embedding=weight, head=weight, bias=nnx.Param(jnp.ones(2), **options))
+
+
+def tied_loss(model):
+    return (model.embedding[...] @ model.head[...] + model.bias[...]).sum()
+
+
+@pytest.mark.parametrize("jit", [lambda f: f, nnx.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(
+    ("options", "rate", "grad"),
+    [
+        ({}, jnp.array(0.125), nnx.grad),
+        ({"ref": True}, 0.125, nnx.grad),
+        ({}, 0.125, lambda f: nnx.grad(f, graph=True, graph_updates=False)),
+    ],
+    ids=["a rate that is an array", "refs", "gradients in a module with a tie"],
+)
+def test_the_optimizer_takes_what_flaxs_takes(options, rate, grad, jit):
+    def trained(cls, constructor):
+        model, grads = tied_model(**options), grad(tied_loss)(tied_model())
+        optimizer = cls(model, constructor(rate, momentum=0.5), wrt=nnx.Param)
+        for _ in range(2):
+            jit(lambda model, optimizer, grads: optimizer.update(model, grads))(model, optimizer, grads)
+        return model.head[...].tolist(), model.bias[...].tolist()
+
+    assert trained(Optimizer, fo.sgd) == trained(nnx.Optimizer, optax.sgd)
+
+
+class Prompt(nnx.Variable):
+    pass
+
+
+@pytest.mark.parametrize("wrt", [Prompt, (nnx.Param, Prompt)], ids=["none of wrt", "some of wrt"])
+def test_gradients_that_were_taken_for_other_variables_are_refused(wrt):
+    def loss(model):
+        return model.w[...] @ model.prompt[...]
+
+    model = nnx.Dict(w=nnx.Param(jnp.ones(2)), prompt=Prompt(jnp.ones(2)), idle=Prompt(jnp.ones(2)))
+    optimizer = Optimizer(model, fo.sgd(0.5), wrt=wrt)
+    with pytest.raises(ValueError, match=r"expected an entry for 'idle', 'prompt'.*DiffState"):
+        optimizer.update(model, fo.grad(loss)(model))
+    optimizer.update(model, fo.grad(loss, nnx.DiffState(0, wrt))(model))
+    assert (model.prompt[0], model.idle[0]) == (0.5, 1)

@@ -91,7 +91,9 @@ class _WithModules(Arguments):
         with nnx.split_context(_TAG) as context:
             # A variable that several arguments share goes with the first, so the trained ones come first.
             for key, chosen in filters.items():
-                treedef, leaves, _ = self._split(context, key, arguments[key], nnx.Param if chosen is None else chosen, ...)
+                treedef, leaves, _ = self._split(
+                    context, key, arguments[key], nnx.Param if chosen is None else chosen, ...
+                )
                 # JAX would accumulate the gradient of a ref into another ref, and not return it.
                 self.trained[key] = jax.tree.map(_read, treedef.unflatten(leaves))
             for key, argument in arguments.items():
