@@ -13,7 +13,14 @@ from functional_optim.base.types import Grads
 from functional_optim.engine.cohorts import Cohort
 from functional_optim.engine.resolution import Resolved
 from functional_optim.gradients.alignment import align
-from functional_optim.gradients.leaves import Gradient, Maybe, is_sparse, present_rows, value_of
+from functional_optim.gradients.leaves import (
+    Gradient,
+    Maybe,
+    is_sparse,
+    present_rows,
+    rows_if_single,
+    value_of,
+)
 from functional_optim.gradients.rows import coalesced, listed
 from functional_optim.gradients.slices import check_declared, slice_flags
 
@@ -49,6 +56,8 @@ def take_in(resolved: Resolved, cohorts: Sequence[Cohort], grads: Grads) -> dict
 def _dense(resolved: Resolved, leaf: int, cohort: Cohort, grad: Gradient) -> Intake:
     path, axes, value = resolved.params.paths[leaf], resolved.stacks[leaf].axes, value_of(grad)
     if not cohort.rule.takes_dense:
+        if is_sparse(single := rows_if_single(grad)):
+            return _sparse(resolved, leaf, cohort, single)
         raise TypeError(
             f"The gradient at {path!r} is an array; {type(cohort.rule).__name__} expects fo.Rows. Pass "
             f"sparse={path!r} to fo.grad, or give that parameter another rule with fo.Group. A table that "

@@ -17,6 +17,7 @@ from functional_optim.gradients.leaves import (
     flag_of,
     is_sparse,
     present_rows,
+    rows_if_single,
     value_of,
     value_or_zeros,
 )
@@ -43,6 +44,7 @@ def weighted(value: jax.Array, weight: ArrayLike | None) -> jax.Array:
 
 def add(old: Gradient, new: Gradient, weight: ArrayLike | None, path: str) -> Gradient:
     """`old + weight * new`, in the dtype of `old`. Neither is `None`."""
+    new = rows_if_single(new) if isinstance(value_of(old), RowBuffer) else new
     _check_pair(old, new, path)
     if is_sparse(old) and is_sparse(new):
         held, rows = value_of(old), _weighted_rows(new, weight)

@@ -82,6 +82,18 @@ def is_sparse(grad: Gradient) -> bool:
     return isinstance(value_of(grad), Rows)
 
 
+def rows_if_single(grad: Gradient) -> Gradient:
+    """The dense gradient of a table of one row as `Rows`. Any other gradient stays as it is.
+
+    Flax broadcasts such a table where it would index a longer one, so no lookup is left for `fo.grad` to see.
+    """
+    value = value_of(grad)
+    if grad is None or isinstance(value, Rows) or np.ndim(value) < 2 or np.shape(value)[0] != 1:
+        return grad
+    rows = Rows([0], value, 1)
+    return Maybe(rows, jnp.any(grad.present)) if isinstance(grad, Maybe) else rows
+
+
 def flag_of(grad: Gradient) -> jax.Array | bool:
     """Whether a leaf is present: a Python boolean, unless it is a `Maybe`."""
     return grad.present if isinstance(grad, Maybe) else grad is not None

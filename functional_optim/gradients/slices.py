@@ -93,5 +93,6 @@ def check_declared(flag: Flag, axes: Sequence[int], path: str) -> None:
             f"The flag of the gradient at {path!r} has shape {np.shape(flag)}, but that parameter "
             f"{declared}; expected {'a flag for each slice' if axes else 'a scalar boolean'}. Give the "
             f"optimizer stacked={{{path!r}: {wanted if len(wanted) > 1 else wanted[0]}}}, or "
-            "reduce the flag with .any() to step the whole leaf."
+            "reduce the flag with .any() to step the whole leaf. For the padding_idx of a dense table, do "
+            "neither: put stop_gradient on the padding's embeddings in the loss."
         )
