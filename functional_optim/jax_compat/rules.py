@@ -40,23 +40,21 @@ def traced_under(mesh: Any, types: Sequence[Any], trace: Callable[[], T]) -> T:
     return found[0]
 
 
-def apply_again(eqn: Any, operands: Sequence[Any]) -> list[Any]:
+def _apply_again(eqn: Any, operands: Sequence[Any]) -> list[Any]:
     """Runs an equation, or an intercepted operation that JAX runs as well."""
     if hasattr(eqn, "ctx"):
         return bind(eqn, operands)
-
-    def forget() -> None:  # a custom rule's wrapper stores the tree of its results, and refuses a second one
-        for function in eqn.params.get("subfuns", ()):
-            for store in getattr(function, "stores", ()):
-                if store:
-                    store.reset()
-
-    forget()
-    try:
-        results = eqn.primitive.bind(*operands, **eqn.params)
-    finally:
-        forget()
+    _forget_results(eqn)
+    results = eqn.primitive.bind(*operands, **eqn.params)
     return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def _forget_results(eqn: Any) -> None:
+    """An intercepted rule stores the tree of its results when it runs, and refuses to store a second one."""
+    for function in eqn.params.get("subfuns", ()):
+        for store in getattr(function, "stores", ()):
+            if store:
+                store.reset()
 
 
 def with_replaced(operands: Sequence[Any], positions: Sequence[int], values: Sequence[Any]) -> list[Any]:
@@ -74,7 +72,7 @@ def tangent_jaxpr(eqn: Any, moving: Sequence[int], concrete: Sequence[Any] | Non
 
     def tangents_of(operands: Sequence[Any], tangents: Sequence[Any]) -> Any:
         def call(*values: Any) -> list[Any]:
-            return apply_again(eqn, with_replaced(operands, moving, values))
+            return _apply_again(eqn, with_replaced(operands, moving, values))
 
         return jax.jvp(call, [operands[i] for i in moving], list(tangents))[1]
 
@@ -84,7 +82,10 @@ def tangent_jaxpr(eqn: Any, moving: Sequence[int], concrete: Sequence[Any] | Non
 
     trace = jax.make_jaxpr(tangents_of if concrete is None else at_concrete)
     tangents = [types[i].to_tangent_aval() for i in moving]
-    return traced_under(mesh_of(eqn), types, lambda: trace(types, tangents))
+    try:
+        return traced_under(mesh_of(eqn), types, lambda: trace(types, tangents))
+    finally:
+        _forget_results(eqn)
 
 
 def trace_both_passes(eqn: Any, mesh: Any, moving: Sequence[int], watch: Callable[..., Any]) -> None:
@@ -93,7 +94,7 @@ def trace_both_passes(eqn: Any, mesh: Any, moving: Sequence[int], watch: Callabl
 
     def both_passes(*operands: Any) -> None:
         def call(*values: Any) -> list[Any]:
-            results = apply_again(eqn, watch(with_replaced(operands, moving, values)))
+            results = _apply_again(eqn, watch(with_replaced(operands, moving, values)))
             return [result for result in results if carries_gradient(jax.typeof(result))]
 
         results, pull = jax.vjp(call, *(operands[i] for i in moving))

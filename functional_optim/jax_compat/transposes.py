@@ -38,7 +38,8 @@ def meaning_of(eqn: Any) -> Meaning | None:
 
 def is_zero(atom: Any) -> bool:
     """Whether an operand is the literal zero."""
-    return is_literal(atom) and not atom.aval.shape and bool(np.asarray(atom.val) == 0)
+    is_number = is_literal(atom) and not atom.aval.shape and atom.aval.dtype != jax.dtypes.float0
+    return is_number and bool(np.asarray(atom.val) == 0)
 
 
 def reduced_axes(eqn: Any) -> tuple[Any, ...]:

@@ -76,7 +76,13 @@ class Writer:
         if depth == 0:
             return self.leaf(within)
         kind = rng.choice(self.kinds)
-        if kind == "ref" and within & {"vmap", "remat"}:  # JAX has no derivative there
+        if kind == "ref" and within & {
+            "vmap",
+            "remat",
+            "scan",
+            "fori",
+            "layers",
+        }:  # JAX has no derivative there
             kind = "add"
         x, y, z = (
             self.expression(rng.randrange(depth) if i else depth - 1, within | {kind}) for i in range(3)

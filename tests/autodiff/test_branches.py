@@ -205,3 +205,50 @@ def test_derivatives_of_gradients():
     for grads in others:
         assert_dense_equal(grads, expected)
     assert others[-1]["d"] is None
+
+
+def add_in_a_scan(total, p, task):
+    def step(h, _):
+        add(total, h)
+        return p["b"], None
+
+    lax.scan(step, jnp.zeros(2), length=2)
+
+
+def add(total, value):
+    total[...] += value
+
+
+WRITERS = {
+    "jit": (jax.jit(lambda total, p, task: add(total, p["b"])), ["a b", "a b"]),
+    "scan": (add_in_a_scan, ["a b", "a b"]),
+    "switch": (
+        lambda total, p, task: lax.switch(task, [lambda n=n: add(total, p[n]) for n in "bc"]),
+        ["a b+ c-", "a b- c+"],
+    ),
+}
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jit"])
+@pytest.mark.parametrize(("write", "expected"), WRITERS.values(), ids=WRITERS)
+def test_only_what_is_written_to_a_ref_before_it_is_read_is_reached(write, expected, wrap):
+    def loss(p, task):
+        total = jax.new_ref(jnp.zeros(2))
+        add(total, p["a"])
+        write(total, p, task)
+        result = total[...].sum()
+        add(total, p["d"])
+        return result
+
+    assert patterns(wrap(loss), letters("abcde"), [0, 1]) == expected
+
+
+def test_a_scan_that_is_exported_for_any_length():
+    def loss(p, tasks):
+        steps = [lambda h: h * p["b"], lambda h: h * p["c"], lax.stop_gradient]
+        return lax.scan(lambda h, i: (lax.switch(i, steps, h), None), p["a"], tasks)[0].sum()
+
+    tasks = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), int)
+    exported = jax.export.export(jax.jit(fo.grad(loss)))(letters(), tasks)
+    found = [kinds(exported.call(letters(), np.array(order))) for order in ([0], [0, 2, 1])]
+    assert found == ["a+ b+ c-", "a- b- c+"]

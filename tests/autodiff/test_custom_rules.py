@@ -9,6 +9,7 @@ from jax import lax
 
 import functional_optim as fo
 from tests.autodiff.kinds import assert_dense_equal, checked_kinds, kinds, letters
+from tests.autodiff.programs import pick
 
 
 @jax.custom_vjp
@@ -61,7 +62,7 @@ def test_rules_inside_branches_inside_a_scan():
     assert checked_kinds(loss, letters("abcd"), jnp.array([1, 1])) == "a b- c+"
 
 
-def test_a_branch_inside_a_rule_counts_as_taken():
+def test_a_branch_that_a_rule_replaces_does_not_count():
     @jax.custom_jvp
     def pick(x, y):
         return lax.cond(x[0] > 0, lambda: x, lambda: y)
@@ -176,3 +177,45 @@ def test_real_layers_lose_no_gradient(layer, x32):
     loss = lambda variables: (model.apply(variables, x) ** 2).sum()  # noqa: E731
     grads, expected = jax.jit(lambda v: (fo.grad(loss)(v), jax.grad(loss)(v)))(variables)
     assert_dense_equal(grads, expected)
+
+
+@jax.custom_jvp
+def rounded(x, size):
+    return jnp.round(x / size) * size
+
+
+rounded.defjvps(lambda tangent, *_: tangent, None)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint], ids=["plain", "jit", "remat"])
+def test_an_input_whose_tangent_a_rule_drops_is_absent(wrap):
+    loss = wrap(lambda p: (rounded(p["a"], jnp.exp(p["b"])) + rounded(jnp.ones(2), p["c"])).sum())
+    assert checked_kinds(loss, letters()) == kinds(fo.grad(loss)(letters())) == "a"
+
+
+def test_outside_jit_a_forward_rule_may_read_its_operands():
+    @jax.custom_jvp
+    def larger(x, y):
+        return jnp.maximum(x, y)
+
+    larger.defjvp(lambda xs, ts: (larger(*xs), ts[0] if xs[0][0] > xs[1][0] else ts[1]))
+    assert kinds(fo.grad(lambda p: larger(p["a"], p["b"]).sum())(letters())) == "b"
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jit"])
+def test_a_branch_on_the_tangents_of_a_rule_is_followed(wrap):
+    loss = wrap(lambda p, is_first: pick(is_first, p["a"], p["b"]).sum())
+    assert [checked_kinds(loss, letters(), flag) for flag in (True, False)] == ["a+ b-", "a- b+"]
+
+
+def test_none_from_a_rule_that_jax_skips_since_its_result_is_rounded():
+    assert checked_kinds(lambda p: jnp.round(straight_through(p["a"], p["b"])).sum(), letters()) == "a"
+
+
+def test_a_preconditioner_gets_no_gradient():
+    def loss(p):
+        return jax.scipy.sparse.linalg.cg(
+            lambda x: x * (1 + p["a"] ** 2), p["b"], M=lambda x: x * p["c"] ** 2
+        )[0].sum()
+
+    assert checked_kinds(loss, letters()) == "a b"

@@ -102,6 +102,12 @@ ALSO_USED = {
     "in a second switch": (lambda p, i: pick(p, i) * pick(p, i + 1), "a- b+ c+"),
     "in two branches": (lambda p, i: pick(p, i, "abac") * pick(p, i + 1, "ccc"), "a- b+ c"),
     "in a loop": (lambda p, i: lax.map(lambda j: pick(p, j), jnp.stack([i, i + 1])).sum(), "a- b+ c+"),
+    "with slope zero in another's branch": (
+        lambda p, i: lax.switch(
+            i, [lambda: p["a"] ** 2, lambda: jnp.sign(p["a"]) * p["b"], lambda: p["c"] ** 2]
+        ).sum(),
+        "a+ b+ c-",
+    ),
     "with slope zero in a branch": (
         lambda p, i: lax.cond(i > 0, lambda: pick(p, i) + jnp.round(p["a"]).sum(), lambda: 0.0),
         "a+ b+ c-",

@@ -118,3 +118,23 @@ def test_through_our_own_step_an_idle_leaf_stays_absent(opt, update):
         grads, dense = both(letters("abcd"), *tasks)
         assert kinds(grads) == expected
         assert_dense_equal(grads, dense)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jit"])
+@pytest.mark.parametrize(("served", "expected"), [("a", "a"), ("ab", "a b")])
+def test_a_linear_call_reaches_what_its_transposition_serves(served, expected, wrap):
+    def transposed(_, g):
+        return {name: jnp.full(2, g) if name in served else jnp.zeros(2) for name in "abc"}
+
+    def loss(p):
+        return jax.custom_derivatives.linear_call(lambda _, p: p["a"].sum(), transposed, (), p)
+
+    assert checked_kinds(wrap(loss), letters()) == expected
+
+
+def test_an_operation_without_a_body_reaches_all_its_inputs():
+    kernel = Primitive("kernel")
+    kernel.def_abstract_eval(lambda x, y: x)
+    mlir.register_lowering(kernel, lambda context, x, y: [x])
+    ad.defjvp(kernel, lambda tangent, x, y: tangent, None)
+    assert checked_kinds(lambda p: kernel.bind(p["a"], p["b"]).sum(), letters()) == "a b"

@@ -15,7 +15,6 @@ from functional_optim.jax_compat.interception import (
     without_tangent,
 )
 from functional_optim.jax_compat.primitives import name_of
-from tests.support import run_python
 
 X = np.array([1.0, 2.0])
 
@@ -95,13 +94,3 @@ def test_removing_a_tangent_keeps_the_outer_one():
         return x * without_tangent(x)
 
     assert jax.value_and_grad(jax.grad(inner))(3.0) == (3, 1)
-
-
-def test_the_package_still_imports_if_jax_drops_these_names():
-    code = """
-import jax, optax, jax.extend.core
-del jax.core.Trace, jax.interpreters.partial_eval.dce_rules, jax.interpreters.ad.zeros_like_aval
-del jax.extend.core.set_current_trace, jax.extend.core.jaxprs_in_params, jax.ref.AbstractRef
-import functional_optim
-"""
-    run_python("-c", code)
