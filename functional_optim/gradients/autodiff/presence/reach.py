@@ -156,7 +156,7 @@ class Outline:
         through = []
         for body, own in zip(step.bodies, plans.shares_of(notes[1:], step.bodies), strict=True):
             through.append((yield self.body(body, results, own)))
-        is_taken = functools.cache(lambda i: notes[0] == i) if notes else None
+        is_taken = self.taken(step, *notes[:1])
         return [each(lambda *own: flags.one_of(own, is_taken), *uses) for uses in zip(*through, strict=True)]
 
     def iterations(self, step: plans.Loop, results: list[Reach]) -> Work[tuple[list[Any], list[Any]]]:
@@ -205,6 +205,10 @@ class Outline:
         return (yield self.body(step.bodies[0], results))
 
     # What follows are the flags that only the notes can tell. `Walk` replaces them.
+
+    def taken(self, step: plans.Branch, *notes: Any) -> Callable[[int], Any] | None:
+        """The function that says whether a branch was taken."""
+        return None
 
     def across_devices(self, flag: Flag) -> Flag:
         """The flag of a value whose gradient may come from another device."""

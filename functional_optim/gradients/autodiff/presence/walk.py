@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -43,6 +43,11 @@ class Walk(Outline):
             return known if isinstance(known, bool) else found
 
         return [each(known_or_found, *pair) for pair in zip(outlines, found, strict=True)]
+
+    def taken(self, step: plans.Branch, *notes: Any) -> Callable[[int], Any]:
+        # One comparison for all branches. On a CPU, XLA would give each scalar one a kernel of its own.
+        is_taken = notes[0] == jnp.arange(len(step.bodies), dtype=notes[0].dtype)
+        return functools.cache(is_taken.__getitem__)
 
     def across_devices(self, flag: Flag) -> Flag:
         return flags.on_any_device(flags.whole(flag), self.axes)
