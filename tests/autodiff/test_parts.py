@@ -143,6 +143,7 @@ LOOKUPS = {
     ),
     "no ids": (lambda t, i: t[NO_IDS], embedding),
     "no ids for each example": (lambda t, i: jax.vmap(lambda ids: t[ids])(jnp.zeros((2, 0), int)), embedding),
+    "empty bags": (lambda t, i: jax.ops.segment_sum(t[NO_IDS], NO_IDS, 3), embedding),
     "no ids in a jit": (jax.jit(lambda t, i: jnp.take(t, NO_IDS, axis=0)), embedding),
 }
 

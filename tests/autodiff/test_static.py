@@ -106,3 +106,11 @@ def test_a_loss_with_no_branch_compiles_to_the_program_of_jax_grad():
         return jax.jit(transform(loss)).lower(params, jnp.ones((5, 3))).as_text()
 
     assert program(fo.value_and_grad) == program(jax.value_and_grad)
+
+
+def test_an_empty_array_reaches_its_source_unless_it_is_detached_or_only_reported():
+    def loss(p):
+        bags = jax.ops.segment_sum(p["a"][:0], jnp.zeros(0, int), 2)
+        return bags.sum() + lax.stop_gradient(p["b"][:0]).sum(), p["c"][:0]
+
+    assert kinds(fo.grad(loss, has_aux=True)(letters() | {"d": jnp.ones(0)})[0]) == "a"

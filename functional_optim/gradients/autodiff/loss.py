@@ -156,7 +156,7 @@ def _differentiate(
         leaves, found["treedef"] = jax.tree.flatten(aux)
         traced = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)}
         found["leaves"] = [None if i in traced else leaf for i, leaf in enumerate(leaves)]
-        plan, notes = tape.result(loss)
+        plan, notes = tape.result(loss, list(traced.values()))
         found["recording"] = Recording(flat.treedef, positions, sparse, plan, tape.axes, savings)
         return loss, (traced, notes)
 

@@ -50,13 +50,15 @@ class Tape:
         self._keys: dict[int, tuple[Callable[[], Any], int]] = {}
         self._notes: dict[int, list[Any]] = {}  # under the position of their step
         self._refs: set[int] = set()
+        self._unread_empties: dict[int, None] = {}  # their keys
         self._blocked: dict[int, Exception] = {}  # the operands that lost their tangents, and JAX's errors
         tables = [Table.WHOLE if i in sparse else Table.NO for i in range(len(inputs))]
         self._inputs = tuple(map(self._planner.follow, map(self._key, inputs), tables))
 
-    def result(self, loss: Any) -> tuple[Plan, list[Any]]:
+    def result(self, loss: Any, aux: Sequence[Any] = ()) -> tuple[Plan, list[Any]]:
         """The plan that ends in `loss`, and its notes. Raises if the loss needs a missing derivative."""
-        outputs = list(map(self._planner.known, self._operand_keys([loss])))
+        self._operand_keys(aux)
+        outputs = [self._with_unread_empties(self._operand_keys([loss])[0])]
         if self._blocked:
             plan = self._planner.plan(list(self._blocked), outputs)
             reaches = finish(Outline(asks_rules=False).body(plan, [Reach(served=True)]))
@@ -65,6 +67,20 @@ class Tape:
                     raise error
         plan = self._planner.plan(self._inputs, outputs)
         return plan, self._notes_of(plan)
+
+    def _with_unread_empties(self, loss: int) -> Value:
+        """The loss, as a function also of every empty array that was made from the parameters and not read.
+
+        JAX skips operations on empty arrays without a trace, such as the `segment_sum` of empty bags. PyTorch
+        runs them, and so gives zeros to whatever the empty array came from.
+        """
+        known = self._planner.known
+        empties = [known(key).number for key in self._unread_empties if known(key).number]
+        if not empties:
+            return known(loss)
+        total = self._planner.follow(next(self._counter))
+        self._planner.steps.append(Step(operands=(known(loss).number, *empties), results=(total,)))
+        return Value(total)
 
     def operation(self, operation: Operation, operands: Sequence[Any], run: Callable[..., Any]) -> list[Any]:
         """Runs an operation, and records it.
@@ -114,8 +130,10 @@ class Tape:
         for result in results:
             if self._has_tangent(result):  # JAX also gives tangents to results that depend on no parameter
                 self._planner.follow(self._key(result))
-            elif step is plans.IDLE and 0 in getattr(result, "shape", ()):
-                self._link_empty_lookup(result)
+            if 0 in getattr(result, "shape", ()):
+                self._unread_empties[self._key(result)] = None
+                if step is plans.IDLE:
+                    self._link_empty_lookup(result)
         return results
 
     def _link_empty_lookup(self, result: Any) -> None:
@@ -129,6 +147,8 @@ class Tape:
     def alias(self, values: Sequence[Any], copies: Sequence[Any]) -> None:
         """Records that `copies` stand for `values`."""
         for key, copy in zip(self._operand_keys(values), copies, strict=True):
+            if 0 in getattr(copy, "shape", ()) and self._planner.known(key).number not in self._inputs:
+                self._unread_empties[self._key(copy)] = None
             self._planner.alias(key, self._key(copy))
 
     def shard_map(self, control: Control, body: Callable[..., Any], operands: Sequence[Any]) -> list[Any]:
@@ -210,7 +230,9 @@ class Tape:
         return key
 
     def _operand_keys(self, values: Sequence[Any]) -> list[int]:
+        """The keys of values that are being read."""
         for value in values:
+            self._unread_empties.pop(self._key(value), None)
             aval = jax.typeof(value)
             if self._has_tangent(value) and not self._known(value).number and carries_gradient(aval):
                 # It was computed where we could not see, so it may depend on any parameter.
