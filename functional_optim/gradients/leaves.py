@@ -31,6 +31,10 @@ class Maybe:
         value: The gradient, as an array or `Rows`. What is absent affects no result, even if it is NaN.
         present: A scalar boolean, or one for each slice of a stacked array. Its shape is then a prefix of
             the array's, with 1 for an axis along which it does not vary.
+        buffer: Usually `None`. Within the `jit` that computed it, `fo.grad` gives the experts of a switch
+            one array that holds `value` while this leaf is present, and another leaf's gradient otherwise. A
+            step reads that, so the zeros in `value` are never written. It is not part of the tree, whose
+            structure must not depend on a saving, and code that ignores it loses only that saving.
 
     Examples:
         >>> task = jnp.array(1)
@@ -39,6 +43,7 @@ class Maybe:
 
     value: jax.Array | Rows
     present: jax.Array
+    buffer: jax.Array | None = dataclasses.field(default=None, init=False, repr=False, compare=False)
 
     if TYPE_CHECKING:  # numbers and NumPy arrays are accepted too
 
@@ -207,18 +212,18 @@ def zeroed_while_absent(value: jax.Array, present: jax.Array) -> Maybe:
     """
     grad = Maybe(value_or_zeros(Maybe(value, present)), present)
     if isinstance(value, jax.core.Tracer):
-        vars(grad)["_unzeroed"] = value
+        object.__setattr__(grad, "buffer", value)
     return grad
 
 
 def is_shared(grad: object) -> bool:
-    """Whether a leaf came from `zeroed_while_absent` in this trace."""
-    return isinstance(grad, Maybe) and "_unzeroed" in vars(grad)
+    """Whether a leaf is a `Maybe` with a `buffer`."""
+    return isinstance(grad, Maybe) and grad.buffer is not None
 
 
 def shared_value(grad: Maybe) -> jax.Array:
-    """The array that `zeroed_while_absent` was given, or else `grad.value`. The caller must use the flag."""
-    return vars(grad).get("_unzeroed", grad.value)
+    """The `buffer` of a dense leaf, or else its `value`. The caller must use the flag."""
+    return value_of(grad) if grad.buffer is None else grad.buffer
 
 
 def unzeroed(grads: Grads) -> Grads:
