@@ -1,6 +1,7 @@
 """A JAX release that lacks a name turns a saving off, or makes `fo.grad` say what to install."""
 
 import functools
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -66,3 +67,42 @@ stepped, _ = jax.jit(opt.step)(params, fo.clip_grad_norm(grads, 9.0)[0], opt.ini
 assert [round(float(leaf[0]), 4) for leaf in stepped] == [0.9, 1.0]
 """
     run_python("-c", code)
+
+
+def in_a_shard_map(f):
+    return jax.shard_map(f, mesh=jax.make_mesh((2,), ("data",)), in_specs=jax.P(), out_specs=jax.P())
+
+
+def under(context):
+    def wrap(f):
+        def call(x):
+            with context():
+                return f(x)
+
+        return call
+
+    return wrap
+
+
+CONTEXTS = {
+    "shard_map": lambda f: under(lambda: jax.set_mesh(jax.make_mesh((2,), ("data",))))(in_a_shard_map(f)),
+    "explicit axes": under(lambda: jax.set_mesh(jax.make_mesh((2,), ("data",)))),
+    "an outer loss": lambda f: fo.grad(lambda x: f(x).sum()),
+    "vmap": jax.vmap,
+    "no jit": under(jax.disable_jit),
+    "at compile time": under(jax.ensure_compile_time_eval),
+    "strict dtypes": under(lambda: jax.numpy_dtype_promotion("strict")),
+    "strict ranks": under(lambda: jax.numpy_rank_promotion("raise")),
+    "leaks": under(jax.checking_leaks),
+}
+
+
+@pytest.mark.sample(every=3)
+@pytest.mark.parametrize("wrap", CONTEXTS.values(), ids=CONTEXTS)
+def test_the_trial_passes_wherever_the_first_call_is_made(wrap):
+    def first_call(x):
+        loss_module._rehearse.cache_clear()
+        with warnings.catch_warnings(action="error"):
+            return fo.grad(lambda x: (x * x).sum() / 2)(x)
+
+    assert wrap(first_call)(np.ones(2)).tolist() == [1, 1]
