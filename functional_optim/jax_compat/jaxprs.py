@@ -125,6 +125,13 @@ def equations(jaxpr: Any) -> Iterator[Any]:
             waiting += inner
 
 
+def constants_within(eqn: Any) -> Iterator[Any]:
+    """The concrete arrays that an equation's jaxprs close over, at any depth. They are not its operands."""
+    for jaxpr in inner_jaxprs(eqn):
+        for inner in (jaxpr, *(body for nested in equations(jaxpr) for body in inner_jaxprs(nested))):
+            yield from getattr(inner, "consts", ())
+
+
 def holds(jaxpr: Any, wanted: Callable[[Any], bool]) -> bool:
     """Whether there is a `wanted` equation in a jaxpr, at any depth."""
     return any(map(wanted, equations(jaxpr)))

@@ -16,8 +16,8 @@ from tests.autodiff.programs import SPARSE, jax_loss, program, uses
 STEP = fo.sgd(1.0, stacked={"table": 0, "stack": 0})
 
 
-def gradient_functions(loss, drawn):
-    """`fo.grad` with every combination of the savings that could apply to a program."""
+def with_savings_off(loss, drawn):
+    """`fo.grad` with each saving that could apply to a program switched off, and with both."""
     has_rows = drawn.sparse and uses(drawn.tree, "row", "rows", "layer", "empty")
     has_switch = uses(drawn.tree, "switch", "cond")
 
@@ -25,7 +25,7 @@ def gradient_functions(loss, drawn):
         return lambda *args: Loss(loss, 0, False, None, drawn.sparse, savings).forward(args, {})[1]()
 
     choices = [Savings(rows, shares) for rows in {True, not has_rows} for shares in {True, not has_switch}]
-    return [fo.grad(loss, sparse=drawn.sparse), *(with_savings(each) for each in choices if not all(each))]
+    return [with_savings(each) for each in choices if not all(each)]
 
 
 def spelled_out(grads, params):
@@ -85,14 +85,14 @@ def check_program(seed, twin=None):
     # An inlined jit gives the same equations each time, and with them JAX's caches spare most of the tracing.
     jaxpr = jax.make_jaxpr(traced_once)(params, drawn.routes[0])
     replayed = lambda p, route: jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *jax.tree.leaves(p), route)[0]  # noqa: E731
-    ours = gradient_functions(replayed, drawn)
+    others = with_savings_off(replayed, drawn)
     direct = fo.grad(jax.jit(loss) if seed % 2 else loss, sparse=drawn.sparse)
 
     @jax.jit
     def everything(p, route):
         grads = direct(p, route)
         found = {"expected": reference(replayed)(p, route), "first": [spelled_out(grads, p)]}
-        found["first"] += [spelled_out(each(p, route), p) for each in ours[1:]]
+        found["first"] += [spelled_out(each(p, route), p) for each in others]
         if seed % 4 == 0:
             found["stepped"] = STEP.step(p, grads, STEP.init(p))
         if drawn.order != "first":
@@ -105,9 +105,8 @@ def check_program(seed, twin=None):
     for i, route in enumerate(drawn.routes):
         found = jax.device_get(everything(params, route))
         if i == 0:
-            found["first"] += [
-                jax.jit(spelled_out)(each(params, jnp.asarray(route)), params) for each in ours
-            ]
+            for each in (fo.grad(loss, sparse=drawn.sparse), *others):
+                found["first"].append(jax.jit(spelled_out)(each(params, jnp.asarray(route)), params))
         presence = twin(drawn, route) if twin else None
         for dense, *flags in found["first"]:
             assert_close(dense, found["expected"])

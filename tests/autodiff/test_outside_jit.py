@@ -110,3 +110,12 @@ def test_a_shard_map_outside_jit():
     grads = fo.grad(loss)(letters("abcd"), 1)
     assert kinds(grads) == "a b- c+"
     assert grads["c"].value[0] == letters()["a"].sum()
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint, lambda f: lambda: lax.cond(True, jax.jit(f), f)])
+def test_a_closure_cannot_hide_a_value_of_slope_zero(wrap):
+    def loss(p):
+        rounded = jnp.round(p["a"])  # a plain array outside jit
+        return wrap(lambda: (rounded * 2).sum())()
+
+    assert kinds(fo.grad(loss)(letters())) == kinds(jax.jit(fo.grad(loss))(letters())) == "a"

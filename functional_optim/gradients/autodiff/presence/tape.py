@@ -17,7 +17,7 @@ from functional_optim.gradients.autodiff.presence.plans import Plan, Step, Table
 from functional_optim.gradients.autodiff.presence.reach import Outline, Reach
 from functional_optim.jax_compat.control_flow import Control, rerun
 from functional_optim.jax_compat.interception import Operation, differentiation, has_tangent, without_tangent
-from functional_optim.jax_compat.jaxprs import carries_gradient
+from functional_optim.jax_compat.jaxprs import carries_gradient, constants_within
 from functional_optim.jax_compat.lookups import array_being_indexed
 from functional_optim.jax_compat.nesting import finish
 from functional_optim.jax_compat.primitives import collective_axes, is_ref
@@ -50,6 +50,7 @@ class Tape:
         self._keys: dict[int, tuple[Callable[[], Any], int]] = {}
         self._notes: dict[int, list[Any]] = {}  # under the position of their step
         self._refs: set[int] = set()
+        self._follows_plain_arrays = False
         self._unread_empties: dict[int, None] = {}  # their keys
         self._blocked: dict[int, Exception] = {}  # the operands that lost their tangents, and JAX's errors
         tables = [Table.WHOLE if i in sparse else Table.NO for i in range(len(inputs))]
@@ -127,22 +128,31 @@ class Tape:
         if isinstance(step, plans.StandIn):  # its jaxpr may close over tracers, which a plan must not keep
             self._planner.steps[-1] = dataclasses.replace(step, jaxpr=None)
         self._refs_among([*operands, *results])
+        self._link_unseen_sources(operation, results)
         for result in results:
             if self._has_tangent(result):  # JAX also gives tangents to results that depend on no parameter
                 self._planner.follow(self._key(result))
+            elif self._known(result).number and not isinstance(result, jax.core.Tracer):
+                self._follows_plain_arrays = True
             if 0 in getattr(result, "shape", ()):
                 self._unread_empties[self._key(result)] = None
-                if step is plans.IDLE:
-                    self._link_empty_lookup(result)
         return results
 
-    def _link_empty_lookup(self, result: Any) -> None:
-        array = array_being_indexed()
-        if array is not None and self._known(array).number:
-            step = empty_lookup(self._known(array), jax.typeof(array))
-            self._planner.steps.append(
-                dataclasses.replace(step, results=(self._planner.follow(self._key(result)),))
-            )
+    def _link_unseen_sources(self, operation: Operation, results: Sequence[Any]) -> None:
+        """Records what the results were made from, if JAX did not pass that as an operand."""
+        floats = [result for result in results if carries_gradient(jax.typeof(result))]
+        # Outside jit, the result of `round` is a plain array, which an inner jit keeps as a constant.
+        constants = constants_within(operation) if self._follows_plain_arrays else ()
+        if numbers := tuple(number for each in constants if (number := self._known(each).number)):
+            self._append(Step(operands=numbers), floats)
+        if len(floats) == 1 and 0 in getattr(floats[0], "shape", ()) and not self._known(floats[0]).number:
+            array = array_being_indexed()
+            if array is not None and self._known(array).number:
+                self._append(empty_lookup(self._known(array), jax.typeof(array)), floats)
+
+    def _append(self, step: Step, results: Sequence[Any]) -> None:
+        numbers = tuple(self._planner.follow(self._key(result)) for result in results)
+        self._planner.steps.append(dataclasses.replace(step, results=numbers))
 
     def alias(self, values: Sequence[Any], copies: Sequence[Any]) -> None:
         """Records that `copies` stand for `values`."""
@@ -236,8 +246,7 @@ class Tape:
             aval = jax.typeof(value)
             if self._has_tangent(value) and not self._known(value).number and carries_gradient(aval):
                 # It was computed where we could not see, so it may depend on any parameter.
-                step = Step(operands=self._inputs, results=(self._planner.follow(self._key(value)),))
-                self._planner.steps.append(step)
+                self._append(Step(operands=self._inputs), [value])
         return list(map(self._key, values))
 
 
