@@ -70,3 +70,8 @@ def test_only_the_adapter_imports_what_jax_may_change():
         unstable = ["jax._src", "jaxlib.mlir", "jax.interpreters", "jax.extend"]
         forbidden = tuple(unstable[:1] if part_of(module) == "jax_compat" else unstable)
         assert [name for name in imported_names(module) if name.startswith(forbidden)] == [], module
+
+
+def test_the_core_of_fo_grad_imports_no_saving():
+    core = [module for module in MODULES if module.startswith("gradients.autodiff.presence.")]
+    assert core and not [other for module in core for other in imported_modules(module) if "savings" in other]

@@ -45,10 +45,9 @@ def role_of(eqn: Any) -> Role:
         return "jvp"
     if name in _BACKWARD_RULES:
         return "vjp"
-    if not name.startswith(_COMBINING) and inner_jaxprs(eqn):
-        return "wrapper"
-    is_users = "_prim" in eqn.params and not type(eqn.params["_prim"]).__module__.startswith("jax.")
-    return "vjp" if is_users else "all"
+    if "_prim" in eqn.params and not type(eqn.params["_prim"]).__module__.startswith("jax."):
+        return "vjp"  # a user's own primitive
+    return "wrapper" if inner_jaxprs(eqn) and not name.startswith(_COMBINING) else "all"
 
 
 def has_backward_rule(eqn: Any) -> bool:

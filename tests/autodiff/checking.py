@@ -122,6 +122,19 @@ def check_program(seed, twin=None):
             assert all(np.all(counts[name] == parts[name]) for name in SPARSE)
 
 
+def jax_refuses(seed):
+    drawn = program(seed)
+    reference = in_torch_convention(jax.grad)
+    gradients = reference(jax_loss(drawn.tree))
+    if drawn.order != "first":
+        gradients = second_derivative(gradients, drawn.order, reference)
+    try:
+        jax.jit(gradients).lower(drawn.params, drawn.routes[0])
+    except Exception:
+        return True
+    return False
+
+
 if __name__ == "__main__":
     import tests.conftest  # noqa: F401
     from tests.autodiff.torch_twin import torch_presence
@@ -133,6 +146,9 @@ if __name__ == "__main__":
             try:
                 check_program(seed, torch_presence)
             except Exception:
+                if jax_refuses(seed):
+                    print(f"seed {seed}: jax.grad fails on it too", flush=True)
+                    continue
                 failed.append(seed)
                 print(f"seed {seed}: {program(seed).tree}\n{traceback.format_exc(-2)}", flush=True)
             if seed % 50 == 49:

@@ -8,7 +8,8 @@ import pytest
 from tests.autodiff.checking import check_program
 
 
+# Seeds 47 and 83 use a leaf with slope zero in a branch where a shared buffer holds another's gradient.
 @pytest.mark.sample(every=3)
-@pytest.mark.parametrize("seed", range(100, 112))
+@pytest.mark.parametrize("seed", [47, 83, *range(100, 110)])
 def test_a_generated_loss_has_the_values_of_jax(seed):
     check_program(seed)

@@ -109,6 +109,15 @@ def test_a_backward_rule_between_two_mapped_branches_runs_for_every_example():
     assert checked_kinds(lambda p: over_examples(loss)(p, routes).sum(), letters()) == "a+ b+"
 
 
+def test_results_of_one_operation_may_be_mapped_in_different_numbers():
+    def loss(p, keep):
+        skip = jax.vmap(lambda x, keep: lax.cond(keep, jnp.sin, lax.stop_gradient, x))
+        short, long = jnp.split(jnp.tile(p["a"], 3)[:5], [2])
+        return skip(short, keep[:2]).sum() + skip(long, keep[2:]).sum()
+
+    assert checked_kinds(loss, letters(), jnp.arange(5) == 4) == "a+"
+
+
 def test_a_where_that_detaches_is_no_branch():
     def loss(p, ids):
         return jnp.where(ids == 1, p["a"], lax.stop_gradient(p["a"])).sum()

@@ -116,9 +116,8 @@ class Outline:
                 return [reach, each(lambda flag: flag is not False and self.experts(flag, *notes), reach)]
         if not step.axes:
             return [as_whole(results)] * len(step.operands)
-        reach = any_of(results)
         return [
-            each(functools.partial(flags.moved, axes=axes), reach) if operand else Reach()
+            any_of([each(functools.partial(flags.moved, axes=axes), reach) for reach in results if operand])
             for operand, axes in zip(step.operands, step.axes, strict=True)
         ]
 
