@@ -10,6 +10,7 @@ from functional_optim.jax_compat.jaxprs import (
     carries_gradient,
     inner_jaxprs,
     opened,
+    plain_zeros,
     tangent_type,
     zeros_of,
 )
@@ -98,7 +99,13 @@ def trace_both_passes(eqn: Any, mesh: Any, moving: Sequence[int], watch: Callabl
             return [result for result in results if carries_gradient(jax.typeof(result))]
 
         results, pull = jax.vjp(call, *(operands[i] for i in moving))
-        pull([zeros_of(tangent_type(result)) for result in results])
+        cotangents = map(tangent_type, results)
+        pull(
+            [
+                (plain_zeros if isinstance(aval, jax.core.ShapedArray) else zeros_of)(aval)
+                for aval in cotangents
+            ]
+        )
 
     traced_under(mesh, types, lambda: jax.make_jaxpr(both_passes)(*types))
 

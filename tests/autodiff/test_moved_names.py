@@ -13,15 +13,23 @@ import functional_optim as fo
 from functional_optim.gradients.autodiff import loss as loss_module
 from functional_optim.jax_compat import primitives, requirements
 from tests.autodiff.kinds import assert_dense_equal
+from tests.autodiff.programs import quantize
 from tests.support import run_python
 
-PARAMS = {"a": np.ones(2), "b": np.ones(2), "table": np.ones((4, 2)), "stack": np.ones((2, 2, 2))}
+PARAMS = {
+    "a": np.ones(2),
+    "unserved": np.ones(2),
+    "b": np.ones(2),
+    "table": np.ones((4, 2)),
+    "stack": np.ones((2, 2, 2)),
+}
 
 
 def loss(p, task):
     h = lax.switch(
         task, [lambda: jnp.sin(p["a"]), lambda: p["b"] * p["table"][jnp.stack([task, task])].sum(0)]
     )
+    h = jax.jit(lambda *xs: quantize(*xs))(h, p["unserved"])
     return lax.ragged_dot(h[None], p["stack"], jnp.array([0, 1], jnp.int32)).sum()
 
 
@@ -37,8 +45,15 @@ def test_without_a_name_of_a_saving_the_values_and_flags_are_the_same(name, monk
     with pytest.warns(UserWarning, match=f"jax {jax.__version__}.*{name}.*changes no result"):
         grads = jax.jit(lambda *args: fo.grad(loss, sparse=["table", "stack"])(*args))(PARAMS, 1)
     assert_dense_equal(grads, jax.grad(loss)(PARAMS, 1))
+    assert grads["unserved"] is None
     present = {name: flag.tolist() for name, flag in fo.densify(grads, PARAMS)[1].items()}
-    assert present == {"a": False, "b": True, "stack": [False, True], "table": [False, True, False, False]}
+    assert present == {
+        "unserved": False,
+        "a": False,
+        "b": True,
+        "stack": [False, True],
+        "table": [False, True, False, False],
+    }
 
 
 @pytest.mark.parametrize("name", requirements.PRESENCE)

@@ -1,5 +1,7 @@
 """The values of the rows that the core lists."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 
@@ -22,8 +24,8 @@ def rows_at(indices: jax.Array, dense: jax.Array, added: Rows | None, are_the_sa
         are_the_same: Whether every lookup always reaches the loss, so that `added` has no such zeros.
     """
     table, count = jax.typeof(dense), indices.shape[0]
-    sizes = count, *table.shape
-    if all(isinstance(size, int) for size in sizes) and count > len(dense) and count * dense[0].size > _SMALL:
+    is_static = all(isinstance(size, int) for size in (count, *table.shape))
+    if is_static and count > table.shape[0] and count * math.prod(table.shape[1:]) > _SMALL:
         # Many lookups of small parts of few rows, as in a stack of tables. Each would hold a whole row.
         return _whole_table(indices, dense)
     if added is not None and are_the_same and added.indices.shape == indices.shape:
