@@ -1,4 +1,4 @@
-"""The equations that read a part of an array's axis 0, and which part."""
+"""The equations that read a part of one axis of an array, and which part."""
 
 import sys
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from functional_optim.jax_compat.transposes import index_dtype, window_starts
 
 
-def lookup_kind(eqn: Any) -> Literal["gather", "window", "fixed", "empty"] | None:
-    """How an equation chooses along axis 0 of its first operand, if it does.
+def lookup_kind(eqn: Any, axis: int = 0) -> Literal["gather", "window", "fixed", "empty"] | None:
+    """How an equation chooses along `axis` of its first operand, if it does. Earlier axes may be mapped.
 
     A `"window"` is a run of rows that starts at run time, and a `"fixed"` one is a constant slice. `"empty"`
     is `jnp.take` with no indices, whose body does not read the array.
@@ -19,47 +19,50 @@ def lookup_kind(eqn: Any) -> Literal["gather", "window", "fixed", "empty"] | Non
     name, params = eqn.primitive.name, eqn.params
     if name == "gather":
         dims = params["dimension_numbers"]
-        return "gather" if 0 in dims.start_index_map and not dims.operand_batching_dims else None
+        is_mapped_behind = any(mapped >= axis for mapped in dims.operand_batching_dims)
+        return "gather" if axis in dims.start_index_map and not is_mapped_behind else None
     if name == "jit" and params["name"] == "_take" and len(eqn.invars) > 1 and eqn.invars[1].aval.size == 0:
         return "empty"
     if name not in ("dynamic_slice", "slice") or not (shape := eqn.invars[0].aval.shape):
         return None
     if name == "dynamic_slice":
         sizes = tuple(params["slice_sizes"])
-        return "window" if sizes[0] != shape[0] or sizes == shape else None
-    takes_all = (params["start_indices"][0], params["limit_indices"][0], _stride(params)) == (0, shape[0], 1)
-    return None if takes_all else "fixed"
+        return "window" if sizes[axis] != shape[axis] or sizes == shape else None
+    return None if _range(params, axis) == (0, shape[axis], 1) else "fixed"
 
 
-def _stride(params: dict[str, Any]) -> int:
-    return params["strides"][0] if params["strides"] else 1
+def _range(params: dict[str, Any], axis: int) -> tuple[int, int, int]:
+    stride = params["strides"][axis] if params["strides"] else 1
+    return params["start_indices"][axis], params["limit_indices"][axis], stride
 
 
-def rows_read(eqn: Any, operands: Sequence[Any]) -> jax.Array:
-    """The row that each element of a lookup's result comes from, or -1 if its gradient is dropped.
+def rows_read(eqn: Any, operands: Sequence[Any], axis: int = 0) -> jax.Array:
+    """The index along `axis` that each element of a lookup's result comes from, or -1 for none.
 
     The array has the result's leading axes, with size 1 along those that lie within a row.
     """
-    shape, params = eqn.invars[0].aval.shape, eqn.params
-    match lookup_kind(eqn):
-        case "gather":
-            return _gathered_rows(params, shape, jnp.asarray(operands[1]))
-        case "window":
-            sizes = params["slice_sizes"]
-            starts, _ = window_starts(shape, sizes, {0: jnp.asarray(operands[1])})
-            return starts[0] + jnp.arange(sizes[0], dtype=starts[0].dtype)
-    first, end = params["start_indices"][0], params["limit_indices"][0]
-    return jnp.arange(first, end, _stride(params), dtype=index_dtype(shape))
+    shape, params, kind = eqn.invars[0].aval.shape, eqn.params, lookup_kind(eqn, axis)
+    if kind == "gather":
+        return _gathered_rows(params, shape, jnp.asarray(operands[1]), axis)
+    if kind == "window":
+        sizes = params["slice_sizes"]
+        starts, _ = window_starts(shape, sizes, {axis: jnp.asarray(operands[1 + axis])})
+        rows = starts[axis] + jnp.arange(sizes[axis], dtype=starts[axis].dtype)
+    else:
+        rows = jnp.arange(*_range(params, axis), dtype=index_dtype(shape))
+    return jnp.expand_dims(rows, range(axis))
 
 
-def _gathered_rows(params: dict[str, Any], shape: Sequence[int], indices: jax.Array) -> jax.Array:
+def _gathered_rows(params: dict[str, Any], shape: Sequence[int], indices: jax.Array, axis: int) -> jax.Array:
     dims, sizes = params["dimension_numbers"], params["slice_sizes"]
-    given = {axis: indices[..., i] for i, axis in enumerate(dims.start_index_map)}
+    given = {own: indices[..., i] for i, own in enumerate(dims.start_index_map)}
     starts, inside = window_starts(shape, sizes, given)
-    rows = jnp.expand_dims(starts[0], dims.offset_dims)
-    if 0 not in dims.collapsed_slice_dims:
-        height = [sizes[0] if axis == dims.offset_dims[0] else 1 for axis in range(rows.ndim)]
-        rows = rows + jnp.arange(sizes[0], dtype=rows.dtype).reshape(height)
+    rows = jnp.expand_dims(starts[axis], dims.offset_dims)
+    removed = (*dims.collapsed_slice_dims, *dims.operand_batching_dims)
+    if axis not in removed:
+        along = dims.offset_dims[axis - sum(own < axis for own in removed)]
+        height = [sizes[axis] if own == along else 1 for own in range(rows.ndim)]
+        rows = rows + jnp.arange(sizes[axis], dtype=rows.dtype).reshape(height)
     if params["mode"] == jax.lax.GatherScatterMode.CLIP:
         return rows
     return jnp.where(jnp.expand_dims(inside, dims.offset_dims), rows, -1)

@@ -48,8 +48,8 @@ def assert_close(found, expected):
 
 
 def has_parts(tree, mapped=False, in_branch=False):
-    """False if a mapped branch uses a sparse leaf: JAX copies it for each example, so it is used whole."""
-    if tree[0] in ("row", "rows", "layer", "layers", "slice", "empty") and in_branch:
+    """False if a mapped branch looks up no ids, which counts as a use of the whole table."""
+    if tree == ("empty", "lookup") and in_branch:
         return False
     mapped, in_branch = mapped or tree[0] == "vmap", in_branch or (mapped and tree[0] in ("switch", "cond"))
     return all(has_parts(part, mapped, in_branch) for part in tree if isinstance(part, tuple))

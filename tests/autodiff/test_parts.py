@@ -64,6 +64,12 @@ LAYER_DROP = {
     "indexed before the cond": lambda s, k: lax.fori_loop(0, 4, lambda i, h: dropped(h, s[i], k[i]), X),
     "unrolled": unrolled,
     "mapped over the stack": lambda s, k: jax.vmap(dropped, (None, 0, 0))(X, s, k),
+    "heads of a mapped switch": lambda s, k: jax.vmap(
+        lambda i: lax.switch(i, [lambda j=j: s[j] @ X for j in range(4)])
+    )(jnp.nonzero(k, size=2)[0]),
+    "in a mapped cond": lambda s, k: jax.vmap(
+        lambda k, runs: lax.cond(runs, lambda: scanned(s, k), lambda: X)
+    )(jnp.stack([k, ~k]), jnp.array([True, False])),
     "in a cond": lambda s, k: lax.cond(k[0], lambda: scanned(s, k), lambda: X),
     "on every device": lambda s, k: on_devices(lambda s, k: scanned(s, k[0]), jax.P(), jax.P("data"))(
         s, in_halves(k)
@@ -140,6 +146,12 @@ LOOKUPS = {
     "discarded for one example": (
         lambda t, i: jax.vmap(lambda j: lax.cond(j > 1, jnp.sin, lax.stop_gradient, t[j]))(i + jnp.arange(3)),
         lambda t: embedding(t, 2, 3).sin(),
+    ),
+    "in a mapped branch": (
+        lambda t, i: jax.vmap(
+            lambda j: lax.cond(j > 1, lambda: t[j] + jnp.take(t, j[None] + 2, axis=0)[0], lambda: X)
+        )(i + jnp.arange(2)),
+        lambda t: embedding(t, 2, 4),
     ),
     "no ids": (lambda t, i: t[NO_IDS], embedding),
     "no ids for each example": (lambda t, i: jax.vmap(lambda ids: t[ids])(jnp.zeros((2, 0), int)), embedding),

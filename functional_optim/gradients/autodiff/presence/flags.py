@@ -175,6 +175,24 @@ def looked_up(flag: Flag, rows: jax.Array, length: int, is_window: bool) -> Flag
     return Listing(whole(flag), jnp.where(slices.padded(by_row, rows.ndim), rows, UNUSED).ravel(), length)
 
 
+def looked_up_in_copies(flag: Flag, rows: jax.Array, length: int, axis: int, axes: Axes) -> jax.Array:
+    """`looked_up` along `axis` of an array that holds a table for each example. Each gets its own flags."""
+    rank = max(jnp.ndim(flag), rows.ndim)
+    rows = jnp.where(
+        slices.padded(slices.both(flag, rows != UNUSED), rank), slices.padded(rows, rank), length
+    )
+    shape, index = [], []
+    for to in axes:
+        if to is None or to >= rank:
+            shape.append(1)
+            index.append(jnp.zeros_like(rows))
+        else:
+            shape.append(rows.shape[to])
+            index.append(jax.lax.broadcasted_iota(rows.dtype, rows.shape, to))
+    shape[axis], index[axis] = length + 1, rows  # one more row takes the unused entries
+    return jax.lax.slice_in_dim(jnp.zeros(shape, bool).at[tuple(index)].set(True), 0, length, axis=axis)
+
+
 def in_any(stacked: Flag) -> Flag:
     """Merges the flags of one value that the iterations of a loop, or some devices, have stacked."""
     if isinstance(stacked, Listing):

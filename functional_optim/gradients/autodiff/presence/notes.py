@@ -59,6 +59,8 @@ def notes_beside(eqn: Any, step: Step, operands: Sequence[Any], results: Sequenc
     match step:
         case plans.Predicate():
             return [results[0]]
+        case plans.LookupInCopies():
+            return [lookups.rows_read(eqn, operands, step.axis)]
         case plans.Lookup() if step.notes:
             return [lookups.rows_read(eqn, operands)]
         case plans.Experts():

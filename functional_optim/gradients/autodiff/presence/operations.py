@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from functional_optim.gradients.autodiff.presence import plans
-from functional_optim.gradients.autodiff.presence.plans import IDLE, NO_GRADIENT, Step, Table
+from functional_optim.gradients.autodiff.presence.plans import IDLE, NO_GRADIENT, Copies, Kind, Step, Table
 from functional_optim.jax_compat import gates, lookups, primitives
 from functional_optim.jax_compat.axes import Axes, kept_axes
 
@@ -21,7 +21,7 @@ class Value(NamedTuple):
     """
 
     number: int = NO_GRADIENT
-    table: Table = Table.NO
+    table: Kind = Table.NO
     source: int = NO_GRADIENT
     predicate: plans.Predicate | None = None
     examples: Axes = ()
@@ -43,10 +43,15 @@ def plain_step(eqn: Any, values: Sequence[Value], types: Sequence[Any]) -> Made:
         return IDLE, [Value(source=values[0].source)]
     axes = kept_axes(eqn, types[0]) if types else ()
     if role == "view":
-        return Step(operands=numbers, axes=axes, is_view=True), [_viewed(values[0], eqn, axes[0], types[0])]
+        view = _viewed(values[0], eqn, axes[0], types[0])
+        if values[0].table is Table.WHOLE and isinstance(view.table, Copies):
+            return plans.Copy(
+                operands=numbers, axes=axes, is_view=True, length=eqn.invars[0].aval.shape[0]
+            ), [view]
+        return Step(operands=numbers, axes=axes, is_view=True), [view]
     if not any(numbers):
         return IDLE, [Value()] * len(types)
-    if found := _gate(eqn, values) or _table_step(eqn, values, types):
+    if found := _gate(eqn, values) or _table_step(eqn, values, types, axes):
         return found
     is_collective = bool(primitives.collective_axes(eqn))
     if role == "pairs":
@@ -59,6 +64,11 @@ def _viewed(value: Value, eqn: Any, axes: Axes, result: Any) -> Value:
     if value.predicate:
         examples = {to: value.examples[axis] for axis, to in enumerate(axes) if to is not None}
         return value._replace(examples=tuple(map(examples.get, range(result.ndim))))
+    if isinstance(value.table, Copies):
+        axis = axes[value.table.axis]
+        return value._replace(table=Table.NO if axis is None else Copies(value.table.of, axis))
+    if value.table in (Table.WHOLE, Table.LAYER) and axes and axes[0] and result.ndim > len(axes):
+        return value._replace(table=Copies(value.table, axes[0]))
     if value.table is Table.NO or eqn.invars[0].aval.size != result.size:
         return value._replace(table=Table.NO)
     if axes[:1] == (0,):
@@ -74,26 +84,33 @@ def _gate(eqn: Any, values: Sequence[Value]) -> Made | None:
     if not test.predicate or detached.number or detached.source != live.source:
         return None
     switch, branch = test.predicate.switch, test.predicate.branch
-    return plans.Gate(operands=(live.number,), switch=switch, branch=branch, examples=test.examples), [
-        FOLLOWED
-    ]
+    step = plans.Gate(operands=(live.number,), switch=switch, branch=branch, examples=test.examples)
+    return step, [FOLLOWED._replace(table=live.table if isinstance(live.table, Copies) else Table.NO)]
 
 
-def _table_step(eqn: Any, values: Sequence[Value], types: Sequence[Any]) -> Made | None:
+def _table_step(
+    eqn: Any, values: Sequence[Value], types: Sequence[Any], axes: tuple[Axes, ...]
+) -> Made | None:
     """The step of an equation that reads only some rows or slices of a table."""
     if lookups.expert_axis(eqn) is not None and values[1].table is not Table.NO:
         return plans.Experts(operands=(values[0].number, values[1].number), notes=1), [FOLLOWED]
-    table, kind, operands = values[0].table, lookups.lookup_kind(eqn), (values[0].number,)
+    is_copied, operands = isinstance(values[0].table, Copies), (values[0].number,)
+    table, axis = values[0].table if isinstance(values[0].table, Copies) else (values[0].table, 0)
+    kind = lookups.lookup_kind(eqn, axis)
     if kind == "empty":
         return empty_lookup(values[0], eqn.invars[0].aval), [FOLLOWED]
     if table is Table.NO or not (shape := eqn.invars[0].aval.shape):
         return None
-    if lookups.unstacks_rows(eqn):
+    if lookups.unstacks_rows(eqn) and not is_copied:
         return plans.Unstack(operands=operands), [FOLLOWED._replace(table=Table.LAYER)] * len(types)
     # Within a layer, one half of a fused matrix or one element of a vector is no expert.
-    chooses_experts = table is Table.LAYER and kind != "fixed" and len(shape) > 1
+    chooses_experts = table is Table.LAYER and kind != "fixed" and len(shape) > axis + 1
     if kind is None or not (table is Table.WHOLE or chooses_experts):
         return None
+    if is_copied:
+        return plans.LookupInCopies(
+            operands=operands, axes=axes[:1], length=shape[axis], axis=axis, notes=1
+        ), [FOLLOWED]
     is_window = kind != "gather" and types[0].shape[1:] == shape[1:]
     step = plans.Lookup(operands=operands, length=shape[0], is_window=is_window, notes=1)
     return step, [FOLLOWED._replace(table=table if is_window else Table.NO)]

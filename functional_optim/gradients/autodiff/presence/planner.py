@@ -11,7 +11,15 @@ import jax
 from functional_optim.gradients.autodiff.presence import plans
 from functional_optim.gradients.autodiff.presence.custom_rules import BackwardRule
 from functional_optim.gradients.autodiff.presence.operations import FOLLOWED, Made, Value, plain_step
-from functional_optim.gradients.autodiff.presence.plans import IDLE, NO_GRADIENT, Plan, Step, Table
+from functional_optim.gradients.autodiff.presence.plans import (
+    IDLE,
+    NO_GRADIENT,
+    Copies,
+    Kind,
+    Plan,
+    Step,
+    Table,
+)
 from functional_optim.jax_compat import lookups, primitives, rules
 from functional_optim.jax_compat.control_flow import Control, control_of
 from functional_optim.jax_compat.gates import branch_tested
@@ -19,7 +27,7 @@ from functional_optim.jax_compat.jaxprs import carries_gradient, is_literal, ope
 from functional_optim.jax_compat.nesting import Work
 from functional_optim.jax_compat.primitives import is_ref, role_of
 
-Inputs: TypeAlias = tuple[Table | None, ...]
+Inputs: TypeAlias = tuple[Kind | None, ...]
 """For each input of a body, `None` unless it depends on the parameters."""
 
 
@@ -39,7 +47,7 @@ class Planner:
         """What is known of the value at `key`."""
         return self._values.get(key, Value())
 
-    def follow(self, key: Hashable, table: Table = Table.NO, source: int = NO_GRADIENT) -> int:
+    def follow(self, key: Hashable, table: Kind = Table.NO, source: int = NO_GRADIENT) -> int:
         """Returns the number of a value that depends on the parameters, and gives it one if it has none."""
         if not self.known(key).number:
             number = len(self._numbered) + 1
@@ -183,13 +191,20 @@ def shard_map_step(control: Control, body: Plan, values: Sequence[Value], types:
     )
 
 
+def _slice_of(table: Kind) -> Table | None:
+    """What an iteration's slice of a value is, or `None` unless the scan goes through a sparse leaf."""
+    if isinstance(table, Copies):
+        return Table.NO if table.axis == 0 else None
+    return None if table is Table.NO else Table.LAYER
+
+
 def _loop_step(control: Control, jaxpr: Any, values: Sequence[Value], types: Sequence[Any]) -> Work[Step]:
     start, end = control.consts, control.consts + control.carry
-    tables = tuple(i for i in range(end, len(values)) if values[i].table is not Table.NO)
+    tables = tuple(i for i in range(end, len(values)) if _slice_of(values[i].table) is not None)
     inputs = list(_inputs(values))
     for i in range(start, len(values)):
         if inputs[i]:
-            inputs[i] = Table.LAYER if i in tables else Table.NO
+            inputs[i] = _slice_of(values[i].table) if i in tables else Table.NO
     while True:  # a carry may come to depend on the parameters in a later iteration
         body = yield plan_of(jaxpr, tuple(inputs))
         late = [i for i in range(start, end) if body.outputs[i - start] and not inputs[i]]

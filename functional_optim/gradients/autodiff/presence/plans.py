@@ -9,7 +9,7 @@ import dataclasses
 import enum
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 from functional_optim.gradients.autodiff.presence.custom_rules import BackwardRule
 from functional_optim.jax_compat.axes import Axes
@@ -25,6 +25,19 @@ class Table(enum.Enum):
     WHOLE = enum.auto()  # the leaf or a run of its rows, perhaps cast: axis 0 is the leaf's
     LAYER = enum.auto()  # one slice of it, whose axis 0 may hold experts
     TURNED = enum.auto()  # the leaf or a slice, with another axis in front
+
+
+class Copies(NamedTuple):
+    """A `WHOLE` table or a `LAYER` of which every example has a copy, and whose axis 0 is now `axis`.
+
+    `vmap` makes these of whatever a mapped branch uses.
+    """
+
+    of: Table
+    axis: int
+
+
+Kind: TypeAlias = Table | Copies
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -94,6 +107,20 @@ class Lookup(Step):
 
     length: int
     is_window: bool = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Copy(Step):
+    """The broadcast that makes `Copies` of a whole table of `length` rows."""
+
+    length: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LookupInCopies(Lookup):
+    """A lookup along `axis` of `Copies`."""
+
+    axis: int
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -184,7 +211,7 @@ class Plan:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     steps: tuple[Step, ...]
-    tables: tuple[Table, ...]
+    tables: tuple[Kind, ...]
     notes: int
     depth: int
     kinds: frozenset[type[Step]]
@@ -194,7 +221,7 @@ _plans: weakref.WeakValueDictionary[Any, Plan] = weakref.WeakValueDictionary()
 
 
 def plan(
-    inputs: Sequence[int], outputs: Sequence[int], steps: Sequence[Step], tables: Sequence[Table]
+    inputs: Sequence[int], outputs: Sequence[int], steps: Sequence[Step], tables: Sequence[Kind]
 ) -> Plan:
     """The one `Plan` with these parts.
 

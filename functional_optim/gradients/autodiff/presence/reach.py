@@ -109,6 +109,8 @@ class Outline:
                 return [each(lambda flag: flag is not False and self.gate(step, flag, *notes), *results)]
             case plans.Lookup():
                 return [each(lambda flag: flag is not False and self.lookup(step, flag, *notes), *results)]
+            case plans.Copy():
+                return [each(functools.partial(self.copy, step), *results)]
             case plans.Unstack():
                 return [each(self.unstack, *results)]
             case plans.Experts():
@@ -224,6 +226,10 @@ class Outline:
         self.skips_rows |= not flags.is_certain(flag)
         return PARTLY if flags.is_certain(flag) else SOMETIMES
 
+    def copy(self, step: plans.Copy, flag: Flag) -> Flag:
+        """The flag of a table, from that of its copies."""
+        return flags.moved(flag, step.axes[0])
+
     def unstack(self, *rows: Flag) -> Flag:
         """The flag of a table, from those of its rows."""
         if all(flag is rows[0] for flag in rows):
@@ -236,4 +242,5 @@ class Outline:
 
 
 def _looks_up(step: Step) -> bool:
+    """Whether a step holds a lookup whose rows the backward pass would show as a scatter."""
     return isinstance(step, plans.Lookup) or any(plans.Lookup in body.kinds for body in plans.bodies_of(step))

@@ -14,7 +14,7 @@ from functional_optim.gradients.autodiff.presence.flags import Flag, Listing
 from functional_optim.gradients.autodiff.presence.plans import Plan
 from functional_optim.gradients.autodiff.presence.reach import Outline, Reach, each, with_carry
 from functional_optim.gradients.rows import UNUSED
-from functional_optim.gradients.slices import padded
+from functional_optim.gradients.slices import padded, varying_rank
 from functional_optim.jax_compat.mesh_axes import as_varying, varying_axes
 from functional_optim.jax_compat.nesting import Work, finish
 
@@ -58,7 +58,17 @@ class Walk(Outline):
     def lookup(self, step: plans.Lookup, flag: Flag, *notes: Any) -> Flag:
         if not notes:
             return Listing(jnp.asarray(flags.whole(flag)), jnp.full(1, UNUSED, jnp.int32), step.length)
+        if isinstance(step, plans.LookupInCopies):
+            return flags.looked_up_in_copies(flag, notes[0], step.length, step.axis, step.axes[0])
         return flags.looked_up(flag, notes[0], step.length, step.is_window)
+
+    def copy(self, step: plans.Copy, flag: Flag) -> Flag:
+        flag = flags.moved(flag, step.axes[0])
+        if varying_rank(flag) != 1:
+            return flag
+        return Listing(
+            flag.any(), jnp.where(flag.ravel(), jnp.arange(step.length, dtype=jnp.int32), UNUSED), step.length
+        )
 
     def unstack(self, *rows: Flag) -> Flag:
         if isinstance(rows[0], bool) and all(flag is rows[0] for flag in rows):
