@@ -219,3 +219,8 @@ def test_a_preconditioner_gets_no_gradient():
         )[0].sum()
 
     assert checked_kinds(loss, letters()) == "a b"
+
+
+def test_a_backward_rule_is_linked_through_a_forward_rule_that_drops_its_result():
+    loss = lambda p: rounded(jnp.ones(2), straight_through(p["a"], p["b"])).sum()  # noqa: E731
+    assert checked_kinds(loss, letters()) == checked_kinds(jax.jit(loss), letters()) == "a"

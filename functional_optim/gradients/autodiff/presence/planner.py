@@ -139,11 +139,12 @@ def _result_facts(step: Step, types: Sequence[Any]) -> list[Value]:
     if not isinstance(step, plans.Nested):
         return [FOLLOWED] * len(types)
     carried = {result: operand for operand, result in step.carried} if isinstance(step, plans.Loop) else {}
+    is_rule = isinstance(step, plans.StandIn) and step.moving  # it links even the operands that it drops
     keeps_tables = isinstance(step, plans.Call | plans.StandIn)
 
     def fact(i: int) -> Value:
         is_given = i in carried and step.operands[carried[i]]  # a loop may not run at all
-        if not is_given and not any(body.outputs[i] for body in step.bodies):
+        if not is_given and not is_rule and not any(body.outputs[i] for body in step.bodies):
             return Value()
         return FOLLOWED._replace(table=step.bodies[0].tables[i] if keeps_tables else Table.NO)
 
