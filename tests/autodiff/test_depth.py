@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 
@@ -78,3 +79,12 @@ def test_an_inner_step_gives_the_same_flags_wherever_it_was_first_traced(is_trac
     if is_traced_before:
         adapt(letters(), 0)
     assert checked_kinds(lambda p, task: head(adapt(p, task), task + 1), letters(), 0) == "a- b+ c-"
+
+
+def test_flags_that_are_constants_of_an_inner_jit_stay_apart():
+    @jax.jit
+    def loss(p):
+        grads = {"a": fo.Maybe(p["a"], np.True_), "b": fo.Maybe(p["b"], np.False_)}
+        return sum(value.sum() for value in fo.densify(grads, p)[0].values())
+
+    assert checked_kinds(loss, letters("ab")) == "a+ b-"

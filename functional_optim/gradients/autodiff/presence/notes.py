@@ -65,9 +65,8 @@ def notes_beside(eqn: Any, step: Step, operands: Sequence[Any], results: Sequenc
             return [lookups.rows_read(eqn, operands)]
         case plans.Experts():
             return [(operands[2] > 0).reshape(*[1] * (lookups.expert_axis(eqn) or 0), -1)]
-        case plans.StandIn() if (
-            step.notes
-        ):  # only the notes are used, so XLA drops the rest of this second run
+        case plans.StandIn() if step.notes:
+            # Only the notes are used, so XLA drops the rest of this second run.
             tangents = [jaxprs.plain_zeros(jaxprs.tangent_type(operands[i])) for i in step.moving]
             body = finish(_body(step.jaxpr, step.bodies[0], plain_switch))
             return body([*jax.lax.stop_gradient(list(operands)), *tangents])[1]

@@ -120,16 +120,17 @@ class Planner:
     def plan(self, inputs: Sequence[int], outputs: Sequence[Value], refs: Sequence[int] = ()) -> Plan:
         """The plan of the steps so far."""
         gates = {(step.switch, step.branch) for step in self.steps if isinstance(step, plans.Gate)}
-        tests = [step for step in self.steps if isinstance(step, plans.Predicate)]
-        counts = {test.switch: test.branch + 1 for test in sorted(tests, key=lambda test: test.branch)}
+        tests = {(step.switch, step.branch) for step in self.steps if isinstance(step, plans.Predicate)}
+        counts = {switch: branch + 1 for switch, branch in sorted(tests)}
 
         def completed(step: Step) -> Step:
-            if isinstance(step, plans.Gate):
-                return dataclasses.replace(step, count=counts[step.switch])
-            is_plain_comparison = (
-                isinstance(step, plans.Predicate) and (step.switch, step.branch) not in gates
-            )
-            return IDLE if is_plain_comparison else step
+            if isinstance(step, plans.Predicate) and (step.switch, step.branch) not in gates:
+                return IDLE
+            if not isinstance(step, plans.Gate):
+                return step
+            if (step.switch, step.branch) not in tests:  # a user's select, on what a shard_map closes over
+                return Step(operands=step.operands, results=step.results)
+            return dataclasses.replace(step, count=counts[step.switch])
 
         numbers = [*(value.number for value in outputs), *refs]
         return plans.plan(inputs, numbers, list(map(completed, self.steps)), [v.table for v in outputs])
@@ -177,11 +178,9 @@ def shard_map_step(control: Control, body: Plan, values: Sequence[Value], types:
     def block(position: int, value: Value) -> Any:
         if value.table is Table.NO:
             return None
-        return (
-            (types[position].shape, control.splits("in_specs", position))
-            if position < len(types)
-            else ((), ())
-        )
+        if position >= len(types):  # every device has all of what the body closes over
+            return (), ()
+        return types[position].shape, control.splits("in_specs", position)
 
     return plans.ShardMap(
         operands=tuple(value.number for value in values),
@@ -233,33 +232,33 @@ def _stand_in_step(
     eqn: Any, values: Sequence[Value], moving: list[int], operands: Sequence[Any]
 ) -> Work[Step]:
     """Reads a `custom_jvp` through its rule, and any other wrapper through its body."""
-    numbers, inputs = tuple(value.number for value in values), _inputs(values)
+    numbers = tuple(value.number for value in values)
     if transposition := rules.linear_transposition(eqn):
-        jaxpr, first_cotangent, first_linear = transposition
-        count = len(opened(jaxpr).invars)
-        backward = yield plan_of(
-            jaxpr, tuple(Table.NO if i >= first_cotangent else None for i in range(count))
-        )
-        served = {i for i, number in enumerate(backward.outputs, first_linear) if number}
+        served = yield _served_by(*transposition)
         return plans.Rule(operands=numbers, rule=frozenset(moving) - served, is_collective=True)
-    is_rule = role_of(eqn) == "jvp"
-    jaxpr = _tangent_jaxpr(eqn, moving, operands) if is_rule else rules.wrapped_body(eqn)
-    if jaxpr is not None:
-        if is_rule:
-            inputs = (*[None] * len(values), *(inputs[i] for i in moving))
-        body = yield plan_of(jaxpr, inputs)
-        # It would have to run beside the equation for its notes, and its effects must not happen twice.
-        if not (body.notes and primitives.has_side_effects(jaxpr)):
-            return plans.StandIn(
-                operands=(*[NO_GRADIENT] * len(values), *(numbers[i] for i in moving))
-                if is_rule
-                else numbers,
-                bodies=(body,),
-                notes=body.notes,
-                moving=tuple(moving) if is_rule else (),
-                jaxpr=jaxpr if body.notes else None,
-            )
-    return plans.Rule(operands=numbers, rule=BackwardRule(eqn, moving), is_collective=True)
+    if role_of(eqn) == "jvp":
+        jaxpr, tangents = _tangent_jaxpr(eqn, moving, operands), tuple(moving)
+        given = [*[Value()] * len(values), *(values[i] for i in moving)]
+    else:
+        jaxpr, tangents, given = rules.wrapped_body(eqn), (), list(values)
+    body = None if jaxpr is None else (yield plan_of(jaxpr, _inputs(given)))
+    # A body with notes has to run beside the equation, and its effects must not happen twice.
+    if body is None or (body.notes and primitives.has_side_effects(jaxpr)):
+        return plans.Rule(operands=numbers, rule=BackwardRule(eqn, moving), is_collective=True)
+    return plans.StandIn(
+        operands=tuple(value.number for value in given),
+        bodies=(body,),
+        notes=body.notes,
+        moving=tangents,
+        jaxpr=jaxpr if body.notes else None,
+    )
+
+
+def _served_by(transposition: Any, first_cotangent: int, first_linear: int) -> Work[set[int]]:
+    """The operands of a `linear_call` whose cotangents depend on those of its results."""
+    positions = range(len(opened(transposition).invars))
+    plan = yield plan_of(transposition, tuple(Table.NO if i >= first_cotangent else None for i in positions))
+    return {i for i, number in enumerate(plan.outputs, first_linear) if number}
 
 
 def _tangent_jaxpr(eqn: Any, moving: list[int], operands: Sequence[Any]) -> Any:
@@ -285,7 +284,7 @@ def plan_of(jaxpr: Any, inputs: Inputs) -> Work[Plan]:
     planner = Planner()
 
     def keys(atoms: Sequence[Any]) -> list[Hashable]:
-        return [None if is_literal(atom) else atom for atom in atoms]
+        return [object() if is_literal(atom) else atom for atom in atoms]
 
     for var, table in zip(jaxpr.invars, inputs, strict=True):
         if table:
