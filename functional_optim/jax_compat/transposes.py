@@ -104,7 +104,7 @@ def placed_rows(eqn: Any, operands: Sequence[Any]) -> tuple[jax.Array, jax.Array
 
 def index_dtype(shape: Sequence[int]) -> Any:
     """An integer type that can index an array of `shape`."""
-    return jnp.int32 if max(shape) < 2**31 else jnp.int64
+    return jnp.int64 if any(isinstance(size, int) and size >= 2**31 for size in shape) else jnp.int32
 
 
 def _scattered_rows(params: dict[str, Any], shape: Sequence[int], indices: Any, updates: Any) -> Any:
@@ -129,8 +129,8 @@ def window_starts(
     """The `starts` of windows of `sizes` once they are moved inside `shape`, and whether they were inside."""
     inside, corners = True, {}
     for axis, start in starts.items():
-        last = min(shape[axis] - sizes[axis], jnp.iinfo(start.dtype).max)
-        clipped = jnp.clip(start, 0, last)
+        last = shape[axis] - sizes[axis]  # it may be symbolic, or too large for a narrow type
+        clipped = jnp.clip(start, 0, min(last, jnp.iinfo(start.dtype).max) if isinstance(last, int) else last)
         inside, corners[axis] = inside & (clipped == start), clipped.astype(index_dtype(shape))
     return corners, inside
 

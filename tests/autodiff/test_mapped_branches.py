@@ -132,3 +132,13 @@ def test_a_batch_that_is_split_over_explicit_axes():
     with jax.set_mesh(jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,))):
         routes = jax.device_put(np.array([[0, 1], [1, 1]]), jax.P("data"))
         assert checked_kinds(loss, letters(), routes) == "a- b- c+"
+
+
+def test_rows_of_a_mapped_branch_for_a_batch_of_any_size():
+    def loss(table, ids):
+        return jax.vmap(lambda i: lax.cond(i > 1, lambda: table[i].sum(), lambda: 0.0))(ids).sum()
+
+    table, batch = jnp.ones((4, 2)), jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch"), int)
+    listed = jax.jit(lambda table, ids: fo.densify(fo.grad(loss, sparse="*")(table, ids), table)[1])
+    exported = jax.export.export(listed)(table, batch)
+    assert exported.call(table, np.array([3, 0, 3])).tolist() == [False, False, False, True]

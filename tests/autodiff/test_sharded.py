@@ -118,3 +118,34 @@ def test_none_from_a_rule_with_a_collective_inside_shard_map(outer, inner, check
         return jax.shard_map(inner(rule), mesh=mesh_of(), check_vma=check_vma, **specs)(p["a"], p["b"]).sum()
 
     assert checked_kinds(outer(loss), dict.fromkeys("abc", jnp.ones(4))) == "a"
+
+
+def with_parts(p, route):
+    """One device's loss: a row that a later branch may discard, and a stack whose layers may be dropped."""
+    h = lax.cond(route[0] > 0, jnp.sin, lax.stop_gradient, p["table"][route[1]]) + jnp.round(
+        p["table"][route[1] + 4]
+    )
+    layer = lambda h, own: (lax.cond(own[1] == route[1], lambda: h * own[0], lambda: h), None)  # noqa: E731
+    return lax.scan(layer, h, (p["stack"], jnp.arange(5)))[0].sum()
+
+
+@pytest.mark.parametrize("where", ["around", "inside", "inside a jit", "inside, explicit"])
+def test_the_rows_and_slices_of_replicated_leaves_are_those_of_any_device(where):
+    params = {"table": jnp.linspace(1, 2, 18).reshape(9, 2), "stack": jnp.full((5, 2), 1.5)}
+    routes = jnp.array([[1, 0], [0, 1], [1, 3], [0, 3]])
+    mesh = mesh_of(jax.sharding.AxisType.Explicit) if "explicit" in where else mesh_of()
+    on_devices = jax.shard_map(mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P())
+
+    def loss(p, routes):
+        return lax.pmean(with_parts(varying(p), routes[0]), "data")
+
+    def both(loss):
+        return lambda *args: (fo.grad(loss, sparse="*")(*args), jax.grad(loss)(*args))
+
+    wrap = jax.jit if where == "inside a jit" else lambda f: f
+    program = on_devices(both(loss)) if where == "around" else both(wrap(on_devices(loss)))
+    with jax.set_mesh(mesh):
+        grads, expected = jax.jit(program)(params, jax.device_put(np.array(routes), jax.P("data")))
+        assert_dense_equal(grads, expected)
+        present = jax.device_get(fo.densify(grads, params)[1])
+    assert [present[name].nonzero()[0].tolist() for name in params] == [[0, 3, 4, 5, 7], [0, 1, 3]]

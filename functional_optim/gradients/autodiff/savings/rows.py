@@ -32,7 +32,8 @@ def rows_at(indices: jax.Array, dense: jax.Array, added: Rows | None, are_the_sa
         return kept(added)
     if added is None:
         return kept(Rows(*sharded_as_rows(indices, _gathered(indices, dense), table), table.shape[0]))
-    values = add_at(no_rows(table, count).values, _places(added.indices, indices), added.values)
+    wanted, values = sharded_as_rows(added.indices, added.values, table)
+    values = add_at(no_rows(table, count).values, _places(wanted, indices), values)
     return kept(Rows(*sharded_as_rows(indices, values, table), table.shape[0]))
 
 
