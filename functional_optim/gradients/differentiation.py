@@ -164,7 +164,8 @@ def grad(
         frozen: A pattern for leaves of any type that get `None`, and whose gradients are not computed.
             Functions, and arrays of booleans or of integers of fewer than 32 bits, are frozen without it.
         sparse: A pattern for tables and stacks. Such a leaf gets `Rows` if the loss only indexes its first
-            axis, and a flag for each expert if it goes through `lax.ragged_dot`. Otherwise it gets an array.
+            axis, and a flag for each slice if it goes through `lax.ragged_dot`, or through a `scan` that may
+            skip its layers. Otherwise it gets an array.
 
     Examples:
         >>> grads = fo.grad(lambda p: p["a"] * 0)({"a": 1.0, "b": 1.0})
