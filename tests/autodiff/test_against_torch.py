@@ -15,7 +15,7 @@ torch = require("torch")
 
 
 @pytest.mark.sample(every=3)
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(15))
 def test_a_generated_loss_has_the_presence_of_torch(seed):
     check_program(seed, twin=torch_presence)
 

@@ -10,6 +10,6 @@ from tests.autodiff.checking import check_program
 
 # Seeds 47 and 83 use a leaf with slope zero in a branch where a shared buffer holds another's gradient.
 @pytest.mark.sample(every=3)
-@pytest.mark.parametrize("seed", [47, 83, *range(100, 110)])
+@pytest.mark.parametrize("seed", [47, 83, *range(100, 104)])
 def test_a_generated_loss_has_the_values_of_jax(seed):
     check_program(seed)

@@ -1,5 +1,6 @@
 """`fo.grad` in the place of `nnx.grad`, which is the oracle."""
 
+import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -152,6 +153,10 @@ def test_variables_outside_a_module_are_shared_and_written_as_in_flax(make):
 
 @pytest.mark.parametrize("storage", ["ref", "hijax"])
 def test_what_the_loss_writes_to_any_kind_of_variable_comes_back(storage):
+    try:
+        nnx.grad(stepping)(nnx.Dict(bare(**{storage: True})))
+    except flax.errors.FlaxError:
+        pytest.skip("this Flax lets no transformation write such a variable")
     model = nnx.Dict(bare(**{storage: True}))
     assert fo.grad(stepping)(model)["w"][...].tolist() == [0, 3]
     assert model["mean"][...] == 1
