@@ -50,6 +50,11 @@ def role_of(eqn: Any) -> Role:
     return "wrapper" if inner_jaxprs(eqn) and not name.startswith(_COMBINING) else "all"
 
 
+def is_sum(eqn: Any) -> bool:
+    """Whether an equation adds or subtracts its two operands."""
+    return eqn.primitive.name in ("add", "sub")
+
+
 def has_backward_rule(eqn: Any) -> bool:
     """Whether an equation is a `custom_vjp`, or the like."""
     return role_of(eqn) == "vjp"

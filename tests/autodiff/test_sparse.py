@@ -270,3 +270,10 @@ def test_a_head_for_each_example():
 def test_bad_patterns(pattern, message):
     with pytest.raises(ValueError, match=message):
         fo.grad(lambda p: p["table"][0, 0], sparse=pattern)({"table": TABLE, "gain": 1.0})
+
+
+@pytest.mark.parametrize(
+    "shift", [lambda t: t + 1, lambda t: 1 - t, lambda t: t + lax.stop_gradient(jnp.round(t) - t)]
+)
+def test_a_table_stays_one_when_a_constant_is_added(shift):
+    assert listed(sparse_gradient(lambda t, i: shift(t)[i], jnp.asarray(TABLE), IDS)[0]) == [2, 5, 30]

@@ -57,7 +57,17 @@ def plain_step(eqn: Any, values: Sequence[Value], types: Sequence[Any]) -> Made:
     if role == "pairs":
         step = plans.Pairs(operands=numbers[: len(types)], is_collective=is_collective)
         return step, [Value(number) for number in step.operands]
-    return Step(operands=numbers, axes=axes, is_collective=is_collective), [FOLLOWED] * len(types)
+    result = FOLLOWED._replace(table=_shifted_table(eqn, values, types))
+    return Step(operands=numbers, axes=axes, is_collective=is_collective), [result] * len(types)
+
+
+def _shifted_table(eqn: Any, values: Sequence[Value], types: Sequence[Any]) -> Table:
+    """A table stays one if a constant is added to it, as in a straight-through estimator."""
+    moving = [(value, atom.aval) for value, atom in zip(values, eqn.invars, strict=True) if value.number]
+    if len(moving) != 1 or not primitives.is_sum(eqn):
+        return Table.NO
+    value, aval = moving[0]
+    return Table.WHOLE if value.table is Table.WHOLE and aval.shape == types[0].shape else Table.NO
 
 
 def _viewed(value: Value, eqn: Any, axes: Axes, result: Any) -> Value:
