@@ -42,8 +42,9 @@ def merge_nearest_rows(noise: jax.Array, rate: jax.Array, steps: jax.Array) -> t
     best = _divergence(least_noise * _cell_ratio(noise), most_rate / _cell_ratio(rate))
     pairs = np.triu_indices(len(rows), 1)
     used = (steps[:, None] > 0) & (steps[None, :] > 0)
-    growth = jnp.where(used, jnp.nan_to_num(both.astype(jnp.float32) * (worst - best)), jnp.inf)
-    pair = jnp.argmin(growth[pairs])
+    largest = np.finfo(np.float32).max
+    growth = jnp.minimum(both.astype(jnp.float32) * (worst - best), largest / 2)
+    pair = jnp.argmin(jnp.where(used, growth, largest)[pairs])
     kept, dropped = (jnp.asarray(side, jnp.int32)[pair] for side in pairs)
 
     def merged(column: jax.Array, joint: jax.Array) -> jax.Array:
