@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from functional_optim.base.paths import Flat
-from functional_optim.base.patterns import check_pattern, first_matches
+from functional_optim.base.patterns import check_pattern, select_some
 from functional_optim.base.types import Shape
 from functional_optim.engine.groups import Group
 from functional_optim.engine.optimizer import Optimizer
@@ -55,7 +55,7 @@ class Blueprint:
     ) -> None:
         self._engine = dict(engine)
         given = self._engine.pop("frozen", None)
-        chosen = set() if given is None else set(first_matches([check_pattern(given)], tree, "frozen"))
+        chosen = set() if given is None else set(select_some(check_pattern(given), tree, "frozen"))
         extra = stack_axes(check_stacked(self._engine.pop("stacked", None)), tree)
         self._frozen: list[str] = []
         self._stacked: dict[Shape, list[str]] = collections.defaultdict(list)

@@ -89,14 +89,13 @@ def note_adjusted(scale: jax.Array, count: jax.Array) -> None:
 def check_step(scale: jax.Array, is_midway: bool, grads: Grads, count: Any) -> None:
     """Raises if `grads` may not be scaled by `scale`. `count` is the optimizer's."""
     notes = _notes_on(scale)
-    unscaled, notes.unscaled = notes.unscaled, None
-    if unscaled is not None and not is_midway and not _ids(grads) <= unscaled:
-        notes.unscaled = unscaled
+    if notes.unscaled is not None and not is_midway and not _ids(grads) <= notes.unscaled:
         raise ValueError(
             "unscale was called, but the step did not get the state that it returned, and would divide by "
             "the scale again; expected that state as scaler_state=."
         )
-    earlier = notes.adjusted_for and notes.adjusted_for()
+    notes.unscaled = None
+    earlier = None if notes.adjusted_for is None else notes.adjusted_for()
     if earlier is not None and earlier is not count and not notes.was_used:
         raise ValueError(
             "Another optimizer's step has adjusted this scaler_state, and no loss has been scaled since, so "

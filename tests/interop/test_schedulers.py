@@ -193,7 +193,7 @@ def test_a_scheduled_run_does_not_cross_without_its_scheduler(kind):
     assert fresh.param_groups[0]["lr"] == pytest.approx(optimizer.param_groups[0]["lr"])
 
 
-def test_a_live_plateau_scheduler_is_missed_although_it_marks_no_group():
+def test_a_live_plateau_scheduler_is_noticed_although_it_marks_no_group():
     model = torch.nn.Linear(2, 1)
     optimizer, other = (torch.optim.SGD(model.parameters(), lr=0.1) for _ in range(2))
     scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
