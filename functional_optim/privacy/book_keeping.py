@@ -37,6 +37,18 @@ def is_worth_keeping(terms: Sequence[Term], size: int) -> bool:
     return sum(factor.size for factor in jax.tree.leaves(terms)) + slices * tokens**2 < size
 
 
+def sum_axis_by_axis(array: jax.Array) -> jax.Array:
+    """The sum of all elements, with no long run of additions.
+
+    In a sum over several axes, XLA's CPU code adds up to 32 elements of each in one run. Small squares then
+    vanish beside the total, and a norm that is too small lets its example pass the bound.
+    """
+    array = array.squeeze()
+    while array.ndim > 1:
+        array = jax.lax.optimization_barrier(array.sum(-1))  # or XLA would merge the sums again
+    return array.sum()
+
+
 def squared_norm(terms: Sequence[Term]) -> jax.Array:
     """One example's squared 2-norm, or a little more where rounding could hide a part of it.
 
@@ -57,7 +69,7 @@ def squared_norm(terms: Sequence[Term]) -> jax.Array:
         # If large tokens cancel, the sum is mostly its terms' rounding errors, and could be far too small.
         # So negative pairs count a little less. That adds more than those errors, and nothing without them.
         pairs = jnp.where(pairs < 0, pairs * (1 - _rounding_allowance(first, dtype)), pairs)
-        total += (1 if first is second else 2) * pairs.sum(2).sum(1).sum()
+        total += (1 if first is second else 2) * sum_axis_by_axis(pairs)
     return jnp.maximum(total, 0)
 
 

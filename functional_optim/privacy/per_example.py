@@ -17,7 +17,12 @@ from functional_optim.gradients.clipping import squared_magnitude
 from functional_optim.gradients.leaves import Maybe
 from functional_optim.jax_compat.factoring.blocks import Block
 from functional_optim.jax_compat.lowering import Target, dispatch
-from functional_optim.privacy.book_keeping import multiplied_out, over_examples, squared_norm
+from functional_optim.privacy.book_keeping import (
+    multiplied_out,
+    over_examples,
+    squared_norm,
+    sum_axis_by_axis,
+)
 
 _LARGE_ROW = 4096  # elements. A loop for each smaller leaf would cost more to compile than it saves.
 
@@ -122,7 +127,7 @@ def only_rows(keep: jax.Array, rows: jax.Array) -> jax.Array:
 
 
 def _squares(rows: jax.Array) -> jax.Array:
-    return jnp.sum(squared_magnitude(widened(rows)), axis=range(1, rows.ndim))
+    return jax.vmap(sum_axis_by_axis)(squared_magnitude(widened(rows)))
 
 
 @jax.tree_util.register_pytree_node_class

@@ -69,6 +69,44 @@ def test_an_image_convolution_with_few_pixels():
     assert not holds_a_whole_gradient({"w": check(loss, params, random(3, 1, 8, 4, 3))}, {"w": params})
 
 
+ROUNDED = {
+    "product": lambda rounded, w, x: x @ rounded(w),
+    "scaled and transposed": lambda rounded, w, x: x @ (0.3 * rounded(w / 0.3).T),
+    "lookup": lambda rounded, w, x: rounded(w)[jnp.argmax(x, axis=1)],
+    "tied": lambda rounded, w, x: jnp.tanh(x @ rounded(w)) @ w,
+    "loop": lambda rounded, w, x: jax.lax.scan(lambda h, v: (jnp.tanh(h @ rounded(w) + v),) * 2, x[0], x)[1],
+}
+
+
+@pytest.mark.sample(every=4)
+@pytest.mark.parametrize("narrow", [jnp.float8_e4m3fn, jnp.bfloat16, jnp.float32])
+@pytest.mark.parametrize("layer", ROUNDED)
+def test_a_weight_that_is_cast_down_and_up_has_its_gradient_rounded(layer, narrow):
+    def loss(w, x):
+        return jnp.sum(jnp.sin(ROUNDED[layer](lambda w: w.astype(narrow).astype(float), w, x)))
+
+    check(loss, random(D, D) / 4, random(3, 3, D))
+
+
+def test_a_product_in_float8_has_its_gradient_rounded():
+    def loss(w, x):
+        w, x = w.astype(jnp.float8_e4m3fn), x.astype(jnp.float8_e4m3fn)
+        return jnp.sum(jnp.sin(jnp.dot(x, w, preferred_element_type=float)))
+
+    check(loss, random(D, D) / 4, random(3, 3, D))
+
+
+@pytest.mark.parametrize(
+    ("held", "computed"), [("float32", "bfloat16"), ("float32", "float16"), ("bfloat16", "float32")]
+)
+def test_mixed_precision_keeps_the_factors(held, computed, x32):
+    loss, params = model([("tied lookup", "scan and checkpoint"), ("scaled", "alone")], compute=computed)
+    params, dp = jax.tree.map(lambda leaf: jnp.asarray(leaf, held), params), private()
+    state = dp.init(params, jax.random.key(0))
+    grads = jax.eval_shape(lambda: dp.forward(loss, params, random(3, 3, D), state)[1]())
+    assert not any(map(holds_a_whole_gradient, grads, params))
+
+
 def clipped_sum(loss, params, bound):
     """A compiled function of a batch and its mask, which returns the sum in float32 or wider."""
     dp = private(max_grad_norm=bound, expected_batch_size=1)
@@ -83,7 +121,10 @@ def clipped_sum(loss, params, bound):
 
 
 @pytest.mark.sample(every=2)
-@pytest.mark.parametrize(("seed", "dtype"), list(enumerate([jnp.bfloat16, jnp.float16] * 2, 100)))
+@pytest.mark.parametrize(
+    ("seed", "dtype"),  # in the last two, a long run of additions would lose part of the norm
+    [*enumerate([jnp.bfloat16, jnp.float16] * 2, 100), (298, jnp.bfloat16), (376, jnp.bfloat16)],
+)
 def test_one_example_never_moves_the_sum_past_the_bound(seed, dtype, x32):
     loss, params, batch = generated(seed, dtype)
     params = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype if seed % 4 < 2 else jnp.float32), params)

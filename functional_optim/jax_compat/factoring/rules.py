@@ -11,6 +11,7 @@ import numpy as np
 
 from functional_optim.jax_compat.factoring import blocks, lookups, products
 from functional_optim.jax_compat.factoring.blocks import ZERO, Factored
+from functional_optim.jax_compat.factoring.terms import is_one_hot
 from functional_optim.jax_compat.views import view_of
 
 Known: TypeAlias = Sequence[Factored | None]
@@ -32,13 +33,36 @@ def factored_results(eqn: Any, operands: Sequence[Any], known: Known) -> list[Fa
     floats = [*eqn.outvars, *(eqn.invars[:2] if name in _PRODUCTS else ())]
     if not (all(is_real(var.aval) for var in floats) and all(_has_elements(x.aval) for x in eqn.invars)):
         return [None] * len(eqn.outvars)
+    if any(var.aval.dtype.itemsize < 2 for var in eqn.outvars):  # float8 cuts off what factors would keep
+        return [None] * len(eqn.outvars)
+    known = [
+        None if _would_skip_rounding(eqn, operand.aval.dtype, array) else array
+        for operand, array in zip(eqn.invars, known, strict=True)
+    ]
     if name not in _SUMS:  # nothing but a sum may touch a scan's carry, which is not known yet
-        known = [blocks.unless_carried(own) for own in known]
+        known = [blocks.unless_carried(array) for array in known]
     if name in ("slice", "split", "unstack"):
         return _parts(eqn, known[0])
     if len(eqn.outvars) != 1:
         return [None] * len(eqn.outvars)
     return [_RULES.get(name, _view)(eqn, operands, known)]
+
+
+def _would_skip_rounding(eqn: Any, dtype: np.dtype, array: Factored | None) -> bool:
+    """Whether `eqn` widens an operand that was rounded to `dtype`, which is coarser than its factors.
+
+    A loss that casts a weight down and up again, to simulate a narrow type, rounds the weight's gradient too.
+    Factors cannot be rounded as their product is. Where a layer computes in the narrow type, as under mixed
+    precision, that rounding is only the error of its own arithmetic, and the factors may stay.
+    """
+    if array is None or all(var.aval.dtype.itemsize <= dtype.itemsize for var in eqn.outvars):
+        return False
+    for block in array.blocks:
+        for term in block.terms:
+            floats = [factor.dtype for factor in term.factors if not is_one_hot(factor)]
+            if not any(held == dtype or held.itemsize < dtype.itemsize for held in floats):
+                return True
+    return False
 
 
 def _parts(eqn: Any, array: Factored | None) -> list[Factored | None]:
