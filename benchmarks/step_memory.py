@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 
 import functional_optim as fo
 from benchmarks.h100 import h100_devices
+from benchmarks.muon_h100 import peak_bytes, received_bytes
 from benchmarks.scanned import (
     Decoder,
     Loss,
@@ -38,12 +39,13 @@ Way = tuple[Callable[[Any, Loss], Step], optax.GradientTransformation]
 
 
 class Memory(NamedTuple):
-    """Bytes on each device."""
+    """Bytes on each device, and the program that holds them."""
 
     parameters: int
     state: int
     temporaries: int
     peak: int
+    program: jax.stages.Compiled
 
 
 def _compiled(way: Way, loss: Loss, params: Any, batch: jax.ShapeDtypeStruct) -> Memory:
@@ -61,24 +63,24 @@ def _compiled(way: Way, loss: Loss, params: Any, batch: jax.ShapeDtypeStruct) ->
     results = jax.tree.map(lambda leaf: leaf.sharding, (params, state))
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         step = jax.jit(make_step(opt, loss), donate_argnums=(0, 2), out_shardings=results)
-        sizes = step.lower(params, batch, state).compile().memory_analysis()
-    held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-    return Memory(_bytes(params), _bytes(state), sizes.temp_size_in_bytes, held + sizes.temp_size_in_bytes)
+        compiled = step.lower(params, batch, state).compile()
+    temporaries = compiled.memory_analysis().temp_size_in_bytes
+    return Memory(_bytes(params), _bytes(state), temporaries, peak_bytes(compiled), compiled)
 
 
 def _bytes(tree: Any) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def tower(way: Way, *lead: int, turned: bool = False) -> Memory:
-    """24 layers of width 2048 on one device, for batches of 64."""
-    model = Tower(turned=turned)
-    place = jax.NamedSharding(jax.sharding.Mesh(h100_devices(), "data"), jax.P())
+def tower(way: Way, *lead: int, turned: bool = False, devices: int = 1) -> Memory:
+    """24 layers of width 2048, whole on each device, for batches of 64."""
+    model, mesh = Tower(turned=turned), jax.sharding.Mesh(h100_devices(devices), "data")
     params = {
-        name: jax.ShapeDtypeStruct(shape, jnp.float32, sharding=place)
+        name: jax.ShapeDtypeStruct(shape, jnp.float32, sharding=jax.NamedSharding(mesh, jax.P()))
         for name, shape in model.shapes().items()
     }
-    batch = jax.ShapeDtypeStruct((*lead, 64, model.width), jnp.float32, sharding=place)
+    by_example = jax.NamedSharding(mesh, jax.P(*[None] * len(lead), "data"))
+    batch = jax.ShapeDtypeStruct((*lead, 64, model.width), jnp.float32, sharding=by_example)
     return _compiled(way, model.loss, params, batch)
 
 
@@ -106,6 +108,10 @@ def _temporaries(memory: Memory) -> str:
     return f"{memory.temporaries / memory.parameters:.2f} P"
 
 
+def _received(memory: Memory) -> str:
+    return f"{received_bytes(memory.program) / memory.parameters:.2f} P"
+
+
 def _peak(memory: Memory) -> str:
     return f"{memory.peak / GIB:.1f} GiB"
 
@@ -123,6 +129,10 @@ ROWS: dict[str, tuple[str, Callable[[], list[str]]]] = {
     "turned": (
         "the same, stacked on axis 1 and cast before the scan",
         lambda: [_temporaries(tower(way, 4, turned=True)) for way in _micro_batches()],
+    ),
+    "replicated": (
+        "tower on each of 8 H100s, four micro-batches, clipped: sums over devices",
+        lambda: [_received(tower(way, 4, devices=8)) for way in _micro_batches()],
     ),
     "minimize": (
         "tower, one batch: temporaries",

@@ -1,6 +1,7 @@
 """Reading and running jaxprs, whatever their equations are."""
 
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -89,6 +90,7 @@ class Traced:
     """A function that was traced once. `types` is its result, with a type in place of each array."""
 
     def __init__(self, function: Callable[..., Any], inputs: Sequence[Any]) -> None:
+        self.jaxpr: Any
         self.jaxpr, outline = jax.make_jaxpr(function, return_shape=True)(*inputs)
         self.treedef = jax.tree.structure(outline)
         self.types = jax.tree.unflatten(self.treedef, self.jaxpr.out_avals)
@@ -96,6 +98,12 @@ class Traced:
     def __call__(self, inputs: Sequence[Any]) -> Any:
         """Runs the function again, on inputs of the same types."""
         return jax.tree.unflatten(self.treedef, evaluate(self.jaxpr, jax.tree.leaves(inputs)))
+
+    def with_constants(self, constants: Sequence[Any]) -> "Traced":
+        """A copy that has these values in place of those which the function closed over."""
+        body, changed = opened(self.jaxpr), copy.copy(self)
+        changed.jaxpr = Excerpt(body.constvars, constants, body.invars, body.eqns, body.outvars)
+        return changed
 
 
 def without_dead_code(function: Callable[[], Any]) -> Any:

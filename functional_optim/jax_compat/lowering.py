@@ -127,11 +127,14 @@ def dispatch(function: Lowered, args: tuple[Any, ...], *, like: Any) -> Any:
             manual = math.prod(mesh.shape[axis] for axis in mesh.manual_axes)
             devices = max(devices, mesh.size // manual)
         return jax.tree.unflatten(out_tree, flat(Target(sharded=True, devices=devices), None, *leaves))
-    choice = _Choice(flat, [jax.typeof(output).update(weak_type=False) for output in outputs])
-    primitive = _dispatch_primitive()
-    return jax.tree.unflatten(
-        out_tree, primitive.bind(*leaves, choice=choice) if primitive else choice.portable(*leaves)
-    )
+    types = [jax.typeof(output).update(weak_type=False) for output in outputs]
+    return jax.tree.unflatten(out_tree, bind_late(flat, leaves, types))
+
+
+def bind_late(function: Lowered, leaves: Sequence[Any], types: Sequence[Any], **params: Any) -> list[Any]:
+    """`dispatch` for lists of arrays. `origins` is `None` before lowering, and `params` show in the jaxpr."""
+    choice, primitive = _Choice(function, types), _dispatch_primitive()
+    return primitive.bind(*leaves, choice=choice, **params) if primitive else choice.portable(*leaves)
 
 
 @_or_warn("steps take the portable path, which is slower")
@@ -140,7 +143,7 @@ def _dispatch_primitive() -> Any:
     from jax.interpreters import ad, batching, mlir
     from jaxlib.mlir import ir
 
-    def jvp(primals: Sequence[Any], tangents: Sequence[Any], *, choice: _Choice) -> Any:
+    def jvp(primals: Sequence[Any], tangents: Sequence[Any], *, choice: _Choice, **_: Any) -> Any:
         moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
 
         def of_moving(*values: Any) -> Any:
@@ -149,11 +152,11 @@ def _dispatch_primitive() -> Any:
 
         return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
 
-    def batch(args: Sequence[Any], axes: Sequence[int | None], *, choice: _Choice) -> Any:
+    def batch(args: Sequence[Any], axes: Sequence[int | None], *, choice: _Choice, **_: Any) -> Any:
         outputs = jax.vmap(choice.portable, in_axes=tuple(axes))(*args)
         return outputs, [0] * len(outputs)
 
-    def lower(ctx: Any, *values: Any, choice: _Choice) -> Any:
+    def lower(ctx: Any, *values: Any, choice: _Choice, **_: Any) -> Any:
         block = ir.InsertionPoint.current.block
 
         def origins() -> list[Origin]:
@@ -173,8 +176,8 @@ def _dispatch_primitive() -> Any:
 
     primitive = Primitive("functional_optim_dispatch")
     primitive.multiple_results = True
-    primitive.def_impl(lambda *args, choice: choice.portable(*args))
-    primitive.def_abstract_eval(lambda *_, choice: choice.outputs)
+    primitive.def_impl(lambda *args, choice, **_: choice.portable(*args))
+    primitive.def_abstract_eval(lambda *_, choice, **params: choice.outputs)
     ad.primitive_jvps[primitive] = jvp
     batching.primitive_batchers[primitive] = batch
     _register_in_place(primitive, lower)

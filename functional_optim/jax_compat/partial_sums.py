@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from functional_optim.jax_compat.axes import kept_axes
 from functional_optim.jax_compat.jaxprs import bind
 from functional_optim.jax_compat.mesh_axes import as_varying, is_unreduced, manual_axes, varying_axes
 from functional_optim.jax_compat.primitives import VIEWS, is_mask
+from functional_optim.jax_compat.split_batch import SplitBatch
 
 
 @jax.tree_util.register_dataclass
@@ -20,8 +21,9 @@ from functional_optim.jax_compat.primitives import VIEWS, is_mask
 class Partial:
     """An array that is the sum of the `terms` of the devices along some mesh `axes`.
 
-    Inside a `shard_map`, each device holds its own term. Under explicit axes, `terms` has one more axis, the
-    last, which is split over the devices. JAX's own unreduced types would do, but few operations take them.
+    Inside a `shard_map`, each device holds its own term. Otherwise `terms` has one more axis, the last, which
+    is split over the devices. JAX's own unreduced types would do, but few operations take them. Automatic
+    axes stand in `axes` together, as one `SplitBatch`.
     """
 
     terms: jax.Array
@@ -37,6 +39,10 @@ def _are_manual(axes: Sequence[Any]) -> bool:
     return set(axes) <= set(manual_axes())
 
 
+def _split_batch(axes: Iterable[Any]) -> SplitBatch | None:
+    return next((axis for axis in axes if isinstance(axis, SplitBatch)), None)
+
+
 def whole(value: Any) -> jax.Array:
     """An array as it is, or the sum of a `Partial`."""
     return total(value.terms, value.axes) if isinstance(value, Partial) else value
@@ -49,6 +55,8 @@ def as_partial(value: Any, axes: tuple[Any, ...]) -> Partial:
     value = jnp.asarray(whole(value))
     if _are_manual(axes):
         return Partial(as_varying(jnp.where(jax.lax.axis_index(axes) == 0, value, 0), axes), axes)
+    if split := _split_batch(axes):
+        return Partial(split.as_terms(value), axes)
     sharding = jax.typeof(value).sharding
     mesh = jax.sharding.get_abstract_mesh() if sharding.mesh.empty else sharding.mesh
     devices = jnp.arange(math.prod(mesh.shape[axis] for axis in axes))
@@ -64,6 +72,15 @@ def replicated_axes(aval: Any) -> frozenset[Any]:
         jax.tree.leaves(tuple(aval.sharding.spec.partitions))
     )
     return frozenset(explicit | (set(manual_axes()) - varying_axes(aval)))
+
+
+def allowed_for_operand(eqn: Any, aval: Any, allowed: frozenset[Any]) -> frozenset[Any]:
+    """Of the axes over which a result may be a `Partial`, those over which a linear operand may be too."""
+    split = _split_batch(allowed)
+    if split is None:
+        return allowed & replicated_axes(aval)
+    # Before the sum over the examples, the devices hold different parts of an array, and not terms of it.
+    return frozenset() if _dimensions_of_examples(eqn, split) else allowed
 
 
 def linear_operands(eqn: Any) -> Sequence[int]:
@@ -99,6 +116,9 @@ def without_reduction(eqn: Any, operands: Sequence[Any], allowed: frozenset[Any]
     if transposes.meaning_of(eqn) == "all_reduce":
         axes = transposes.reduced_axes(eqn)
         return Partial(operands[0], axes) if set(axes) <= allowed and _are_manual(axes) else None
+    if split := _split_batch(allowed):
+        dimensions = _dimensions_of_examples(eqn, split)
+        return Partial(split.terms_of(eqn, operands, dimensions), (split,)) if dimensions else None
     summed = _summed_dimensions(eqn)
     specs = [tuple(jax.typeof(operand).sharding.spec.partitions) for operand in operands] if summed else []
     # The mesh axes that split the summed dimensions, which must be the same for all operands that have them.
@@ -131,6 +151,16 @@ def _summed_dimensions(eqn: Any) -> dict[int, Sequence[int]]:
             entries = [axis for axis in range(eqn.invars[2].aval.ndim) if axis not in windows]
             return {1: range(len(entries)), 2: entries}
     return {}
+
+
+def _dimensions_of_examples(eqn: Any, split: SplitBatch) -> dict[int, int]:
+    """Of the `_summed_dimensions` of each operand, the one that seems to hold the examples, if any does."""
+    summed = _summed_dimensions(eqn)
+    if not summed:
+        return {}
+    first = min(summed)
+    place = split.place_among([eqn.invars[first].aval.shape[dimension] for dimension in summed[first]])
+    return {} if place is None else {i: dimensions[place] for i, dimensions in summed.items()}
 
 
 def _result_block(eqn: Any, specs: Sequence[Any], summed: dict[int, Sequence[int]]) -> list[Any] | None:

@@ -55,7 +55,7 @@ def arrays_summed_in_loops(compiled):
 
 @pytest.mark.sample(every=2)
 @pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
-@pytest.mark.parametrize("axes", ["explicit", "manual", "unchecked"])
+@pytest.mark.parametrize("axes", ["automatic", "explicit", "manual", "unchecked"])
 def test_replicated_gradients_are_summed_once(axes, model):
     expected = on_one_device(model)
     with mesh(AxisType.Explicit if axes == "explicit" else AxisType.Auto):
@@ -85,6 +85,54 @@ def test_a_leaf_that_is_sharded_along_one_axis_and_replicated_along_another(kind
         found = jax.jit(dense_gradient(penalised(model)))(*args)
     assert_close(found, expected)
     assert found["w"].addressable_shards[0].data.shape == (4, 2, 4)
+
+
+def language_loss(p, words):
+    """A tied table and positions, flattened tokens, and a statistic over all examples of a micro-batch."""
+    x = (p["table"][words] + p["positions"]).reshape(-1, 4)
+    x = scanned(x - x.mean(0), p["w"], p["b"], KEEP, jax.checkpoint(layer))
+    return jnp.sin(x @ p["table"].T).mean()
+
+
+LANGUAGE = {**PARAMS, "table": RNG.normal(size=(12, 4)), "positions": RNG.normal(size=(16, 4))}
+WORDS = RNG.integers(0, 12, (3, 8, 16))
+
+
+def constrained(step):
+    """The step for one flat batch, which says only inside the program how the micro-batches are split."""
+    return lambda p, words: step(p, lax.with_sharding_constraint(words.reshape(3, 8, 16), P(None, "data")))
+
+
+@pytest.mark.parametrize("weights", [None, WEIGHTS], ids=["mean", "weights"])
+@pytest.mark.parametrize("declared", ["arguments", "constraint"])
+def test_automatic_axes_sum_a_language_models_gradients_once(declared, weights):
+    step = dense_gradient(language_loss, weights)
+    expected = jax.jit(step)(LANGUAGE, WORDS)
+    with mesh(AxisType.Auto), jax.checking_leaks():
+        args = jax.device_put((LANGUAGE, WORDS), (P(), P(None, "data")))
+        if declared == "constraint":
+            step, args = constrained(step), (args[0], WORDS.ravel())
+        compiled = jax.jit(step).lower(*args).compile()
+        assert_close(compiled(*args), expected)
+    assert set(arrays_summed_in_loops(compiled)) == {"f64[4]"}  # the statistic, and its cotangent
+
+
+@pytest.mark.parametrize(
+    "transformed",
+    [
+        lambda step: step,
+        lambda step: jax.jit(lambda *args: jax.jit(step)(*args)),
+        lambda step: jax.jit(lambda p, xs: jax.vmap(step, (None, 0))(p, jnp.stack([xs, 2 * xs]))),
+        lambda step: fo.grad(jax.jit(lambda p, xs: jnp.sum(step(p, xs)["b"] ** 2))),
+    ],
+    ids=["eager", "inner jit", "vmap", "second derivative"],
+)
+def test_automatic_axes_whose_shardings_do_not_show_give_the_same_gradients(transformed):
+    step = transformed(dense_gradient(penalised(MODELS["scan"])))
+    params = {**PARAMS, "unused": np.ones(2)}
+    expected = step(params, XS)
+    with mesh(AxisType.Auto):
+        assert_close(step(*jax.device_put((params, XS), (P(), P(None, "data")))), expected)
 
 
 def documented_loop(loss, params, xs):

@@ -57,6 +57,15 @@ def test_the_memory_on_an_h100():
         assert ordinary <= 1.05 * theirs and least <= target
 
 
+@pytest.mark.h100
+@pytest.mark.sweep
+def test_the_decoder_fits_on_one_h100_and_replicas_sum_once():
+    require_cuda_compiler()
+    printed = run_python("-m", "benchmarks.step_memory", "one", "replicated", timeout=600)
+    one, replicated = (line.split("|")[-2].split()[0] for line in printed.splitlines()[2:])
+    assert float(one) <= 52 and float(replicated) <= 1.01
+
+
 @pytest.mark.sweep
 def test_the_example_trains_alike_in_all_four_ways(tmp_path):
     require("tokenizers")

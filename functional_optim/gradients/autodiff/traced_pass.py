@@ -24,6 +24,7 @@ from functional_optim.jax_compat.mesh_axes import is_uniform
 from functional_optim.jax_compat.partial_sums import Partial, replicated_axes
 from functional_optim.jax_compat.primitives import collective_axes_within, has_side_effects
 from functional_optim.jax_compat.remarks import with_remarks
+from functional_optim.jax_compat.split_batch import SplitBatch
 
 
 class Recording(NamedTuple):
@@ -101,12 +102,16 @@ class TracedPass:
             {path: flagged(plain_zeros(self.type_of(path)), Presence(self.flags[path])) for path in paths}
         )
 
-    def put_off_reductions(self) -> None:
-        """Makes replicated gradients the terms of a `Partial` where it can. Call it before all else."""
+    def put_off_reductions(self, splits: Mapping[str, SplitBatch]) -> None:
+        """Makes replicated gradients the terms of a `Partial` where it can. Call it before all else.
+
+        `splits` names the gradients that are replicated over automatic axes, which their types do not show.
+        """
         allowed = [reductions.NONE] * len(self._jaxpr.out_avals)
         for path, i in self._present.items():
-            if not self.is_rows(path):
-                allowed[i] = replicated_axes(self.type_of(path))
+            if self.is_rows(path):
+                continue
+            allowed[i] = frozenset([splits[path]]) if path in splits else replicated_axes(self.type_of(path))
         if not any(allowed) or not self._savings.consumers:
             return
         traced = Traced(lambda seed: reductions.put_off(self._jaxpr, [seed], allowed), [self._seed])

@@ -20,7 +20,8 @@ def with_copies_hoisted(traced: Traced, fixed: Mapping[int, Any]) -> Callable[[S
 
     `fixed` has the inputs that are the same in every iteration, under their positions.
     """
-    jaxpr = jax.make_jaxpr(lambda *inputs: with_scans_uncovered(traced.jaxpr, inputs))(*traced.jaxpr.in_avals)
+    types = [var.aval for var in opened(traced.jaxpr).invars]
+    jaxpr = jax.make_jaxpr(lambda *inputs: with_scans_uncovered(traced.jaxpr, inputs))(*types)
     body = opened(jaxpr)
     values = dict(zip(body.constvars, jaxpr.consts, strict=True)) | {
         body.invars[i]: x for i, x in fixed.items()

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 from functional_optim.jax_compat import partial_sums
 from functional_optim.jax_compat.control_flow import Control, control_of, rerun, rerun_branch, scan_trees
 from functional_optim.jax_compat.jaxprs import Traced, bind, context_of, evaluate, is_literal, opened
-from functional_optim.jax_compat.partial_sums import Partial, as_partial, replicated_axes, whole
+from functional_optim.jax_compat.partial_sums import Partial, as_partial, whole
 
 Allowed: TypeAlias = frozenset[Any]
 """The mesh axes over which a value's sum may be put off."""
@@ -44,13 +44,14 @@ def _wanted(jaxpr: Any, allowed: Sequence[Allowed]) -> dict[Any, Allowed]:
 
     def want(atom: Any, axes: Allowed) -> None:
         if axes and not is_literal(atom) and uses[atom] == 1:
-            wanted[atom] = axes & replicated_axes(atom.aval)
+            wanted[atom] = axes
 
     for atom, axes in zip(jaxpr.outvars, allowed, strict=True):
         want(atom, axes)
     for eqn in reversed(jaxpr.eqns):
         for i in partial_sums.linear_operands(eqn):
-            want(eqn.invars[i], wanted.get(eqn.outvars[0], NONE))
+            operand, axes = eqn.invars[i], wanted.get(eqn.outvars[0], NONE)
+            want(operand, partial_sums.allowed_for_operand(eqn, operand.aval, axes))
     return wanted
 
 
