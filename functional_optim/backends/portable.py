@@ -137,14 +137,14 @@ class Portable(Backend):
         def update_part(own: Vectors, part: Leaf, stack: Stack) -> Updated:
             # A part is small beside its leaf, so it is not cut again, and is not worth a loop that skips it.
             skipped = "rarely" if place.skipped == "often" else place.skipped
-            update = functools.partial(
-                self._update_shards, task, part.param.size, Place(0, stack, skipped), own
-            )
+            update = functools.partial(self._update_shards, task, None, Place(0, stack, skipped), own)
             return self.apart(update, part, is_true=window.start >= 0)
 
         return in_window(update_part, own, leaf, place.stack)
 
-    def _update_shards(self, task: Update, largest: int, place: Place, own: Vectors, leaf: Leaf) -> Updated:
+    def _update_shards(
+        self, task: Update, largest: int | None, place: Place, own: Vectors, leaf: Leaf
+    ) -> Updated:
         def run(own: Vectors, leaf: Leaf) -> Updated:
             # A stack may be sharded over its slices, and a gather from it would need a collective.
             if leaf.indices is not None and not (self.sharded and place.stack.axes):
@@ -154,7 +154,11 @@ class Portable(Backend):
         leaf = _sharded_like_state(leaf)
         return partitioned_by_compiler(run, (own, leaf), like=(leaf.param, leaf.slots))
 
-    def _update_dense(self, task: Update, largest: int, place: Place, own: Vectors, leaf: Leaf) -> Updated:
+    def _update_dense(
+        self, task: Update, largest: int | None, place: Place, own: Vectors, leaf: Leaf
+    ) -> Updated:
+        """`largest` is the most elements to update at once, or `None` to take the leaf whole."""
+
         def unchanged(leaf: Leaf) -> Updated:
             if task.as_updates:
                 return no_update(leaf.param, leaf.form.update_dtype), leaf.slots
@@ -174,7 +178,7 @@ class Portable(Backend):
             return jax.tree.map(select, new, unchanged(leaf))
 
         def over_leaf(step: Step, leaf: Leaf) -> Updated:
-            if self.devices and (parts := parts_of(leaf, largest, self.devices)):
+            if largest is not None and self.devices and (parts := parts_of(leaf, largest, self.devices)):
                 return in_parts(step, parts, own, leaf, place.stack, unchanged(leaf))
             return step(own, leaf, place.stack)
 

@@ -86,3 +86,16 @@ def test_replicas_step_on_their_own_gradients_under_shard_map():
     step = compiled(None, local, params, grads, state)
     assert " while(" in step.as_text()
     assert_nearly_the_same(step(params, grads, state)[1], opt.step(params, grads[1], state)[0])
+
+
+@pytest.mark.sample(every=2)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_layer_that_minimize_updates_gets_what_its_part_of_the_leaf_gets(axis):
+    def loss(stack, x):
+        return jax.lax.scan(lambda h, w: (jnp.tanh(h @ w), None), x, jnp.moveaxis(stack, axis, 0))[0].sum()
+
+    opt = fo.adamw(0.123, moment_dtype=jnp.int8)
+    params = jnp.moveaxis(random_like(np.empty((4, 64, 64), np.float32), 0), 0, axis) / 8
+    args = params, opt.init(params), jnp.ones(64)
+    step = compiled(Target("cuda"), lambda p, state, x: opt.minimize(loss, p, state, x)[:2], *args)
+    assert_nearly_the_same(step(*args), opt.step(params, fo.grad(loss)(params, args[2]), args[1]))
