@@ -51,8 +51,7 @@ nav:
   - Writing a training loop:
       - optimizers.md
       - gradients.md
-      - differentiation.md
-      - Branches: branches.md
+      - fo.grad: branches.md
       - schedulers.md
       - loops.md
       - stacks.md
