@@ -14,6 +14,7 @@ from functional_optim.base.types import PyTree
 from functional_optim.engine.optimizer import Optimizer
 from functional_optim.engine.state import State
 from functional_optim.interop.averages import average_writes, record_counts
+from functional_optim.interop.formats.declared_loop import DeclaredLoop
 from functional_optim.interop.formats.interface import Format, Run
 from functional_optim.interop.formats.opacus import find_accountant, with_budget
 from functional_optim.interop.layouts.layout import Layout, split_layout, tree_writes
@@ -31,13 +32,12 @@ from functional_optim.interop.state.optimizer_state import steps_of
 from functional_optim.interop.state.param_groups import by_key, groups_of, identify
 from functional_optim.interop.tensors import mark_mapped
 from functional_optim.interop.ties import Tied, tied_weights
-from functional_optim.interop.torch_types import Each, Module
-from functional_optim.interop.weights import Loaded, by_any_name, is_module, outline, read_weights
+from functional_optim.interop.torch_types import Each, Module, Tensor
+from functional_optim.interop.weights import Loaded, Weight, by_any_name, is_module, outline, read_weights
 from functional_optim.interop.writing import to_torch
 from functional_optim.privacy import PrivateOptimizer, PrivateState
 from functional_optim.quasi_newton.iteration import LBFGSState
 from functional_optim.quasi_newton.optimizer import LBFGS
-from functional_optim.schedulers.arguments import optional, steps
 
 
 class WriteArguments(TypedDict, total=False):
@@ -55,6 +55,9 @@ class WriteArguments(TypedDict, total=False):
     ignore: Ignore
     key: str | None
     private: Literal[False] | None
+    steps_per_epoch: int | None
+    batches_per_epoch: int | None
+    accumulate_grad_batches: int | Mapping[int, int] | None
 
 
 @overload
@@ -96,7 +99,9 @@ def from_checkpoint(
             A module in `model=` gives the parameters' ties, their
             `requires_grad` and their kinds of layer. The values are still the checkpoint's, apart from the
             base of a PEFT adapter. Likewise a scheduler in `scheduler=` defines the schedule, at the
-            checkpoint's position.
+            checkpoint's position. For a Lightning file, three more say what it cannot:
+            `scheduler_frequency=` is the scheduler's `frequency`, `batches_per_epoch=` the length of the
+            data, and `accumulate_grad_batches=` a number, or the dict of a `GradientAccumulationScheduler`.
 
     Examples:
         >>> import torch
@@ -114,6 +119,7 @@ def from_checkpoint(
         parts = find_parts(saved, arguments)
         for each in formats:
             parts |= each.settings(parts)
+            parts = {name: value for name, value in parts.items() if name not in each.reading_arguments}
         params, opt, state = from_torch(**parts, private=None if private is None else False)
         if private is None or private is False:
             return params, opt, state
@@ -130,7 +136,7 @@ def to_checkpoint(
     """Returns a copy of the checkpoint `like` that holds this run, ready for `torch.save`.
 
     Names, prefixes, ids and nesting are those of `like`, so the program that wrote it can read the result.
-    The counters of its loop, and the user's own entries, stay as they were. A folder of Trainer or of
+    Lightning's counters move to `state.count`, and the user's own entries stay. A folder of Trainer or of
     Accelerate gives the keys `"model"`, `"optimizer"` and `"scheduler"`.
 
     Args:
@@ -145,7 +151,10 @@ def to_checkpoint(
             Likewise `buffers=` takes a tree of the buffers that training changes, or `None`. Either may be a
             pair of a `Layout` and the value. `ignore=` names other things that may stay as they are.
             `private=False` writes a private run without its budget if `like` has none, or a plain run into a
-            checkpoint of Opacus, whose history then records steps without noise.
+            checkpoint of Opacus, whose history then records steps without noise. `steps_per_epoch=`,
+            `batches_per_epoch=` and `accumulate_grad_batches=` describe the loop that has run in JAX, where
+            `like` does not show it or it has changed. For Lightning, the last also takes the dict of a
+            `GradientAccumulationScheduler`, and `ignore="loops"` leaves the counters as they are.
 
     Examples:
         >>> import torch
@@ -170,14 +179,12 @@ def save_checkpoint(
     state: AnyState,
     *,
     like: Checkpoint,
-    steps_per_epoch: int | None = None,
-    accumulate_grad_batches: int | None = None,
     **arguments: Unpack[WriteArguments],
 ) -> None:
     """Saves this run in the form of `like`, so that the program which saved that resumes from `path`.
 
-    The counters of Trainer and of Lightning move to `state.count`. Only the tool's own files are replaced,
-    all at once, so after an error or a kill `path` holds the old checkpoint or the new one.
+    The counters of Trainer, Accelerate and Lightning move to `state.count`. Only the tool's own files are
+    replaced, all at once, so after an error or a kill `path` holds the old checkpoint or the new one.
 
     Args:
         path: The file, or the folder if `like` is one. A checkpoint that is there is replaced, even `like`,
@@ -186,8 +193,6 @@ def save_checkpoint(
         opt: The optimizer.
         state: Its state.
         like: A checkpoint of the same model and optimizer, at any step.
-        steps_per_epoch: For a Lightning file that does not show it, as one from within the first epoch.
-        accumulate_grad_batches: Likewise, for a file from an epoch's end that leaves it open.
         **arguments: As for `to_checkpoint`.
 
     Examples:
@@ -199,14 +204,10 @@ def save_checkpoint(
         >>> params, opt, state = interop.from_checkpoint(saved)  # train in JAX, and then:
         >>> interop.save_checkpoint("next.pt", params, opt, state, like=saved)
     """
-    epoch = {"steps_per_epoch": steps_per_epoch, "accumulate_grad_batches": accumulate_grad_batches}
-    epoch = {name: optional(steps(1))(name, value) for name, value in epoch.items()}
     path, saved = Path(path).expanduser(), open_checkpoint(like, mapped=os.name == "posix")
     saving.check_target(path, saved.storage)
     with _naming(saved):
-        formats, run = _update(saved, params, opt, state, arguments, path)
-        for each in formats:
-            each.move_counters(run._replace(arguments={**arguments, **epoch}))
+        saved.storage.move_counters(_update(saved, params, opt, state, arguments, path))
     saving.save(path, saved.storage)
 
 
@@ -224,12 +225,14 @@ def _update(
     state: AnyState,
     arguments: Mapping[str, Any],
     path: Path | None,
-) -> tuple[list[Format], Run]:
+) -> Run:
     """Puts the run into `saved`, which is to be written to `path`, if there is one."""
     _check_are_keys(arguments)
+    loop = DeclaredLoop.among(arguments)
     formats, parts = _checked_formats(saved, arguments, writing=True), find_parts(saved, arguments)
     average, buffers, key = (parts.pop(name, None) for name in ("average", "buffers", "key"))
     ignore = parts.pop("ignore", ())
+    parts = {name: value for name, value in parts.items() if name not in loop._fields}
     inner = inner_run(opt, state)[1]
     if not isinstance(inner, State | LBFGSState):
         raise TypeError(f"The state is {describe(inner)}; expected the fo.State that init returned.")
@@ -242,18 +245,21 @@ def _update(
     has_stepped = any(any(steps_of(group)) for group in groups)
     earlier = EarlierTensors(saved.content, parts["model"], has_stepped)
     to_torch(params, opt, state, **parts)
+    weights = tied_weights(parts["model"], parts.get("tied"))
+    held = identify([only_group(groups)] if is_lbfgs(groups) else groups, weights, parts.get("param_names"))
+    trained = {key for weight in held for key in weight.keys}
     for write in [] if buffers is None else tree_writes(buffers, parts["model"]):
         write()
     if average is not None:
-        _record_average(saved, average, key, parts, earlier, ignore)
+        earlier.follow_buffers(_record_average(saved, average, key, parts, weights), trained, ignore)
     if average is not None or "average" not in arguments:
         places = () if path is None else (saved.storage.location, path)
-        earlier.check_no_average_is_stale(place for place in places if place and place.is_dir())
+        earlier.check_no_average_is_stale([place for place in places if place and place.is_dir()], ignore)
     if buffers is not None or "buffers" not in arguments:
-        earlier.check_no_buffer_is_stale(ignore)
+        earlier.check_no_buffer_is_stale(trained, ignore)
     for each in formats:
         each.finish(run)
-    return formats, run
+    return run
 
 
 def _check_are_keys(arguments: Mapping[str, Any]) -> None:
@@ -266,14 +272,9 @@ def _check_are_keys(arguments: Mapping[str, Any]) -> None:
 
 
 def _record_average(
-    saved: Saved,
-    given: Any,
-    key: str | None,
-    parts: Mapping[str, Any],
-    earlier: EarlierTensors,
-    ignore: Ignore,
-) -> None:
-    """Writes an average into the checkpoint. Its weights are tied as the trained ones are."""
+    saved: Saved, given: Any, key: str | None, parts: Mapping[str, Any], weights: Sequence[Weight]
+) -> MutableMapping[str, Tensor]:
+    """Writes an average into the checkpoint, tied as the trained `weights` are. Returns its tensors."""
     (layout, average), model = split_layout(given), parts["model"]
     names = None
     if isinstance(model, Loaded):
@@ -282,16 +283,13 @@ def _record_average(
     target = saved_averages.of_checkpoint(saved.content, key, names)
     known = by_any_name(read_weights(target.weights))
     ties: dict[str, str] = {}
-    weights = tied_weights(model, parts.get("tied"))
     for weight in weights:
         ties |= {name: weight.name for name in list(weight.layers)[1:] if {name, weight.name} <= known.keys()}
     for write in average_writes(average, target, layout or parts.get("layout"), ties):
         write()
-    assert isinstance(target.weights, MutableMapping)
-    groups = groups_of(parts["optimizer"])
-    held = identify([only_group(groups)] if is_lbfgs(groups) else groups, weights, parts.get("param_names"))
-    earlier.follow_buffers(target.weights, [key for weight in held for key in weight.keys], ignore)
     record_counts(average, target, saved.content)
+    assert isinstance(target.weights, MutableMapping)
+    return target.weights
 
 
 @contextlib.contextmanager

@@ -29,7 +29,8 @@ from functional_optim.interop.schedules.reading import (
     check_plateaus_act_alone,
     first_rate,
 )
-from functional_optim.interop.state.extras import check_nothing_else_acts
+from functional_optim.interop.schedules.timetable import Timetable
+from functional_optim.interop.state.extras import check_idle_parameters_are_known, check_nothing_else_acts
 from functional_optim.interop.state.optimizer_building import Blueprint
 from functional_optim.interop.state.optimizer_options import ENGINE_OPTIONS, translate
 from functional_optim.interop.state.optimizer_state import read_state
@@ -170,9 +171,9 @@ def from_torch(
     check_ties_are_known(mapping.holders, held)
     params = filled(layout, mapping)
 
-    for group, (_, own) in zip(groups, kinds, strict=True):
-        if "lr" in own and "lr" not in options:
-            own["lr"] = first_rate(requests[group.place], group, own["lr"])
+    for group, (_, group_options) in zip(groups, kinds, strict=True):
+        if "lr" in group_options and "lr" not in options:
+            group_options["lr"] = first_rate(requests[group.place], group, group_options["lr"])
     engine = {name: options[name] for name in options.keys() & ENGINE_OPTIONS}
     blueprint = Blueprint(mapping, flatten(params), trained_of(held, options), kinds, engine)
     schedule = ReadSchedules(requests, groups, [part.origins for part in blueprint.parts], count, options)
@@ -183,10 +184,11 @@ def from_torch(
     state = read_state(opt, params, groups, mapping, slices)
     state = state._replace(count=in_place_of(state.count, schedule.count))
     if schedule.scheduler is not None:
-        own_options = config_of(opt).unscheduled(state.count)
-        state = state._replace(scheduler=schedule.state(state.scheduler, own_options, state.count))
+        unscheduled = config_of(opt).unscheduled(state.count)
+        state = state._replace(scheduler=schedule.state(state.scheduler, unscheduled, state.count))
     if schedule.is_comparable:
         _check_rates(schedule, state, groups, mapping, slices)
+    check_idle_parameters_are_known(groups, options)
     return params, opt, state
 
 
@@ -202,12 +204,13 @@ def _requests(
     schedulers = scheduler_of_each(scheduler, optimizer)
     check_needs_no_scheduler([group for group in groups if schedulers[group.place] is ...], options)
     requests = []
-    for own, interval, length, stride in zip(schedulers, *each, strict=True):
-        one_of(None, "step", "epoch")("interval", interval)
+    for source, interval, length, stride in zip(schedulers, *each, strict=True):
+        if not isinstance(interval, Timetable):  # which from_checkpoint makes for a Lightning file
+            one_of(None, "step", "epoch")("interval", interval)
         if length is not None and interval == "step":
             raise ValueError('steps_per_epoch is for a scheduler that counts epochs, but interval is "step".')
         stride = optional(steps(1))("scheduler_stride", stride)
-        requests.append(Request(None if own is ... else own, interval, length, stride))
+        requests.append(Request(None if source is ... else source, interval, length, stride))
     return requests
 
 

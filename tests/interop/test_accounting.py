@@ -47,6 +47,25 @@ def test_a_hook_is_dropped_only_on_request(name):
     assert interop.from_torch(*run, ignore="hooks")[1] == fo.adamw(0.1)
 
 
+def test_a_file_does_not_say_whether_a_parameter_that_never_stepped_is_frozen():
+    model, optimizer = adam()
+    model.first.requires_grad_(False)
+    tools.take_steps(model, [optimizer], [], 1)
+    file = runs.saved(model, optimizer)
+    with pytest.raises(ValueError, match="never stepped 'first.weight', 'first.bias'.*model=.*frozen="):
+        interop.from_checkpoint(file)
+    assert_goes_on_alike(interop.from_checkpoint(file, frozen="first.*"), model, optimizer)
+
+
+def test_a_scheduler_that_counts_the_batches_of_an_accumulation_is_not_taken_for_a_steps():
+    model, optimizer = adam()
+    scheduler = S.ExponentialLR(optimizer, 0.9)
+    for batches in (2, 2, 1):
+        tools.take_steps(model, [optimizer], [scheduler] * batches, 1)
+    with pytest.raises(ValueError, match="stepped 5 times and the optimizer 3 times.*interval="):
+        interop.from_torch(model, optimizer, scheduler)
+
+
 def test_views_of_one_memory_are_refused_only_where_they_overlap():
     flat = torch.arange(12.0).reshape(3, 4)
     interop.from_torch(*adam(nn.ParameterDict({"left": flat[:, :2], "right": flat[:, 2:]})))
@@ -231,7 +250,7 @@ def test_old_names_and_tensors_that_save_pretrained_leaves_out(tmp_path):
         params, opt, state = interop.from_checkpoint(folder, model=type(model)(model.config))
         tools.assert_same_weights(params, tools.weights_of(model))
         params, state = opt.step(params, params, state)
-        interop.save_checkpoint(folder, params, opt, state, like=folder, model=model)
+        interop.save_checkpoint(folder, params, opt, state, like=folder, model=type(model)(model.config))
         tools.assert_same_weights(params, tools.weights_of(type(model).from_pretrained(folder)))
 
 

@@ -97,6 +97,9 @@ EXTRAS = {
     },
     "one layer": lambda model: {"ema": {"bias": model[0].bias.detach()}},
     "any name": lambda model: {"slow": model.state_dict()},
+    "any name for a part": lambda model: {"target": {"bias": model[0].bias.detach()}},
+    "best": lambda model: {"best_model": model.state_dict()},
+    "no update yet": lambda model: {"swa": swa_utils.AveragedModel(model).state_dict()},
     "submodule": lambda model: {"model": model.state_dict() | layer(1).state_dict(prefix="net_ema.")},
 }
 
@@ -117,9 +120,23 @@ def test_an_average_is_left_behind_only_on_request(name):
 def test_what_is_no_stale_average():
     model = layer(0)
     like = {"model": model.state_dict(), "optimizer": torch.optim.SGD(model.named_parameters()).state_dict()}
-    like |= {"best_model": model.state_dict(), "swa": swa_utils.AveragedModel(model).state_dict()}
     like |= {"critic": torch.nn.Linear(1, 2).state_dict(), "avg_loss": [torch.tensor(0.5)]}
     interop.to_checkpoint(*after_a_step(like), like)
+
+
+def test_a_copy_of_the_best_weights_is_kept_by_its_key_beside_an_average_that_is_written():
+    model = layer(0)
+    like = {"model": model.state_dict(), "optimizer": torch.optim.SGD(model.named_parameters()).state_dict()}
+    like |= {"best": model.state_dict(), "ema": updated(model)}
+    with pytest.raises(ValueError, match="a model under each of 'model', 'best'. Choose with weights="):
+        interop.from_checkpoint(like)
+    run = after_a_step(like, weights="model")
+    arguments = {"weights": "model", "average": fo.swa().update(fo.swa().init(run[0]), run[0])}
+    with pytest.raises(ValueError, match=r"ignore=\['best'\]"):
+        interop.to_checkpoint(*run, like, **arguments)
+    new = interop.to_checkpoint(*run, like, ignore="best", **arguments)
+    torch.testing.assert_close(new["best"], model.state_dict(), rtol=0, atol=0)
+    np.testing.assert_array_equal(new["ema"]["module.0.bias"], run[0]["0.bias"])
 
 
 def test_an_average_of_tied_copies_is_written_to_both_and_no_other_is_forgotten():

@@ -1,5 +1,7 @@
 """The live Lightning writes each file and resumes from ours. Its unbroken run is the oracle."""
 
+import shutil
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -59,7 +61,7 @@ def unbroken(request, tmp_path_factory):
     model = fit(Model(request.param), folder).lightning_module
     for step in range(1, 13):
         if step % STEPS_PER_EPOCH:
-            (folder / "steps" / f"{step}.ckpt").rename(folder / f"{step}.ckpt")
+            shutil.copy(folder / "steps" / f"{step}.ckpt", folder)
     return request.param, model, folder
 
 
@@ -87,7 +89,9 @@ def test_lightning_resumes_from_our_file_with_its_own_counters(first, last, unbr
     interval, model, folder = unbroken
     like = folder / f"{first}.ckpt"
     interop.save_checkpoint(tmp_path / "ours.ckpt", *continued(like, last), like=like)
-    assert training_counters(tmp_path / "ours.ckpt") == training_counters(folder / f"{last}.ckpt")
+    is_between_epochs = first % STEPS_PER_EPOCH == last % STEPS_PER_EPOCH == 0
+    expected = folder / ("" if is_between_epochs else "steps") / f"{last}.ckpt"
+    assert training_counters(tmp_path / "ours.ckpt") == training_counters(expected)
     trainer = fit(Model(interval), folder / "later", tmp_path / "ours.ckpt", every_n_epochs=0)
     assert trainer.global_step == 12
     torch.testing.assert_close(trainer.lightning_module.state_dict(), model.state_dict(), rtol=0, atol=1e-12)
@@ -108,7 +112,10 @@ def test_a_file_from_within_the_first_epoch_needs_the_epochs_length(unbroken, tm
     with pytest.raises(ValueError, match="does not show how long an epoch is"):
         interop.save_checkpoint(tmp_path / "ours.ckpt", *run, like=like)
     assert not any(tmp_path.iterdir())
-    interop.save_checkpoint(tmp_path / "ours.ckpt", *run, like=like, **length)
+    with pytest.raises(ValueError, match="6 and 5 both fit. Pass batches_per_epoch="):
+        interop.save_checkpoint(tmp_path / "ours.ckpt", *run, like=like, **length)
+    interop.save_checkpoint(tmp_path / "ours.ckpt", *run, like=like, batches_per_epoch=5)
+    assert training_counters(tmp_path / "ours.ckpt") == training_counters(folder / "steps/6.ckpt")
     assert fit(Model(interval), tmp_path, tmp_path / "ours.ckpt", every_n_epochs=0).global_step == 12
 
 

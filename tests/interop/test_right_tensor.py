@@ -210,7 +210,7 @@ def test_a_tied_weight_that_was_saved_as_two_copies():
             interop.to_checkpoint(params, opt, state, file, **arguments)["model"]
         )
         np.testing.assert_array_equal(back.emb.weight.detach(), params["emb.weight"])
-    separate = interop.to_checkpoint(params, opt, state, file, tied={})
+    separate = interop.to_checkpoint(params, opt, state, file, tied={}, buffers=None)
     assert separate["model"]["head.weight"].equal(file["model"]["head.weight"])
     with pytest.raises(ValueError, match="are tied, but have different values"):
         interop.from_checkpoint(separate, model=build())

@@ -150,6 +150,8 @@ def after_a_step(model, /, **arguments):
 def test_batch_statistics_are_written_or_kept_on_request(with_module):
     arguments = {"model": normalized()} if with_module else {}
     *run, like = after_a_step(normalized(), **arguments)
+    constants = [] if with_module else ["mask", "table"]  # only the module shows that training leaves them
+    arguments["ignore"] = constants
     with pytest.raises(
         ValueError, match="buffers 'num_batches_tracked', 'running_mean', 'running_var', as in"
     ):
@@ -161,7 +163,8 @@ def test_batch_statistics_are_written_or_kept_on_request(with_module):
     buffers = interop.Layout(statistics, names={"norm": "1"}), statistics
     with pytest.raises(ValueError, match=r"ignore=\['num_batches_tracked'\]"):
         interop.to_checkpoint(*run, like, buffers=buffers, **arguments)
-    new = interop.to_checkpoint(*run, like, buffers=buffers, ignore="num_batches_tracked", **arguments)
+    arguments["ignore"] = [*constants, "num_batches_tracked"]
+    new = interop.to_checkpoint(*run, like, buffers=buffers, **arguments)
     (model := normalized()).load_state_dict(new["model"])
     assert (model[1].running_mean.tolist(), model[1].running_var.tolist()) == ([1, 2], [3, 4])
 
@@ -173,17 +176,31 @@ def test_any_other_buffer_that_training_has_changed_is_noticed():
     *run, like = after_a_step(build(), model=build())
     with pytest.raises(ValueError, match="buffers '_u', '_v'"):
         interop.to_checkpoint(*run, like, model=build())
+    *run, like = after_a_step(build())  # they are read as frozen leaves, and come back as they went
+    with pytest.raises(ValueError, match="buffers '_u', '_v'"):
+        interop.to_checkpoint(*run, like)
+
+
+def test_a_mask_is_kept_only_if_a_fresh_module_has_the_same():
+    def build(amount):
+        torch.manual_seed(0)
+        return require("torch.nn.utils.prune").l1_unstructured(nn.Linear(3, 2), "weight", amount)
+
+    *run, like = after_a_step(build(2), model=build(2))
+    interop.to_checkpoint(*run, like, model=build(2))
+    with pytest.raises(ValueError, match="buffers 'weight_mask'"):
+        interop.to_checkpoint(*run, like, model=build(1))
 
 
 def test_a_loss_scaler_is_left_behind_only_on_request():
     like = runs.saved(*runs.trained(steps=1)) | {"amp": torch.amp.GradScaler("cpu", 512.0).state_dict()}
     with pytest.raises(ValueError, match=r"loss scaler under 'amp', at the scale 512.*ignore=\['amp'\]"):
         interop.from_checkpoint(like)
-    run = interop.from_checkpoint(like, ignore=["amp"])
+    run = interop.from_checkpoint(like, ignore=["amp"], frozen=None)
     with pytest.raises(ValueError, match="loss scaler under 'amp'.*would stay"):
         interop.to_checkpoint(*run, like)
     assert interop.to_checkpoint(*run, like, ignore=["amp"])["amp"] == like["amp"]
-    assert isinstance(interop.from_checkpoint(like | {"amp": {}})[1], fo.Optimizer)  # one that is turned off
+    assert isinstance(interop.from_checkpoint(like | {"amp": {}}, frozen=None)[1], fo.Optimizer)  # turned off
 
 
 @pytest.mark.parametrize("extra", ["optimizer.pt", "pytorch_model.bin", "adapter_model.bin"])

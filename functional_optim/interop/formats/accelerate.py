@@ -7,8 +7,11 @@ from typing import Any
 
 from functional_optim.base.messages import listing
 from functional_optim.engine.schedule import Scheduler
+from functional_optim.interop.formats.accelerate_batches import batches_at, load_random_states
+from functional_optim.interop.formats.interface import Run
 from functional_optim.interop.formats.part_folders import PartFolder, has_optimizer
-from functional_optim.interop.refusals import Ignore, check_ignored
+from functional_optim.interop.refusals import Ignore, check_ignored, is_ignored
+from functional_optim.interop.saved.tensor_files import save_file
 from functional_optim.interop.schedules import torch_schedulers
 from functional_optim.interop.schedules.pairing import scheduler_of_each
 from functional_optim.interop.schedules.torch_schedulers import Resumed
@@ -38,6 +41,13 @@ class AccelerateFolder(PartFolder):
         hit = _PART.fullmatch(name)
         return hit and next(filter(None, hit.groups()))
 
+    def read(self, mapped: bool) -> dict[str, Any]:
+        self._new_random_states: dict[str, dict[str, Any]] = {}  # by file, where the count of batches moves
+        return super().read(mapped)
+
+    def rewrites(self, name: str) -> bool:
+        return super().rewrites(name) or name in self._new_random_states
+
     def owns(self, name: str) -> bool:
         return super().owns(name) or bool(_RANDOM.fullmatch(name) or _DATA.fullmatch(name))
 
@@ -64,9 +74,9 @@ class AccelerateFolder(PartFolder):
         # A scheduler or an average that was registered for checkpointing is found like any other.
         unknown = []
         for part, name in self.files.items():
-            own = self.content[part]
-            is_average = isinstance(own, Mapping) and own.keys() & {"shadow_params", "n_averaged"}
-            if part.startswith("custom_") and not (is_average or torch_schedulers.is_scheduler_state(own)):
+            state = self.content[part]
+            is_average = isinstance(state, Mapping) and state.keys() & {"shadow_params", "n_averaged"}
+            if part.startswith("custom_") and not (is_average or torch_schedulers.is_scheduler_state(state)):
                 unknown.append(name)
         check_ignored(unknown, ignore, "The folder has {}, the state of an object that JAX does not run.")
         if writing:
@@ -97,6 +107,28 @@ class AccelerateFolder(PartFolder):
                 )
             strides.append(position // steps)
         return {"scheduler_stride": strides}
+
+    def record(self, run: Run) -> None:
+        groups = groups_of(run.parts["optimizer"])
+        is_counted = any(group.record.keeps_steps for group in groups)
+        self._steps_before = max(step for group in groups for step in steps_of(group)) if is_counted else None
+
+    def move_counters(self, run: Run) -> None:
+        super().move_counters(run)
+        if is_ignored("step", run.arguments.get("ignore", ())):
+            return
+        for name in self._named(_RANDOM):
+            states = load_random_states(self.path / name)
+            if "step" not in states:  # an older Accelerate
+                continue
+            batches = batches_at(run, states["step"], self._steps_before)
+            if batches != states["step"]:
+                self._new_random_states[name] = states | {"step": batches}
+
+    def write(self, target: Path) -> None:
+        super().write(target)
+        for name, states in self._new_random_states.items():
+            save_file(states, target / name)
 
     def _check_no_optimizer_is_missing(self, parts: Mapping[str, Any]) -> None:
         """The folder does not list its files, so only the module can show that an optimizer's is gone."""

@@ -7,11 +7,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from functional_optim.interop.opacus_runs import AnyOptimizer, AnyState
+from functional_optim.engine.optimizer import config_of
+from functional_optim.engine.schedule import Scheduler
+from functional_optim.interop.opacus_runs import AnyOptimizer, AnyState, inner_run
 from functional_optim.interop.refusals import Ignore
 from functional_optim.interop.saved.transformers_names import loaded
 from functional_optim.interop.torch_types import Module, Tensor
 from functional_optim.interop.weights import Loaded
+from functional_optim.quasi_newton.optimizer import LBFGS
 
 FORMATS: list[type[Format]] = []
 
@@ -31,13 +34,24 @@ class Run(NamedTuple):
     arguments: Mapping[str, Any]
     parts: dict[str, Any]
 
+    @property
+    def scheduler(self) -> Scheduler | None:
+        """The optimizer's scheduler."""
+        opt = inner_run(self.opt, self.state)[0]
+        return opt.scheduler if isinstance(opt, LBFGS) else config_of(opt).scheduler
+
 
 class Format(abc.ABC):
     """The entries that one tool puts into a checkpoint. A checkpoint may have those of several.
 
     Each entry must be carried, or be known not to affect training, or make a method raise. Defining a
     subclass with `detect` registers it.
+
+    Attributes:
+        reading_arguments: The arguments of `from_checkpoint` that are for `settings`, not for `from_torch`.
     """
+
+    reading_arguments: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
         if "detect" in vars(cls):
@@ -67,10 +81,6 @@ class Format(abc.ABC):
         """Updates the entries that follow from the weights and the optimizer, once those are written."""
         return
 
-    def move_counters(self, run: Run) -> None:
-        """Sets the loop's counters to those that the tool would have reached, before the files are saved."""
-        return
-
 
 class Storage(Format):
     """A format that also defines files. It reads them when it is made.
@@ -98,6 +108,10 @@ class Storage(Format):
     @abc.abstractmethod
     def write(self, target: Path) -> None:
         """Writes the content as it is now to a new file, or into an empty folder."""
+
+    def move_counters(self, run: Run) -> None:
+        """Sets the counters that are in files of their own to those that the tool would have reached."""
+        return
 
     def loaded(self, module: Module, state_dict: dict[str, Tensor]) -> Loaded:
         """The saved weights, as those of the user's module."""

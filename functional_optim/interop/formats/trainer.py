@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from functional_optim.interop.formats.declared_loop import DeclaredLoop
 from functional_optim.interop.formats.interface import Run
 from functional_optim.interop.formats.part_folders import PartFolder, has_optimizer
 from functional_optim.interop.formats.trainer_arguments import (
@@ -13,7 +14,8 @@ from functional_optim.interop.formats.trainer_arguments import (
     read_arguments,
     unlike_trainers,
 )
-from functional_optim.interop.refusals import Ignore, check_ignored
+from functional_optim.interop.formats.trainer_epochs import epoch_at
+from functional_optim.interop.refusals import Ignore, check_ignored, is_ignored
 from functional_optim.interop.saved.tensor_files import read_json, write_json
 from functional_optim.interop.saved.transformers_names import adapter_keys, never_saved, trainer_param_names
 from functional_optim.interop.schedules import torch_schedulers
@@ -110,7 +112,7 @@ class TrainerFolder(PartFolder):
         return {"param_names": trainer_param_names(model.module, optimizer)}
 
     def settings(self, parts: Mapping[str, Any]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
+        settings: dict[str, Any] = {}
         if "max_grad_norm" not in parts:
             arguments = self._needed_arguments("the clipping", "Pass max_grad_norm=, which may be None.")
             if "max_grad_norm" not in arguments:
@@ -118,17 +120,17 @@ class TrainerFolder(PartFolder):
                     f"{_ARGUMENTS} lacks 'max_grad_norm'. Pass max_grad_norm=, which may be None."
                 )
             if (arguments["max_grad_norm"] or 0) > 0:
-                found["max_grad_norm"] = arguments["max_grad_norm"]
+                settings["max_grad_norm"] = arguments["max_grad_norm"]
         scheduler = parts.get("scheduler")
         has_position = isinstance(scheduler, dict | torch_schedulers.Resumed)
         if has_position and not torch_schedulers.is_plateau(parts["scheduler"]):
-            found |= {} if "steps_per_epoch" in parts else {"interval": "step"}
+            settings |= {} if "steps_per_epoch" in parts else {"interval": "step"}
         elif self._progress is not None:
-            found["count"] = self._progress["global_step"]
-        found = {name: value for name, value in found.items() if name not in parts}
+            settings["count"] = self._progress["global_step"]
+        settings = {name: value for name, value in settings.items() if name not in parts}
         if isinstance(scheduler, dict) and torch_schedulers.class_name(scheduler) == "LambdaLR":
-            found["scheduler"] = self._with_function(scheduler, parts["optimizer"])
-        return found
+            settings["scheduler"] = self._with_function(scheduler, parts["optimizer"])
+        return settings
 
     def _needed_arguments(self, what: str, advice: str) -> dict[str, Any]:
         if self._arguments is None:
@@ -172,28 +174,14 @@ class TrainerFolder(PartFolder):
         old, step, scheduler = self._progress["global_step"], run.steps, run.parts.get("scheduler")
         if isinstance(scheduler, dict) and not torch_schedulers.is_plateau(scheduler) and self._position:
             step += old - self._position  # a step that overflowed counts, but holds the scheduler back
-        accumulated = (self._arguments or {}).get("gradient_accumulation_steps", 1)
-        epoch = _epoch_at(step, old, self._progress.get("epoch") or 0, accumulated)
-        self._progress |= {"global_step": step, "epoch": epoch}
+        if step != old and not is_ignored("epoch", run.arguments.get("ignore", ())):
+            loop = DeclaredLoop.among(run.arguments)
+            saved_accumulation = (self._arguments or {}).get("gradient_accumulation_steps", 1)
+            accumulation = loop.constant_accumulation("Trainer") or saved_accumulation
+            self._progress["epoch"] = epoch_at(step, self._progress, accumulation, loop)
+        self._progress["global_step"] = step
 
     def write(self, target: Path) -> None:
         super().write(target)
         if self._progress is not None:
             write_json(self._progress, target / STATE)
-
-
-def _epoch_at(step: int, known_step: int, known_epoch: float, accumulated: int) -> float:
-    """Trainer's `epoch`, which counts batches, at `step`. An epoch's last step may have fewer."""
-    if not known_epoch or step == known_step:
-        return known_epoch
-
-    def at(step: int, batches: int) -> float:
-        epochs, steps = divmod(step, math.ceil(batches / accumulated))
-        return epochs + steps * accumulated / batches
-
-    # The end of an epoch shows only its steps. They are then taken to be full, so the longest comes first.
-    most = math.ceil(known_step / known_epoch + 1) * accumulated
-    for batches in range(most, max(most - 3 * accumulated, 0), -1):
-        if math.isclose(at(known_step, batches), known_epoch, rel_tol=1e-12):
-            return at(step, batches)
-    return known_epoch * step / max(known_step, 1)

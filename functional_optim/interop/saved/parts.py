@@ -13,6 +13,7 @@ from functional_optim.interop.refusals import Ignore, check_ignored
 from functional_optim.interop.saved.merged_optimizers import unmerged
 from functional_optim.interop.saved.nodes import is_model_state, nodes_in, tensors_in
 from functional_optim.interop.saved.opening import Saved
+from functional_optim.interop.saved.saved_averages import AVERAGE_KEY
 from functional_optim.interop.schedules.pairing import pair_saved, scheduler_of_each
 from functional_optim.interop.schedules.torch_schedulers import Resumed, is_scheduler_state
 from functional_optim.interop.state.param_groups import by_key, is_optimizer_state
@@ -20,8 +21,8 @@ from functional_optim.interop.tensors import is_tensor
 from functional_optim.interop.weights import Loaded, is_module, read_weights, without_wrappers
 
 _USUAL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "module_state_dict", "module", "net")
-# The key of weights that the optimizer does not train, since they are averages or earlier copies.
-_DERIVED = re.compile(r"(?<![a-z])(ema|swa|avg|best)(?![a-z])|averag|shadow|teacher|target")
+# Such a key is a reason to ask which weights the optimizer trains, but never to pass over them.
+_COPY = re.compile(r"(?<![a-z])best(?![a-z])|teacher|target")
 # A state dict under such a key is declared to be a scheduler's or an optimizer's, whatever it holds.
 _SCHEDULER_KEY = re.compile(r"(lr_)?sched(uler)?s?(_state(_dict)?)?([._]\d+)?")
 _OPTIMIZER_KEY = re.compile(r"optim(izer)?s?(_states?(_dict)?)?([._]\d+)?")
@@ -35,10 +36,10 @@ def find_parts(saved: Saved, arguments: Mapping[str, Any]) -> dict[str, Any]:
     optimizers = _optimizers_in(nodes)
     nodes |= optimizers
     chosen = _chosen_optimizers(saved, nodes, optimizers, arguments)
-    each = {key: _node("optimizer", own, nodes, optimizers) for key, own in by_key(chosen).items()}
+    each = {key: _node("optimizer", choice, nodes, optimizers) for key, choice in by_key(chosen).items()}
     parts["optimizer"] = each if isinstance(chosen, Mapping) and list(each) != [0] else _one_or_list(each)
     schedulers = _schedulers(nodes, optimizers, chosen, arguments.get("scheduler", ...))
-    if all(own is ... for own in schedulers):
+    if all(choice is ... for choice in schedulers):
         parts.pop("scheduler", None)
     else:
         parts["scheduler"] = schedulers[0] if len(schedulers) == 1 else schedulers
@@ -52,12 +53,12 @@ def _one_or_list(each: Mapping[Any, Any]) -> Any:
     return list(each.values()) if len(each) > 1 else next(iter(each.values()), [])
 
 
-def _node(name: str, given: Any, nodes: Mapping[str, Any], found: Mapping[str, Any]) -> Any:
+def _node(name: str, given: Any, nodes: Mapping[str, Any], candidates: Mapping[str, Any]) -> Any:
     """The part under the key `given`, or `given` itself if that is no key."""
     if not isinstance(given, str):
         return given
     if given not in nodes:
-        raise ValueError(f"{name} is {given!r}; expected a key of the checkpoint: {listing(found)}.")
+        raise ValueError(f"{name} is {given!r}; expected a key of the checkpoint: {listing(candidates)}.")
     return nodes[given]
 
 
@@ -70,16 +71,16 @@ def _missing(part: str, saved: Saved) -> ValueError:
 
 def _model(saved: Saved, nodes: Mapping[str, Any], arguments: Mapping[str, Any]) -> Any:
     given, key = arguments.get("model"), arguments.get("weights")
-    found = {own: node for own, node in nodes.items() if is_model_state(node)}
+    models = {name: node for name, node in nodes.items() if is_model_state(node)}
     if given is not None and not is_module(given):
         if key is not None:
             raise TypeError(
                 f"weights is {key!r}, and model is no module. Both say where the values are; expected only "
                 "one of them."
             )
-        return _node("model", given, nodes, found)
+        return _node("model", given, nodes, models)
     if key is None:
-        keys = _trained_weights(found, saved.content)
+        keys = _trained_weights(models, saved.content)
         if not keys:
             raise _missing("model", saved)
         if len(keys) > 1:
@@ -87,7 +88,7 @@ def _model(saved: Saved, nodes: Mapping[str, Any], arguments: Mapping[str, Any])
                 f"The checkpoint has a model under each of {listing(keys)}. Choose with weights=."
             )
         key = keys[0]
-    state_dict = _node("weights", key, nodes, found)
+    state_dict = _node("weights", key, nodes, models)
     if given is None:
         return state_dict
     # A module does not replace the saved weights. It supplies what a state dict lacks.
@@ -96,7 +97,7 @@ def _model(saved: Saved, nodes: Mapping[str, Any], arguments: Mapping[str, Any])
 
 def _check_module_has_all(model: Loaded, ignore: Ignore) -> None:
     used = {key for weight in read_weights(model) for key in weight.keys}
-    own = set(map(without_wrappers, model.module.state_dict()))  # it may save more than its tensors
+    in_module = set(map(without_wrappers, model.module.state_dict()))  # it may save more than its tensors
     extra = [
         key
         for key, x in model.state_dict.items()
@@ -105,7 +106,7 @@ def _check_module_has_all(model: Loaded, ignore: Ignore) -> None:
     problem = (
         "The checkpoint's weights hold {}, which the module lacks. Pass the model that it was saved from."
     )
-    check_ignored([key for key in extra if without_wrappers(key) not in own], ignore, problem)
+    check_ignored([key for key in extra if without_wrappers(key) not in in_module], ignore, problem)
 
 
 def _trained_weights(models: Mapping[str, Mapping[str, Any]], content: Mapping[str, Any]) -> list[str]:
@@ -119,10 +120,8 @@ def _trained_weights(models: Mapping[str, Mapping[str, Any]], content: Mapping[s
         )
     if "message_hub" in content and "ema_state_dict" in models:  # mmengine's EMAHook swaps the two
         return list(models)
-    keys = [
-        key for key, own in models.items() if not _DERIVED.search(key.lower()) and "n_averaged" not in own
-    ]
-    if models and not keys:
+    keys = [key for key, state in models.items() if not AVERAGE_KEY.search(key) and "n_averaged" not in state]
+    if models and all(_COPY.search(key.lower()) for key in keys):
         raise ValueError(
             f"The only weights are under {listing(models)}, and look like an average or a copy rather than "
             "those that the optimizer trained. If they are the right ones, pass their key as weights=."
@@ -135,76 +134,83 @@ def _trained_weights(models: Mapping[str, Mapping[str, Any]], content: Mapping[s
 
 def _optimizers_in(nodes: Mapping[str, Any]) -> dict[str, Any]:
     """The optimizers' state dicts, and what is left of any that has lost half of its entries."""
-    found: dict[str, Any] = {}
+    optimizers: dict[str, Any] = {}
     schedulers = list(_schedulers_in(nodes).values())
     for key, node in nodes.items():
         is_declared = isinstance(node, Mapping) and _OPTIMIZER_KEY.fullmatch(key)
         if is_optimizer_state(node) or (is_declared and node.keys() & {"state", "param_groups"}):
             each = unmerged(node, schedulers)
-            found |= {key: node} if len(each) == 1 else {f"{key}.{i}": own for i, own in enumerate(each)}
-    return found
+            if len(each) == 1:
+                optimizers[key] = node
+            else:
+                optimizers |= {f"{key}.{i}": part for i, part in enumerate(each)}
+    return optimizers
 
 
 def _chosen_optimizers(
-    saved: Saved, nodes: Mapping[str, Any], found: Mapping[str, Any], arguments: Mapping[str, Any]
+    saved: Saved, nodes: Mapping[str, Any], optimizers: Mapping[str, Any], arguments: Mapping[str, Any]
 ) -> Any:
     """The argument `optimizer=`, or else the keys of all that the checkpoint has."""
     if "optimizer" in arguments:
         given = arguments["optimizer"]
-        inside = [key for key in found if isinstance(given, str) and key.startswith(f"{given}.")]
-        return inside if inside and given not in found else given
-    if not found:
+        inside = [key for key in optimizers if isinstance(given, str) and key.startswith(f"{given}.")]
+        return inside if inside and given not in optimizers else given
+    if not optimizers:
         for key, node in nodes.items():
-            if isinstance(node, Mapping) and any(str(own).startswith("param_groups.") for own in node):
+            if isinstance(node, Mapping) and any(str(name).startswith("param_groups.") for name in node):
                 raise ValueError(
                     f"The optimizer under {key!r} was saved with flatten_optimizer_state_dict=True, which "
                     "does not keep its groups. Resume it in torch, and pass the live objects to from_torch."
                 )
         raise _missing("optimizer", saved)
-    for key, node in found.items():
+    for key, node in optimizers.items():
         if not is_optimizer_state(node):
             raise ValueError(
                 f"The optimizer under {key!r} holds {listing(node)}; expected 'state' and 'param_groups'. "
                 "Pass a whole state dict as optimizer=."
             )
-    return {key: key for key in found} if len(found) > 1 else next(iter(found))
+    return {key: key for key in optimizers} if len(optimizers) > 1 else next(iter(optimizers))
 
 
 def _schedulers_in(nodes: Mapping[str, Any]) -> dict[str, Any]:
-    found = {key: node for key, node in nodes.items() if is_scheduler_state(node)}
+    schedulers = {key: node for key, node in nodes.items() if is_scheduler_state(node)}
     for key, node in nodes.items():
         is_declared = isinstance(node, dict) and node and _SCHEDULER_KEY.fullmatch(key)
-        if is_declared and not any(own.startswith(f"{key}.") for own in found):
-            found[key] = node
+        if is_declared and not any(inner.startswith(f"{key}.") for inner in schedulers):
+            schedulers[key] = node
     # Lightning's StochasticWeightAveraging keeps a second copy of its scheduler.
     originals = {
-        key: node for key, node in found.items() if not re.fullmatch(r"callbacks\..*\.scheduler_state", key)
+        key: node
+        for key, node in schedulers.items()
+        if not re.fullmatch(r"callbacks\..*\.scheduler_state", key)
     }
-    return originals or found
+    return originals or schedulers
 
 
 def _schedulers(
     nodes: Mapping[str, Any], optimizers: Mapping[str, Any], chosen: Any, given: Any
 ) -> list[Any]:
     """The scheduler of each chosen optimizer, or `...` if it has none."""
-    found, own_keys = _schedulers_in(nodes), list(by_key(chosen).values())
+    saved, chosen_list = _schedulers_in(nodes), list(by_key(chosen).values())
     entries = scheduler_of_each(given, chosen)
     # A live scheduler, or one of ours, does not replace the saved one. It supplies what a state dict lacks.
     is_open = [not isinstance(entry, str | dict | None) for entry in entries]
-    if len(found) > len(optimizers) > 0 and all(isinstance(entry, Scheduler | None) for entry in entries):
+    if len(saved) > len(optimizers) > 0 and all(isinstance(entry, Scheduler | None) for entry in entries):
         return entries  # one of ours stands for several that act on one optimizer, and follows the count
     paired = {}
-    if found and any(is_open):
-        others = {str(place): own for place, own in enumerate(own_keys) if not isinstance(own, str)}
-        states = {key: own if isinstance(own, Mapping) else own.state_dict() for key, own in others.items()}
-        paired = pair_saved(found, states or optimizers)
+    if saved and any(is_open):
+        states = {}  # of the optimizers that were passed as objects, under their places
+        for place, optimizer in enumerate(chosen_list):
+            if not isinstance(optimizer, str):
+                states[str(place)] = optimizer if isinstance(optimizer, Mapping) else optimizer.state_dict()
+        paired = pair_saved(saved, states or optimizers)
     schedulers = []
-    for place, (entry, own) in enumerate(zip(entries, own_keys, strict=True)):
-        key = paired.get(own if isinstance(own, str) else str(place))
+    for place, (entry, optimizer) in enumerate(zip(entries, chosen_list, strict=True)):
+        key = paired.get(optimizer if isinstance(optimizer, str) else str(place))
         if not is_open[place]:
-            schedulers.append(_node("scheduler", entry, nodes, found))
+            schedulers.append(_node("scheduler", entry, nodes, saved))
         elif key is None:
             schedulers.append(entry)
         else:
-            schedulers.append(found[key] if entry is ... else Resumed(entry, found[key]))
+            schedulers.append(saved[key] if entry is ... else Resumed(entry, saved[key]))
     return schedulers

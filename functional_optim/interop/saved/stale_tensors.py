@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import collections
-import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 
-from functional_optim.base.messages import listing
 from functional_optim.interop.refusals import Ignore, check_ignored
 from functional_optim.interop.saved.nodes import nodes_in, tensors_in
-from functional_optim.interop.saved.saved_averages import AVERAGE_KEY, averages_in, of_checkpoint
+from functional_optim.interop.saved.saved_averages import AVERAGE_KEY
 from functional_optim.interop.tensors import is_tensor
 from functional_optim.interop.torch_types import StateDict, Tensor
 from functional_optim.interop.weights import BATCH_STATISTICS, Loaded, by_any_name, outline, without_wrappers
 
-_EARLIER = re.compile(r"(?<![a-z])best(?![a-z])", re.IGNORECASE)  # is meant to stay behind
 _TENSOR_FILES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pkl", ".distcp")
 
 
@@ -36,16 +33,15 @@ class EarlierTensors:
         self._model_before = dict(self._model)
         # Writing replaces a tensor and never changes one, so a tensor that is still there is as it was.
         self._tensors = {id(tensor): tensor for tensor in tensors_in(content)}
-        for key, holder in averages_in(content).items():
-            if "n_averaged" in holder and not int(holder["n_averaged"]):  # the first update replaces it
-                for tensor in tensors_in(of_checkpoint(content, key, None).weights):
-                    self._tensors.pop(id(tensor), None)
 
-    def check_no_buffer_is_stale(self, ignore: Ignore) -> None:
-        """Raises if weights have changed, and a buffer that training may change has not been written."""
-        kept = [key for key, x in self._model.items() if is_tensor(x) and x is self._model_before[key]]
-        in_averages = {key for keys in self._averaging_submodules().values() for key in keys}
-        suspects = self._may_change([key for key in kept if key not in in_averages])
+    def check_no_buffer_is_stale(self, trained: Collection[str], ignore: Ignore) -> None:
+        """Raises if weights have changed, and a buffer that training may change has not been written.
+
+        `trained` has the keys of the optimizer's tensors.
+        """
+        accounted_for = set(trained).union(*self._averaging_submodules().values())
+        kept = [key for key in self._model if key not in accounted_for and self._is_kept(key)]
+        suspects = self._may_change(kept)
         if suspects and any(map(self._has_changed, self._model)):
             problem = (
                 f"The checkpoint's buffers {{}}, as in {suspects[0]!r}, would miss the steps taken in JAX. "
@@ -53,30 +49,41 @@ class EarlierTensors:
             )
             check_ignored([key.rpartition(".")[2] for key in suspects], ignore, problem)
 
+    def _is_kept(self, key: str) -> bool:
+        tensor = self._model[key]
+        if not is_tensor(tensor):
+            return False
+        if tensor is self._model_before[key]:
+            return True
+        # Without a module, a buffer has been read as a frozen leaf, and may have come back as it went. The
+        # frozen weight or bias of a layer is expected to.
+        is_of_layer = key.rpartition(".")[2] in ("weight", "bias")
+        return self._module is None and not is_of_layer and not self._has_changed(key)
+
     def _may_change(self, keys: list[str]) -> list[str]:
-        """The buffers among `keys`, apart from those that the steps so far have evidently left alone."""
-        own = by_any_name(outline(self._module)) if self._module is not None and keys else {}
-        fresh = {key: own[name].tensor for key in self._model if (name := without_wrappers(key)) in own}
-        parameters = set() if self._module is None else set(map(id, self._module.parameters()))
+        """Those of `keys` that may be buffers which training changes. Only the module can rule one out."""
+        if self._module is None or not keys:
+            return keys
+        by_name = by_any_name(outline(self._module))
+        in_module = {
+            key: by_name[name].tensor for key in self._model if (name := without_wrappers(key)) in by_name
+        }
+        parameters = set(map(id, self._module.parameters()))
 
         def is_as_in_module(key: str) -> bool:
-            old, new = self._model_before[key], fresh[key]
+            old, new = self._model_before[key], in_module[key]
             return not new.is_meta and new.shape == old.shape and new.to(old).equal(old)
 
         # The module may be the very one that was saved, and then says nothing about what has changed.
-        is_fresh = not all(is_as_in_module(key) for key, x in fresh.items() if id(x) in parameters)
+        is_fresh = not all(is_as_in_module(key) for key, x in in_module.items() if id(x) in parameters)
         suspects = []
         for key in keys:
-            tensor = self._model[key]
-            if self._module is not None and (key not in fresh or id(fresh[key]) in parameters):
+            if key not in in_module or id(in_module[key]) in parameters:
                 continue
-            if self._module is None and key.rpartition(".")[2] in ("weight", "bias"):  # torch's parameters
-                continue
-            if self._has_stepped and key.rpartition(".")[2] not in BATCH_STATISTICS:
-                is_mask = tensor.numel() > 1 and bool(((tensor == 0) | (tensor == 1)).all())
-                if is_mask or (is_fresh and is_as_in_module(key)):
-                    continue
-            suspects.append(key)
+            is_statistic = key.rpartition(".")[2] in BATCH_STATISTICS
+            has_stayed = self._has_stepped and is_fresh and is_as_in_module(key)
+            if is_statistic or not has_stayed:
+                suspects.append(key)
         return suspects
 
     def follow_buffers(
@@ -86,14 +93,15 @@ class EarlierTensors:
 
         `trained` has the keys of the optimizer's tensors. Any other that has changed is a buffer.
         """
-        own_keys = {without_wrappers(key): key for key in average}
+        keys_in_average = {without_wrappers(key): key for key in average}
         averaged = []
         for key in filter(self._has_changed, self._model.keys() - set(trained)):
-            own = own_keys.get(without_wrappers(key))
-            if own is None or id(average[own]) not in self._tensors:
+            twin = keys_in_average.get(without_wrappers(key))
+            if twin is None or id(average[twin]) not in self._tensors:
                 continue
-            if not _inexact([average[own]]) or average[own].equal(self._model_before[key].to(average[own])):
-                average[own] = self._model[key].to(average[own], copy=True)
+            is_copied = average[twin].equal(self._model_before[key].to(average[twin]))
+            if is_copied or not _inexact([average[twin]]):
+                average[twin] = self._model[key].to(average[twin], copy=True)
             else:
                 averaged.append(key.rpartition(".")[2])
         problem = (
@@ -102,8 +110,10 @@ class EarlierTensors:
         )
         check_ignored(averaged, ignore, problem)
 
-    def check_no_average_is_stale(self, folders: Iterable[Path]) -> None:
+    def check_no_average_is_stale(self, folders: Iterable[Path], ignore: Ignore) -> None:
         """Raises if trained weights have changed, and what may be their average has not.
+
+        A copy of the best weights so far is meant to stay behind, but nothing in it says so.
 
         `folders` are those whose other files the saved checkpoint will have.
         """
@@ -113,18 +123,18 @@ class EarlierTensors:
             return
         moved = {x.shape for key, x in self._model.items() if self._has_changed(key)}
         stale = kept if moved else []
+        in_model = {x.shape for x in _inexact(self._model.values()) if x.ndim}
         for key, tensors, is_declared in untouched:
             shapes = {tensor.shape for tensor in tensors}
-            # Under any other name, only a whole second set of the trained weights may be their average.
-            if moved & shapes and (is_declared or moved <= shapes):
+            # Under any other name, it must have the shapes of all that has moved, or of a part of the model.
+            if moved & shapes and (is_declared or moved <= shapes or shapes <= in_model):
                 stale.append(key)
-        if stale:
-            raise ValueError(
-                f"The checkpoint may hold averaged weights under {listing(stale)}, which would miss the "
-                "steps taken in JAX. Pass average= an fo.Average to update them, or average=None to keep "
-                "them as they are. In the dict that to_checkpoint then returns, average_to_torch updates "
-                "each of several averages."
-            )
+        problem = (
+            "The checkpoint may hold averaged weights under {}, which would miss the steps taken in JAX. "
+            "Pass average= an fo.Average to update them, or average=None to keep all such weights as they "
+            "are. In the dict that to_checkpoint then returns, average_to_torch updates each of several."
+        )
+        check_ignored(stale, ignore, problem)
 
     def _has_changed(self, key: str) -> bool:
         new, old = self._model[key], self._model_before[key]
@@ -134,7 +144,7 @@ class EarlierTensors:
         for key, node in nodes_in(self._content):
             tensors = _inexact(node.values() if isinstance(node, Mapping) else node)
             is_untouched = tensors and all(id(tensor) in self._tensors for tensor in tensors)
-            if is_untouched and node is not self._model and not _EARLIER.search(key):
+            if is_untouched and node is not self._model:
                 is_counted = isinstance(node, Mapping) and "n_averaged" in node
                 yield key, tensors, is_counted or bool(AVERAGE_KEY.search(key))
 

@@ -16,7 +16,8 @@ from functional_optim.interop.refusals import Ignore, check_ignored
 from functional_optim.interop.schedules import torch_schedulers, translation
 from functional_optim.interop.schedules.consistency import check_agreement, check_is_consistent
 from functional_optim.interop.schedules.pairing import have_had_one
-from functional_optim.interop.schedules.strided import Strided
+from functional_optim.interop.schedules.strided import OnTimetable, Strided
+from functional_optim.interop.schedules.timetable import Timetable
 from functional_optim.interop.schedules.torch_schedulers import (
     PLATEAU_FIELDS,
     AnyScheduler,
@@ -38,7 +39,7 @@ class Request(NamedTuple):
     """The arguments of `from_torch` that concern one torch optimizer's schedule."""
 
     scheduler: AnyScheduler | None
-    interval: Literal["step", "epoch"] | None
+    interval: Literal["step", "epoch"] | Timetable | None
     steps_per_epoch: int | None
     stride: int | None
 
@@ -112,16 +113,19 @@ class ReadSchedules:
         largest = max(step for group in groups for step in steps_of(group))
         steps = _Steps(largest, any(group.record.keeps_steps for group in groups))
         self._parts = _part_of_each_group(requests, groups)
-        owners = tuple(_one_part({self._parts[index] for index in own}) for own in origins)
+        owners = tuple(_one_part({self._parts[index] for index in origin}) for origin in origins)
         self._schedules: dict[int, _Schedule] = {}
         for part in sorted(set(owners)):
-            indices = [index for index, own in enumerate(self._parts) if own == part]
+            indices = [index for index, group_part in enumerate(self._parts) if group_part == part]
             renumbered = {index: place for place, index in enumerate(indices)}
-            members = [own for own, owner in zip(origins, owners, strict=True) if owner == part]
+            members = []
+            for origin, owner in zip(origins, owners, strict=True):
+                if owner == part:
+                    members.append([renumbered[index] for index in origin])
             self._schedules[part] = _Schedule(
                 requests[part],
                 [groups[index] for index in indices],
-                [[renumbered[index] for index in own] for own in members],
+                members,
                 steps if count is None else _Steps(count, True),
                 count is not None,
             )
@@ -133,7 +137,9 @@ class ReadSchedules:
         self.scheduler = self._shares if len(each) > 1 and any(each.values()) else each[owners[0]]
 
     def _inferred_count(self, steps: _Steps) -> int:
-        counts = sorted({own.count for own in self._schedules.values() if own.count is not None})
+        counts = sorted(
+            {schedule.count for schedule in self._schedules.values() if schedule.count is not None}
+        )
         if len(counts) > 1:
             raise ValueError(
                 f"The schedulers' last_epoch stands for the steps {counts}; expected one position, since "
@@ -156,12 +162,14 @@ class ReadSchedules:
         """The scheduler's state at torch's position, given its first state and each member's own options."""
         if self.scheduler is None:
             return dict(fresh)
-        own: dict[str, Any] = dict(fresh)
+        entries: dict[str, Any] = dict(fresh)
         for part, schedule in self._schedules.items():
             if share := self._shares.share(part):
-                own |= share.prefixed(schedule.saved_state())
-        own = self.scheduler.advance(options, count, own)  # a recursive scheduler catches up with the count
-        return {name: in_place_of(old, np.array(own[name])) for name, old in fresh.items()}
+                entries |= share.prefixed(schedule.saved_state())
+        entries = self.scheduler.advance(
+            options, count, entries
+        )  # a recursive scheduler catches up with the count
+        return {name: in_place_of(old, np.array(entries[name])) for name, old in fresh.items()}
 
     @property
     def is_comparable(self) -> bool:
@@ -247,6 +255,8 @@ class _Schedule:
                     _check_stepped_each_step(ours, position(saved), steps, stride)
         if interval == "epoch" and isinstance(ours, Curve) and not isinstance(ours, PerEpoch):
             ours = PerEpoch(ours, request.steps_per_epoch)
+        if isinstance(interval, Timetable):
+            ours = OnTimetable(ours, interval)
         ours = translation.with_swa_start(ours, saved, steps.largest)
         self.follows_count = isinstance(ours, Curve) and not ours.is_stepped_by_hand
         self.count: int | None = None
@@ -296,13 +306,14 @@ def _check_stepped_each_step(ours: Curve, index: int, steps: _Steps, stride: int
     counts_batches = isinstance(ours, CyclicLR | OneCycleLR) or is_of_transformers(ours)
     if index == steps.largest == 0 and counts_batches:
         return
-    # It may be ahead, as after steps that a scaler skipped. At twice the count, it may take two at a time.
-    if steps.are_counted and steps.largest * stride <= index < 2 * steps.largest * stride:
+    # One that is ahead may have counted steps that a scaler skipped, but also the batches of an accumulation.
+    if steps.are_counted and index == steps.largest * stride > 0:
         return
     evidence = f"the optimizer {steps.largest} times"
     if not steps.are_counted:
         evidence = "this optimizer does not count its steps"
     raise ValueError(
         f"The scheduler has been stepped {index} times and {evidence}. Say when the scheduler is stepped: "
-        'interval="step" or interval="epoch". If it takes several steps at a time, add scheduler_stride=.'
+        'interval="step" or interval="epoch". If it takes several steps at a time, add scheduler_stride=. '
+        'One that is only ahead, as after skipped steps or with last_epoch=, goes on with interval="step".'
     )

@@ -1,4 +1,4 @@
-"""A scheduler that takes several steps with each of the optimizer's, as under Accelerate."""
+"""Schedulers whose position is not the optimizer's count, as under Accelerate or Lightning."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -9,18 +9,19 @@ import jax.numpy as jnp
 from functional_optim.base.types import PyTree
 from functional_optim.engine.options import Options
 from functional_optim.engine.schedule import Scheduled, Scheduler
+from functional_optim.interop.schedules.timetable import Timetable
 from functional_optim.schedulers.arguments import LONGEST
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Strided(Scheduler):
-    """Shows `scheduler` a count that is `stride` times the optimizer's."""
+class Paced(Scheduler):
+    """Shows `scheduler` its position in place of the optimizer's count."""
 
     scheduler: Scheduler
-    stride: int
 
-    def _index(self, count: jax.Array) -> jax.Array:
-        return jnp.minimum(count, LONGEST // self.stride) * self.stride
+    def position(self, count: jax.Array | int) -> jax.Array:
+        """How often torch has stepped the scheduler after `count` of the optimizer's steps."""
+        raise NotImplementedError
 
     def check(self, groups: Sequence[Options]) -> None:
         self.scheduler.check(groups)
@@ -31,10 +32,30 @@ class Strided(Scheduler):
     def act_on(
         self, targets: Sequence[Scheduled], groups: Sequence[Options], count: jax.Array, state: PyTree
     ) -> list[Options]:
-        return self.scheduler.act_on(targets, groups, self._index(count), state)
+        return self.scheduler.act_on(targets, groups, self.position(count), state)
 
     def advance(self, groups: Sequence[Options], count: jax.Array, state: PyTree) -> PyTree:
-        return self.scheduler.advance(groups, self._index(count), state)
+        return self.scheduler.advance(groups, self.position(count), state)
 
     def extend(self, groups: Sequence[Options], count: jax.Array, state: PyTree) -> PyTree:
-        return self.scheduler.extend(groups, self._index(count), state)
+        return self.scheduler.extend(groups, self.position(count), state)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Strided(Paced):
+    """Takes `stride` steps with each of the optimizer's."""
+
+    stride: int
+
+    def position(self, count: jax.Array | int) -> jax.Array:
+        return jnp.minimum(count, LONGEST // self.stride) * self.stride
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class OnTimetable(Paced):
+    """Takes a step whenever `timetable` has one."""
+
+    timetable: Timetable
+
+    def position(self, count: jax.Array | int) -> jax.Array:
+        return self.timetable.position(count)

@@ -17,7 +17,7 @@ from functional_optim.interop.layouts.tensor_mapping import Write
 from functional_optim.interop.schedules import torch_schedulers, translation
 from functional_optim.interop.schedules.consistency import check_agreement
 from functional_optim.interop.schedules.pairing import have_had_one
-from functional_optim.interop.schedules.strided import Strided
+from functional_optim.interop.schedules.strided import Paced
 from functional_optim.interop.state.optimizer_options import plain
 from functional_optim.interop.state.optimizer_state import like
 from functional_optim.interop.state.param_groups import TorchGroup
@@ -38,10 +38,10 @@ class Running(NamedTuple):
         if not isinstance(self.scheduler, GroupSchedulers):
             return self
         shares = [self.scheduler.share(part) for part in sorted(set(map(self.scheduler.part_of, members)))]
-        if len(found := {share and share.scheduler for share in shares}) > 1:
+        if len(schedulers := {share and share.scheduler for share in shares}) > 1:
             raise ValueError(
-                f"The groups of one torch optimizer have the schedulers {found} in JAX; expected one. Make a "
-                "torch optimizer for each, or pass scheduler=None to write only the current rates."
+                f"The groups of one torch optimizer have the schedulers {schedulers} in JAX; expected one. "
+                "Make a torch optimizer for each, or pass scheduler=None to write only the current rates."
             )
         if not shares or shares[0] is None:
             return Running(None, self.steps, {})
@@ -74,7 +74,7 @@ def scheduler_writes(
         first_rates: For each of them, our `lr` before the scheduler acts, or `None` if we train none of it.
         current: For each of them, the options of our next step.
     """
-    own: dict[str, Any] = torch_schedulers.fields(theirs)
+    their_fields: dict[str, Any] = torch_schedulers.fields(theirs)
     ours, index, state = running
     rates = [
         like(g.options["lr"], new.get("lr", plain(g.options["lr"])))
@@ -85,10 +85,10 @@ def scheduler_writes(
     if isinstance(ours, ReduceLROnPlateau):
         torch_schedulers.class_name(theirs)  # raises for another library's
         fields = {name: plain(state[name]) for name in torch_schedulers.PLATEAU_FIELDS}
-        return [functools.partial(own.update, fields, _last_lr=rates)]
+        return [functools.partial(their_fields.update, fields, _last_lr=rates)]
 
-    if isinstance(ours, Strided):
-        index *= ours.stride
+    if isinstance(ours, Paced):
+        index = int(ours.position(index))
         ours = ours.scheduler
     if isinstance(ours, PerEpoch):
         index = index // ours.steps_per_epoch if ours.steps_per_epoch else int(state["epoch"])
