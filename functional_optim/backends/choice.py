@@ -55,10 +55,12 @@ def run_updates(work: Sequence[tuple[Update, Vectors, list[Leaf]]]) -> list[list
 
         return [one(i, task) for i, task in enumerate(tasks)]
 
-    def outline(task: Update, leaf: Leaf) -> Updated:
-        return leaf.param.astype(leaf.form.update_dtype) if task.as_updates else leaf.param, leaf.slots
+    def outlines(task: Update, leaves: Sequence[Leaf]) -> list[Updated]:
+        if task.as_updates:
+            return [(leaf.param.astype(leaf.form.update_dtype), leaf.slots) for leaf in leaves]
+        return [(leaf.param, leaf.slots) for leaf in leaves]
 
-    like = [[outline(task, leaf) for leaf in leaves] for task, _, leaves in work]
+    like = [outlines(task, leaves) for task, _, leaves in work]
     return dispatch(run, tuple((vectors, leaves) for _, vectors, leaves in work), like=like) if work else []
 
 

@@ -74,12 +74,12 @@ def parts_of(leaf: Leaf, largest: int, devices: int) -> Parts | None:
     return max(choices, key=lambda parts: min(parts.length, wanted), default=None)
 
 
-def in_parts(step: Step, parts: Parts, own: Vectors, leaf: Leaf, stack: Stack, old: Updated) -> Updated:
-    """Returns `step(own, leaf, stack)`. It overwrites `old`: the parameter or its updates, and the slots."""
+def in_parts(step: Step, parts: Parts, entries: Vectors, leaf: Leaf, stack: Stack, old: Updated) -> Updated:
+    """Returns `step(entries, leaf, stack)`. It overwrites `old`: the parameter or updates, and slots."""
     axis, is_in_place = parts.axis, old[0] is leaf.param
     if jax.sharding.get_abstract_mesh().manual_axes:
         # Under `shard_map`, what a loop carries must vary over the same axes from the start.
-        old = jax.tree.map(_varying_like, old, jax.eval_shape(lambda: step(own, leaf, stack)))
+        old = jax.tree.map(_varying_like, old, jax.eval_shape(lambda: step(entries, leaf, stack)))
 
     def read(runs: jax.Array, start: jax.Array) -> jax.Array:
         return parts.read(runs, axis, start)
@@ -92,7 +92,7 @@ def in_parts(step: Step, parts: Parts, own: Vectors, leaf: Leaf, stack: Stack, o
         before = jax.lax.optimization_barrier(jax.tree.map(lambda runs: read(runs, start), done))
         param = before[0] if is_in_place else read(parts.runs(leaf.param, axis), start)
         part = leaf._replace(param=param, grad=read(parts.runs(leaf.grad, axis), start), slots=before[1])
-        vectors, slices = _entries(parts, own, stack, start)
+        vectors, slices = _entries(parts, entries, stack, start)
         if vectors.seeds is not None:  # each element gets the random bits that it has in the whole leaf
             shift = _index_shift(parts, leaf.param.shape, param.shape, start)
             vectors = vectors._replace(seeds=slices.against(vectors.seeds, param.ndim) + shift)
@@ -117,13 +117,13 @@ def _varying_like(array: jax.Array, model: jax.ShapeDtypeStruct) -> jax.Array:
     return jax.lax.pcast(array, tuple(lacking), to="varying") if lacking else array
 
 
-def _entries(parts: Parts, own: Vectors, stack: Stack, start: jax.Array) -> tuple[Vectors, Stack]:
+def _entries(parts: Parts, entries: Vectors, stack: Stack, start: jax.Array) -> tuple[Vectors, Stack]:
     """A part's entries of the vectors, and its slices."""
     if parts.axis not in stack.axes:
-        return own, stack
+        return entries, stack
     at = stack.axes.index(parts.axis)
-    own = jax.tree.map(lambda x: parts.read(parts.runs(x, at), at, start) if x.ndim else x, own)
-    return own, stack._replace(shape=own.go.shape)
+    entries = jax.tree.map(lambda x: parts.read(parts.runs(x, at), at, start) if x.ndim else x, entries)
+    return entries, stack._replace(shape=entries.go.shape)
 
 
 def _index_shift(parts: Parts, whole: Shape, part: Shape, start: jax.Array) -> jax.Array:

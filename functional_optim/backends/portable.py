@@ -32,8 +32,8 @@ def entries_of(vectors: Any, entry: Entry, stack: Stack) -> Any:
     def read(vector: jax.Array) -> jax.Array:
         if not vector.ndim:
             return vector
-        own = jax.lax.dynamic_slice_in_dim(vector, start, stack.size, allow_negative_indices=False)
-        return own.reshape(stack.shape + vector.shape[1:])
+        sliced = jax.lax.dynamic_slice_in_dim(vector, start, stack.size, allow_negative_indices=False)
+        return sliced.reshape(stack.shape + vector.shape[1:])
 
     return jax.tree.map(read, vectors)
 
@@ -76,11 +76,11 @@ class Portable(Backend):
         matrices = {}
         for i, (place, leaf) in enumerate(zip(task.places, leaves, strict=True)):
             if leaf.param.size:
-                own = entries_of(vectors, place.entry, place.stack)
-                own, part, stack = within_window(own, leaf, place.stack)
-                array = prepare(Place(0, stack, place.skipped), own, part)
+                entries = entries_of(vectors, place.entry, place.stack)
+                entries, part, stack = within_window(entries, leaf, place.stack)
+                array = prepare(Place(0, stack, place.skipped), entries, part)
                 # Left free, the compiler would move the gradient and the state, and not this smaller array.
-                matrices[i] = Matrices(keep_shardings(array, _most_sharded(part)), stack.axes, own.values)
+                matrices[i] = Matrices(keep_shardings(array, _most_sharded(part)), stack.axes, entries.values)
 
         # Single matrices of one kind go together, one to a device. A stack is a kind of its own.
         def kind(i: int) -> Hashable:
@@ -130,32 +130,32 @@ class Portable(Backend):
     def _update_leaf(
         self, task: Update, largest: int, place: Place, vectors: Vectors, entry: Any, leaf: Leaf
     ) -> Updated:
-        own = entries_of(vectors, entry, place.stack)
+        entries = entries_of(vectors, entry, place.stack)
         if (window := leaf.window) is None:
-            return self._update_shards(task, largest, place, own, leaf)
+            return self._update_shards(task, largest, place, entries, leaf)
 
-        def update_part(own: Vectors, part: Leaf, stack: Stack) -> Updated:
+        def update_part(entries: Vectors, part: Leaf, stack: Stack) -> Updated:
             # A part is small beside its leaf, so it is not cut again, and is not worth a loop that skips it.
             skipped = "rarely" if place.skipped == "often" else place.skipped
-            update = functools.partial(self._update_shards, task, None, Place(0, stack, skipped), own)
+            update = functools.partial(self._update_shards, task, None, Place(0, stack, skipped), entries)
             return self.apart(update, part, is_true=window.start >= 0)
 
-        return in_window(update_part, own, leaf, place.stack)
+        return in_window(update_part, entries, leaf, place.stack)
 
     def _update_shards(
-        self, task: Update, largest: int | None, place: Place, own: Vectors, leaf: Leaf
+        self, task: Update, largest: int | None, place: Place, entries: Vectors, leaf: Leaf
     ) -> Updated:
-        def run(own: Vectors, leaf: Leaf) -> Updated:
+        def run(entries: Vectors, leaf: Leaf) -> Updated:
             # A stack may be sharded over its slices, and a gather from it would need a collective.
             if leaf.indices is not None and not (self.sharded and place.stack.axes):
-                return update_rows(task, place.stack, own, leaf)
-            return self._update_dense(task, largest, place, own, _densified(leaf))
+                return update_rows(task, place.stack, entries, leaf)
+            return self._update_dense(task, largest, place, entries, _densified(leaf))
 
         leaf = _sharded_like_state(leaf)
-        return partitioned_by_compiler(run, (own, leaf), like=(leaf.param, leaf.slots))
+        return partitioned_by_compiler(run, (entries, leaf), like=(leaf.param, leaf.slots))
 
     def _update_dense(
-        self, task: Update, largest: int | None, place: Place, own: Vectors, leaf: Leaf
+        self, task: Update, largest: int | None, place: Place, entries: Vectors, leaf: Leaf
     ) -> Updated:
         """`largest` is the most elements to update at once, or `None` to take the leaf whole."""
 
@@ -164,28 +164,30 @@ class Portable(Backend):
                 return no_update(leaf.param, leaf.form.update_dtype), leaf.slots
             return leaf.param, leaf.slots
 
-        def updated(own: Vectors, leaf: Leaf, stack: Stack) -> Updated:
-            new, slots = task.apply(own, leaf, stack)
+        def updated(entries: Vectors, leaf: Leaf, stack: Stack) -> Updated:
+            new, slots = task.apply(entries, leaf, stack)
             if task.as_updates:
                 return update_between(leaf.param, new, leaf.form.update_dtype), slots
             return new, slots
 
-        def selected(own: Vectors, leaf: Leaf, stack: Stack) -> Updated:
+        def selected(entries: Vectors, leaf: Leaf, stack: Stack) -> Updated:
             def select(new: jax.Array, old: jax.Array) -> jax.Array:
-                return jnp.where(stack.within(new.ndim, leaf.param.ndim).against(own.go, new.ndim), new, old)
+                return jnp.where(
+                    stack.within(new.ndim, leaf.param.ndim).against(entries.go, new.ndim), new, old
+                )
 
-            new = updated(own, _zeroed_where_skipped(own, leaf, stack), stack)
+            new = updated(entries, _zeroed_where_skipped(entries, leaf, stack), stack)
             return jax.tree.map(select, new, unchanged(leaf))
 
         def over_leaf(step: Step, leaf: Leaf) -> Updated:
             if largest is not None and self.devices and (parts := parts_of(leaf, largest, self.devices)):
-                return in_parts(step, parts, own, leaf, place.stack, unchanged(leaf))
-            return step(own, leaf, place.stack)
+                return in_parts(step, parts, entries, leaf, place.stack, unchanged(leaf))
+            return step(entries, leaf, place.stack)
 
         if place.skipped == "never":
             return over_leaf(updated, leaf)
         if self.skips(task, place, leaf):
-            return self.skipping(own.go, functools.partial(over_leaf, updated), leaf, unchanged(leaf))
+            return self.skipping(entries.go, functools.partial(over_leaf, updated), leaf, unchanged(leaf))
         return over_leaf(selected, leaf)
 
     def norm(
@@ -224,26 +226,26 @@ def _densified(leaf: Leaf) -> Leaf:
     return leaf._replace(grad=as_dense(leaf.indices, leaf.grad, leaf.param), indices=None)
 
 
-def _zeroed_where_skipped(own: Vectors, leaf: Leaf, stack: Stack) -> Leaf:
+def _zeroed_where_skipped(entries: Vectors, leaf: Leaf, stack: Stack) -> Leaf:
     # Zeroing the gradient keeps an absent NaN out of derivatives too. The gate tells an outer `fo.grad` that
     # a skipped leaf does not depend on its gradient, which may be another's buffer.
-    grad = zeros_unless(stack.against(own.go, leaf.grad.ndim), gated(own.go.any(), leaf.grad))
+    grad = zeros_unless(stack.against(entries.go, leaf.grad.ndim), gated(entries.go.any(), leaf.grad))
     return leaf._replace(grad=grad)
 
 
 def _prepared(
-    prepare: Callable[[Vectors, Leaf, Stack], jax.Array], place: Place, own: Vectors, leaf: Leaf
+    prepare: Callable[[Vectors, Leaf, Stack], jax.Array], place: Place, entries: Vectors, leaf: Leaf
 ) -> jax.Array:
     """`Stages.prepare`, on the gradient that the leaf's update will get."""
 
-    def run(own: Vectors, leaf: Leaf) -> jax.Array:
+    def run(entries: Vectors, leaf: Leaf) -> jax.Array:
         leaf = _densified(leaf)
         if place.skipped != "never":
-            leaf = _zeroed_where_skipped(own, leaf, place.stack)
-        return prepare(own, leaf, place.stack)
+            leaf = _zeroed_where_skipped(entries, leaf, place.stack)
+        return prepare(entries, leaf, place.stack)
 
     leaf = _sharded_like_state(leaf)
-    return partitioned_by_compiler(run, (own, leaf), like=leaf.param)
+    return partitioned_by_compiler(run, (entries, leaf), like=leaf.param)
 
 
 def _reduce(

@@ -76,17 +76,18 @@ def transformed(transform: Transform, group: Sequence[Matrices]) -> list[jax.Arr
         return None  # every device would work on every matrix; the compiler at least shares the arithmetic
 
     def run(arrays: list[jax.Array], scalars: list[list[jax.Array]]) -> list[jax.Array]:
-        stacks = [_stack_first(array, own.axes) for array, own in zip(arrays, group, strict=True)]
-        joined = [
-            jnp.concatenate([jnp.broadcast_to(scalar, shape) for scalar in same])
-            for same in zip(*scalars, strict=True)
-        ]
+        stacks = [_stack_first(array, matrices.axes) for array, matrices in zip(arrays, group, strict=True)]
+        joined = []
+        for of_each_leaf in zip(*scalars, strict=True):
+            joined.append(jnp.concatenate([jnp.broadcast_to(scalar, shape) for scalar in of_each_leaf]))
         results = _on_own_devices(transform, joined, stacks, spread)
-        restored = [_as_in_leaf(result, own.axes) for result, own in zip(results, group, strict=True)]
+        restored = [
+            _as_in_leaf(result, matrices.axes) for result, matrices in zip(results, group, strict=True)
+        ]
         return keep_shardings(restored, arrays)
 
-    arrays = [own.array for own in group]
-    return partitioned_by_compiler(run, (arrays, [own.scalars for own in group]), like=arrays)
+    arrays = [matrices.array for matrices in group]
+    return partitioned_by_compiler(run, (arrays, [matrices.scalars for matrices in group]), like=arrays)
 
 
 def _stack_first(array: jax.Array, axes: tuple[int, ...]) -> jax.Array:
@@ -130,8 +131,11 @@ def _best_spread(shape: Shape, mesh: AbstractMesh, present: Homes, order: Sequen
     """The spread with the fewest matrices on a device, then with the least padding, then the nearest."""
 
     def spread(homes: Homes) -> _Spread:
-        names = [[name for name in order if homes[name] == axis] for axis in range(len(shape))]
-        shards = [math.prod(mesh.shape[name] for name in own) for own in names]
+        names, shards = [], []
+        for axis in range(len(shape)):
+            splitting = [name for name in order if homes[name] == axis]
+            names.append(splitting)
+            shards.append(math.prod(mesh.shape[name] for name in splitting))
         local = [math.ceil(length / count) for length, count in zip(shape, shards, strict=True)]
         padded = tuple(a * b for a, b in zip(local, shards, strict=True))
         return _Spread(names, padded, math.prod(local), [name for name in order if homes[name] is not None])
@@ -186,10 +190,10 @@ def _unfolded(spread: _Spread, mesh: AbstractMesh) -> tuple[list[int], list[Hash
     """The stack's shape with an axis of its own for each mesh axis, and the mesh axis or `None` of each."""
     sizes: list[int] = []
     names: list[Hashable] = []
-    for length, own in zip(spread.padded, spread.names, strict=True):
-        shards = [mesh.shape[name] for name in own]
+    for length, splitting in zip(spread.padded, spread.names, strict=True):
+        shards = [mesh.shape[name] for name in splitting]
         sizes += [*shards, length // math.prod(shards)]
-        names += [*own, None]
+        names += [*splitting, None]
     return sizes, names
 
 

@@ -16,13 +16,13 @@ from functional_optim.jax_compat.mesh_axes import behind_barrier
 
 
 def in_window(
-    step: Callable[[Vectors, Leaf, Stack], Updated], own: Vectors, leaf: Leaf, stack: Stack
+    step: Callable[[Vectors, Leaf, Stack], Updated], entries: Vectors, leaf: Leaf, stack: Stack
 ) -> Updated:
     """Returns the whole leaf and its slots after `step` on the part within `leaf.window`."""
     window, whole = leaf.window, (leaf.param, leaf.slots)
     assert window is not None
-    own, part, stack = within_window(own, leaf, stack)
-    after = jax.tree.map(resharded_like, step(own, part, stack), (part.param, part.slots))
+    entries, part, stack = within_window(entries, leaf, stack)
+    after = jax.tree.map(resharded_like, step(entries, part, stack), (part.param, part.slots))
     # XLA writes in place only if every read of the old part provably comes first.
     after, whole = behind_barrier((after, whole))
     return jax.tree.map(
@@ -30,19 +30,21 @@ def in_window(
     )
 
 
-def within_window(own: Vectors, leaf: Leaf, stack: Stack) -> tuple[Vectors, Leaf, Stack]:
+def within_window(entries: Vectors, leaf: Leaf, stack: Stack) -> tuple[Vectors, Leaf, Stack]:
     """The entries, the arrays and the slices of the part within `leaf.window`, or of all if there is none."""
     window, shape = leaf.window, leaf.param.shape
     if window is None:
-        return own, leaf, stack
+        return entries, leaf, stack
     param, slots = jax.tree.map(lambda x: _window_of(x, window, shape).of(x), (leaf.param, leaf.slots))
     if window.axis in stack.axes:
-        entries = Window(stack.axes.index(window.axis), window.start, window.size)
-        own = jax.tree.map(lambda vector: entries.of(vector) if vector.ndim else vector, own)
-        stack = stack._replace(shape=own.go.shape)
-    if own.seeds is not None:  # each element gets the random bits that it has in the whole leaf
-        own = own._replace(seeds=stack.against(own.seeds, param.ndim) + _index_shift(window, shape))
-    return own, leaf._replace(param=param, slots=slots, window=None), stack
+        among_entries = Window(stack.axes.index(window.axis), window.start, window.size)
+        entries = jax.tree.map(lambda vector: among_entries.of(vector) if vector.ndim else vector, entries)
+        stack = stack._replace(shape=entries.go.shape)
+    if entries.seeds is not None:  # each element gets the random bits that it has in the whole leaf
+        entries = entries._replace(
+            seeds=stack.against(entries.seeds, param.ndim) + _index_shift(window, shape)
+        )
+    return entries, leaf._replace(param=param, slots=slots, window=None), stack
 
 
 def _window_of(array: jax.Array, window: Window, param_shape: Shape) -> Window:

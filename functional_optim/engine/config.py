@@ -85,8 +85,10 @@ class Config(ByValue):
 
     def join(self, arrays: Sequence[jax.Array]) -> "Config":
         """Undoes `split`."""
+        if not arrays:
+            return self
         supply = iter(arrays)
-        return self._map(lambda value: next(supply) if value is _Array else value) if arrays else self
+        return self._map(lambda value: next(supply) if value is _Array else value)
 
     def _map(self, function: Callable[[object], object]) -> "Config":
         options, max_grad_norm = jax.tree.map(

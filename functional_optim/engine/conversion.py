@@ -32,11 +32,11 @@ def convert_state(config: Config, params: Params, state: State) -> tuple[Params,
             continue
         param = jnp.asarray(flat.leaves[i])
         value, slots = recognised(path, param, resolved.stacks[i], stored).load(param, stored)
-        found = {name: slot.shape for name, slot in slots.items()}
+        shapes = {name: slot.shape for name, slot in slots.items()}
         expected = {slot.name: slot.shape for slot in form.encoding.slots}
-        if found != expected:
+        if shapes != expected:
             raise ValueError(
-                f"The state of {path!r} holds the slots {found}; this optimizer expects {expected}. "
+                f"The state of {path!r} holds the slots {shapes}; this optimizer expects {expected}. "
                 "convert changes how slots are stored, and not the rule."
             )
         new, leaves[i] = form.create(value, slots)

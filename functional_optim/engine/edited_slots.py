@@ -137,7 +137,7 @@ def _axes_of_rows(
                     f"{describe(other)} for {size}; expected an entry for each row, or the same shape for "
                     "both. To start the parameter's state afresh, name it in drop=."
                 )
-            pairs[name] += tuple((own, axis) for own in changed)
+            pairs[name] += tuple((slot_axis, axis) for slot_axis in changed)
     return pairs
 
 
@@ -173,9 +173,9 @@ def _edit(
 
         slots = {}
         for name, axes, starts_at_param in plan:
-            own = {axis: sources[param_axis] for axis, param_axis in axes}
-            slot = take_rows(old_slots[name], value if starts_at_param else first_slots[name], own)
-            slots[name] = nan_where_out_of_range(slot, old_slots[name].shape, own)
+            slot_sources = {axis: sources[param_axis] for axis, param_axis in axes}
+            slot = take_rows(old_slots[name], value if starts_at_param else first_slots[name], slot_sources)
+            slots[name] = nan_where_out_of_range(slot, old_slots[name].shape, slot_sources)
         edited = form.create(value, slots)[1]
 
         # Encoding anew would round codes a second time, at each edit. So rows that have companions of their

@@ -184,13 +184,15 @@ def _old_entries(
     edited = {}
     for path, sources in continued.items():
         before, after = old.index_of[path], resolved.params.index_of[path]
-        own = np.arange(old_starts[before], old_starts[before + 1], dtype=np.int32)
+        old_entries = np.arange(old_starts[before], old_starts[before + 1], dtype=np.int32)
         stack = resolved.stacks[after]
         if of_slices := {i: sources[axis] for i, axis in enumerate(stack.axes) if axis in sources}:
             none = jnp.full(stack.shape, -1, np.int32)
-            edited[after] = take_rows(jnp.asarray(own.reshape(old_stacks[before].shape)), none, of_slices)
+            edited[after] = take_rows(
+                jnp.asarray(old_entries.reshape(old_stacks[before].shape)), none, of_slices
+            )
         else:
-            entries[resolved.starts[after] : resolved.starts[after + 1]] = own
+            entries[resolved.starts[after] : resolved.starts[after + 1]] = old_entries
     # A source may be traced, so its entries cannot go into the NumPy array.
     result = jnp.asarray(entries)
     for after, slices in edited.items():

@@ -25,16 +25,16 @@ class Share(NamedTuple):
 
     def state_in(self, state: PyTree) -> PyTree:
         """Its own part of the whole state, under the keys that it knows."""
-        own = {}
+        unprefixed = {}
         for key, value in state.items():
             start, colon, name = key.rpartition(":")
             if start + colon == self.prefix:
-                own[name] = value
-        return own
+                unprefixed[name] = value
+        return unprefixed
 
-    def prefixed(self, own: PyTree) -> PyTree:
+    def prefixed(self, unprefixed: PyTree) -> PyTree:
         """Undoes `state_in`."""
-        return {self.prefix + name: value for name, value in own.items()}
+        return {self.prefix + name: value for name, value in unprefixed.items()}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -93,7 +93,7 @@ class GroupSchedulers(Scheduler):
         for part in sorted(set(parts)):
             if (share := self.share(part)) is None:
                 continue
-            places = [place for place, own in enumerate(parts) if own == part]
+            places = [place for place, owner in enumerate(parts) if owner == part]
             renumbered = []
             for place in places:
                 which = np.searchsorted(share.members, targets[place].which)
@@ -119,11 +119,11 @@ class GroupSchedulers(Scheduler):
             raise TypeError("step_scheduler got a metric; only ReduceLROnPlateau takes one.")
 
         def stepped(share: Share) -> PyTree:
-            scheduler, own = share.scheduler, share.state_in(state)
+            scheduler, its_state = share.scheduler, share.state_in(state)
             if not scheduler.is_stepped_by_hand:
-                return own
+                return its_state
             return scheduler.step(
-                share.groups_in(groups), count, own, metric if scheduler.takes_metric else None
+                share.groups_in(groups), count, its_state, metric if scheduler.takes_metric else None
             )
 
         return self._new_state(stepped)

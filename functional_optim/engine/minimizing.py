@@ -49,16 +49,17 @@ def minimize(
     config: Config,
     ordinary_step: Callable[[PyTree, Grads, State], Stepped],
     f: Callable[..., object],
-    arguments: tuple[Sequence[Any], dict[str, Any]],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
     state: State,
     has_aux: bool,
     sparse: Pattern | None,
 ) -> tuple[PyTree, State, Minimized]:
     """Differentiates `f` with respect to its first argument, and steps."""
-    model = arguments[0][0]
+    model = args[0]
     flat = flatten(trained_part(model, state)[0])
     loss = Loss(f, 0, has_aux, sparse=sparse, skipped={flat.paths[i] for i in frozen_leaves(config, flat)})
-    result, backward = loss.forward(*arguments)
+    result, backward = loss.forward(args, kwargs)
     value, aux = result if has_aux else (result, None)
     params, rebuilt = trained_part(model, state)  # the loss may have written a module's other variables
     if backward.can_save_memory:
@@ -85,7 +86,8 @@ def _step_in_backward(step: Step, traced: TracedPass, params: Mapping[str, jax.A
 
     def read_all(late: dict[int, Intake], readings: Mapping[str, Reading]) -> Reading:
         in_scans = [
-            step.of_all_shards(own, varying_axes(traced.type_of(path))) for path, own in readings.items()
+            step.of_all_shards(of_path, varying_axes(traced.type_of(path)))
+            for path, of_path in readings.items()
         ]
         return Reading.joined([step.read(late), *in_scans])
 
@@ -158,8 +160,8 @@ def _read_parts(
         # Over automatic axes, the compiler would otherwise give every device all of it.
         if not jax.typeof(value).sharding.mesh.explicit_axes:
             value = keep_shardings(value, part.window.of(params[path]))
-        own = run_norm(task, [value], jnp.ones(1, bool), None, kernel=True)
-        readings[path] = Reading.joined([held[path], Reading(*own)])
+        of_part = run_norm(task, [value], jnp.ones(1, bool), None, kernel=True)
+        readings[path] = Reading.joined([held[path], Reading(*of_part)])
     return readings
 
 
@@ -184,8 +186,8 @@ def _updated_in_scans(
         The updated leaves, the other leaves' gradients, and the readings of the former.
     """
     paths, before = step.resolved.params.paths, {}
-    for own in work:
-        for index, leaf in zip(own.indices, own.leaves, strict=True):
+    for job in work:
+        for index, leaf in zip(job.indices, job.leaves, strict=True):
             before[paths[index]] = _Held(leaf.param, leaf.slots, _no_reading(leaf.grad.dtype))
     take = functools.partial(_update_parts, paths, work)
     gradients, after = traced.run(Consumer(before, take, {path: params[path] for path in before}), reasons)
@@ -199,16 +201,16 @@ def _update_parts(
 ) -> dict[str, _Held]:
     """One iteration's updates."""
     narrowed = []
-    for own in work:
+    for job in work:
         leaves = {}
-        for index, leaf in zip(own.indices, own.leaves, strict=True):
+        for index, leaf in zip(job.indices, job.leaves, strict=True):
             if paths[index] in parts:
                 (param, slots, _), (gradient, window) = held[paths[index]], parts[paths[index]]
                 leaves[index] = Leaf(param, array_of(gradient), slots, leaf.form, window=window)
         if leaves:
-            narrowed.append(own.only(leaves))
-    params = {path: own.param for path, own in held.items()}
-    readings = _read_parts(params, {path: own.reading for path, own in held.items()}, parts)
+            narrowed.append(job.only(leaves))
+    params = {path: carried.param for path, carried in held.items()}
+    readings = _read_parts(params, {path: carried.reading for path, carried in held.items()}, parts)
     after = {}
     for index, (param, slots) in Step.run(narrowed).items():
         after[paths[index]] = _Held(param, slots, readings[paths[index]])

@@ -186,16 +186,8 @@ class Optimizer(optax.GradientTransformationExtraArgs):
             ([1.5, 2.0], 25.0, 10.0)
         """
         fusion.check_fused(self._config)
-        arguments = (params, *args), kwargs
-        return minimize(
-            self._config,
-            functools.partial(traced_step, self, with_metrics=True),
-            f,
-            arguments,
-            state,
-            has_aux,
-            sparse,
-        )
+        ordinary_step = functools.partial(traced_step, self, with_metrics=True)
+        return minimize(self._config, ordinary_step, f, (params, *args), kwargs, state, has_aux, sparse)
 
     def update(
         self,
@@ -293,13 +285,7 @@ class Optimizer(optax.GradientTransformationExtraArgs):
             state: The state.
             group: A group's pattern or its position in `groups`. By default, the leaves in no group.
         """
-        patterns = [member.pattern for member in self._config.members]
-        if isinstance(group, int | np.integer) and 0 <= group < len(patterns):
-            index = int(group)
-        elif not isinstance(group, int | np.integer) and (key := group and check_pattern(group)) in patterns:
-            index = patterns.index(key)
-        else:
-            raise ValueError(f"group is {group!r}; expected None, or one of {patterns[:-1]} or its position.")
+        index = _member_index(self._config, group)
         return dict(self._config.options_at([index], *unboxed((state.count, state.scheduler)))[index])
 
     def learning_rate(self, state: State, group: Pattern | int | None = None) -> jax.Array | float:
@@ -391,6 +377,19 @@ def _member(group: Group, rest: Member, stacked: bool) -> Member:
             )
     changes = {name: value for name, value in group.options.items() if name != "scheduler"}
     return Member.checked(group.pattern, rest.rule, rest.options, changes, stacked=stacked)
+
+
+def _member_index(config: Config, group: Pattern | int | None) -> int:
+    """The position of a group. The last member, for the leaves in no group, has the pattern `None`."""
+    patterns = [member.pattern for member in config.members]
+    if isinstance(group, int | np.integer):
+        if 0 <= group < len(patterns):
+            return int(group)
+    elif group is None:
+        return len(patterns) - 1
+    elif (pattern := check_pattern(group)) in patterns:
+        return patterns.index(pattern)
+    raise ValueError(f"group is {group!r}; expected None, or one of {patterns[:-1]} or its position.")
 
 
 def _checked_scheduler(scheduler: object) -> Scheduler | None:

@@ -47,9 +47,11 @@ def placed_as_before(edited: Slots, fresh: Slots, before: Slots, old_param: Any,
     for name, array in edited.items():
         # A leaf that crosses the smallest size for an encoding gains arrays, which go beside the others.
         model = before.get(name, next(iter(before.values())))
-        own = _sharding(model)
-        if keeps_sharding and isinstance(own, NamedSharding) and not own.mesh.empty:
-            array = _with_sharding(array, _refitted(name, array.shape, own, before, old_param, param))
+        old_sharding = _sharding(model)
+        if keeps_sharding and isinstance(old_sharding, NamedSharding) and not old_sharding.mesh.empty:
+            array = _with_sharding(
+                array, _refitted(name, array.shape, old_sharding, before, old_param, param)
+            )
         elif isinstance(array, jax.core.Tracer):
             array = keep_shardings(array, fresh[name])
         else:
@@ -59,15 +61,15 @@ def placed_as_before(edited: Slots, fresh: Slots, before: Slots, old_param: Any,
 
 
 def _refitted(
-    name: str, shape: Shape, own: NamedSharding, before: Slots, old_param: Any, param: Any
+    name: str, shape: Shape, old_sharding: NamedSharding, before: Slots, old_param: Any, param: Any
 ) -> NamedSharding:
-    """The sharding of an edited array that had `own`. Scales follow the arrays of the parameter's shape."""
+    """The sharding of an array after its edit. Scales follow the arrays of the parameter's shape."""
     whole = next((array for array in before.values() if array.shape == np.shape(old_param)), None)
     if whole is not None and isinstance(old := _sharding(whole), NamedSharding):
         new = split_over(fitted(old, np.shape(param)), np.shape(param), jax.tree.leaves(tuple(old.spec)))
         if sharding := sharding_of(name, shape, np.shape(param), new):
             return sharding
-    return split_over(fitted(own, shape), shape, jax.tree.leaves(tuple(own.spec)))
+    return split_over(fitted(old_sharding, shape), shape, jax.tree.leaves(tuple(old_sharding.spec)))
 
 
 def _sharding(array: Any) -> Any:
@@ -78,12 +80,12 @@ def _sharding(array: Any) -> Any:
 
 
 def _is_sharded_unlike(array: Any, param: Any) -> bool:
-    own, other = _sharding(array), _sharding(param)
-    if not isinstance(own, NamedSharding) or array.shape != np.shape(param):
+    of_array, of_param = _sharding(array), _sharding(param)
+    if not isinstance(of_array, NamedSharding) or array.shape != np.shape(param):
         return False
-    if not isinstance(other, NamedSharding):
-        return not own.mesh.empty
-    return _mesh_axes(own) != _mesh_axes(other)
+    if not isinstance(of_param, NamedSharding):
+        return not of_array.mesh.empty
+    return _mesh_axes(of_array) != _mesh_axes(of_param)
 
 
 def _mesh_axes(sharding: NamedSharding) -> dict[int, list[str]]:

@@ -259,9 +259,10 @@ class Step:
     def run(work: Sequence[Work]) -> dict[int, Updated]:
         """Each leaf's new parameter and slots, under its index."""
         updated = run_updates([(part.task, part.vectors, part.leaves) for part in work])
-        updated = keep_shardings(
-            updated, [[(leaf.param, leaf.slots) for leaf in part.leaves] for part in work]
-        )
+        before = []
+        for part in work:
+            before.append([(leaf.param, leaf.slots) for leaf in part.leaves])
+        updated = keep_shardings(updated, before)
         results: dict[int, Updated] = {}
         for part, of_cohort in zip(work, updated, strict=True):
             results.update(zip(part.indices, of_cohort, strict=True))
@@ -393,11 +394,14 @@ def _stored_scalars(
     go: jax.Array,
 ) -> dict[str, jax.Array]:
     def updated(name: str, vector: jax.Array) -> jax.Array:
-        parts = [(c.entries, own[name]) for c, own in zip(cohorts, values, strict=True) if name in own]
+        entries, parts = [], []
+        for cohort, scalars in zip(cohorts, values, strict=True):
+            if name in scalars:
+                entries.append(cohort.entries)
+                parts.append(jnp.broadcast_to(jnp.asarray(scalars[name], vector.dtype), cohort.entries.shape))
         if not parts:
             return vector
-        new = jnp.concatenate([jnp.broadcast_to(jnp.asarray(x, vector.dtype), at.shape) for at, x in parts])
-        return jnp.where(go, placed(vector, np.concatenate([at for at, _ in parts]), new), vector)
+        return jnp.where(go, placed(vector, np.concatenate(entries), jnp.concatenate(parts)), vector)
 
     return {name: updated(name, vector) for name, vector in stored.items()}
 

@@ -218,15 +218,15 @@ def _compare(function: Function, form: type, probes: list[int], x64: bool) -> bo
         traced = _in_form(function, form)
         try:
             probes = sorted({*probes, *_turning_points(traced, probes)})
-            found = np.real(np.asarray(jax.vmap(traced)(jnp.asarray(probes, jnp.int32))))
+            traced_values = np.real(np.asarray(jax.vmap(traced)(jnp.asarray(probes, jnp.int32))))
         except _UNFIT:
             return None
         # The late counts come second. An integer power such as `10 ** count` would take Python hours there,
         # and shows its overflow at the early ones. Their values would also hide small early differences.
         early = bisect.bisect_right(probes, _PROBES[-1])
-        if not _matches(function, probes[:early], found[:early], slack_from=found[:0]):
+        if not _matches(function, probes[:early], traced_values[:early], slack_from=traced_values[:0]):
             return False
-        return _matches(function, probes[early:], found[early:], slack_from=found[:early])
+        return _matches(function, probes[early:], traced_values[early:], slack_from=traced_values[:early])
 
 
 def _turning_points(function: Function, probes: list[int]) -> list[int]:
@@ -255,8 +255,10 @@ def _turning_points(function: Function, probes: list[int]) -> list[int]:
     return [*low.tolist(), *high.tolist()]
 
 
-def _matches(function: Function, counts: list[int], found: np.ndarray, slack_from: np.ndarray) -> bool:
-    """Whether `found` has Python's value at each of `counts` at which there is one."""
+def _matches(
+    function: Function, counts: list[int], traced_values: np.ndarray, slack_from: np.ndarray
+) -> bool:
+    """Whether `traced_values` has Python's value at each of `counts` at which there is one."""
     expected = {}
     for probe, count in enumerate(counts):
         if count > _PROBES[-1] and _overflows(function, count):
@@ -272,7 +274,9 @@ def _matches(function: Function, counts: list[int], found: np.ndarray, slack_fro
     wanted = np.array(list(expected.values()))
     sizes = np.abs(np.concatenate([wanted.ravel(), slack_from.ravel()]))
     slack = 3e-7 * sizes.max(initial=0, where=np.isfinite(sizes))
-    return np.allclose(found[list(expected)].astype(float).ravel(), wanted.ravel(), rtol=1e-6, atol=slack)
+    return np.allclose(
+        traced_values[list(expected)].astype(float).ravel(), wanted.ravel(), rtol=1e-6, atol=slack
+    )
 
 
 def _overflows(function: Function, count: int) -> bool:

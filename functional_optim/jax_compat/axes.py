@@ -25,13 +25,13 @@ _REDUCTIONS = frozenset({"reduce_max", "reduce_min", "reduce_prod", "reduce_sum"
 def kept_axes(eqn: Any, result: Any) -> tuple[Axes, ...]:
     """The `Axes` of each operand, for an equation whose results all have the rank of the type `result`."""
     after = getattr(result, "shape", ())
-    found = []
+    by_operand = []
     for position, atom in enumerate(eqn.invars):
         before = getattr(atom.aval, "shape", ())
         pairs = _pairs(eqn, position, before, after) if before and after else {}
         kept = {axis: int(to) for axis, to in pairs.items() if before[axis] == after[to]}
-        found.append(tuple(map(kept.get, range(len(before)))))
-    return tuple(found)
+        by_operand.append(tuple(map(kept.get, range(len(before)))))
+    return tuple(by_operand)
 
 
 def _pairs(eqn: Any, position: int, before: Sequence[int], after: Sequence[int]) -> dict[int, int]:
@@ -78,7 +78,8 @@ def _mixed(name: str, params: dict[str, Any], axes: range) -> Sequence[int]:
 
 
 def _in_order(axes: range, removed: Sequence[int], first: int = 0) -> dict[int, int]:
-    return {axis: to for to, axis in enumerate((axis for axis in axes if axis not in removed), first)}
+    kept = [axis for axis in axes if axis not in removed]
+    return {axis: to for to, axis in enumerate(kept, first)}
 
 
 def _reshaped(before: Sequence[int], after: Sequence[int]) -> dict[int, int]:

@@ -58,13 +58,13 @@ def rows_read(eqn: Any, operands: Sequence[Any], axis: int = 0) -> jax.Array:
 
 def _gathered_rows(params: dict[str, Any], shape: Sequence[int], indices: jax.Array, axis: int) -> jax.Array:
     dims, sizes = params["dimension_numbers"], params["slice_sizes"]
-    given = {own: indices[..., i] for i, own in enumerate(dims.start_index_map)}
+    given = {dim: indices[..., i] for i, dim in enumerate(dims.start_index_map)}
     starts, inside = window_starts(shape, sizes, given)
     rows = jnp.expand_dims(starts[axis], dims.offset_dims)
     removed = (*dims.collapsed_slice_dims, *dims.operand_batching_dims)
     if axis not in removed:
-        along = dims.offset_dims[axis - sum(own < axis for own in removed)]
-        height = [sizes[axis] if own == along else 1 for own in range(rows.ndim)]
+        along = dims.offset_dims[axis - sum(dim < axis for dim in removed)]
+        height = [sizes[axis] if dim == along else 1 for dim in range(rows.ndim)]
         rows = rows + jnp.arange(sizes[axis], dtype=rows.dtype).reshape(height)
     if params["mode"] == jax.lax.GatherScatterMode.CLIP:
         return rows

@@ -122,7 +122,9 @@ def without_reduction(eqn: Any, operands: Sequence[Any], allowed: frozenset[Any]
     summed = _summed_dimensions(eqn)
     specs = [tuple(jax.typeof(operand).sharding.spec.partitions) for operand in operands] if summed else []
     # The mesh axes that split the summed dimensions, which must be the same for all operands that have them.
-    splits = {tuple(specs[i][dimension] for dimension in own) for i, own in summed.items()}
+    splits = set()
+    for i, positions in summed.items():
+        splits.add(tuple(specs[i][position] for position in positions))
     if len(splits) != 1 or any(is_unreduced(jax.typeof(operand)) for operand in operands):
         return None
     over = jax.tree.leaves(splits.pop())

@@ -99,7 +99,9 @@ def _collective_axes(eqn: Any) -> Work[frozenset[Any]]:
     if eqn.primitive.name == "pvary":  # it only changes a type; its transpose is a collective
         return frozenset()
     for names in (eqn.params.get("axes"), eqn.params.get("axis_name")):
-        names = () if names is None else names if isinstance(names, tuple | list) else (names,)
+        if names is None:
+            continue
+        names = names if isinstance(names, tuple | list) else (names,)
         axes.update(name for name in names if not isinstance(name, int | np.integer))
     if axes and not any(carries_gradient(atom.aval) for atom in eqn.invars):
         axes.clear()

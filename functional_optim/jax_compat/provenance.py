@@ -37,14 +37,14 @@ def _parents(value: Any) -> list[Any]:
 def ancestors(values: Iterable[Any], ends: Iterable[Any] = ()) -> dict[int, Any]:
     """`values` and all that they were computed from, by `id`. The walk neither includes nor passes `ends`."""
     skipped = {id(value) for value in ends}
-    found: dict[int, Any] = {}
+    by_id: dict[int, Any] = {}
     waiting = list(values)
     while waiting:
         value = waiting.pop()
-        if id(value) not in found and id(value) not in skipped:
-            found[id(value)] = value
+        if id(value) not in by_id and id(value) not in skipped:
+            by_id[id(value)] = value
             waiting.extend(_parents(value))
-    return found
+    return by_id
 
 
 def is_source(value: Any) -> bool:

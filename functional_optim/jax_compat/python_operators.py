@@ -52,7 +52,7 @@ def compared_numbers(traced: Any) -> Iterator[float]:
 
 def comparisons(traced: Any, *args: Any) -> list[Any]:
     """Evaluates a formula, and returns the results of its comparisons, except those in branches and loops."""
-    found: list[Any] = []
+    outcomes: list[Any] = []
 
     def run(closed: Any, args: Sequence[Any]) -> list[Any]:
         body = opened(closed)
@@ -63,8 +63,8 @@ def comparisons(traced: Any, *args: Any) -> list[Any]:
     def apply(eqn: Any, args: list[Any]) -> Sequence[Any]:
         results = run(eqn.params["jaxpr"], args) if eqn.primitive.name == "jit" else bind(eqn, args)
         if eqn.primitive.name in _COMPARISONS:
-            found.extend(results)
+            outcomes.extend(results)
         return results
 
     run(traced, args)
-    return found
+    return outcomes

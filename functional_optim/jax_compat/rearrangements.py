@@ -49,19 +49,19 @@ def moves_of(eqn: Any) -> tuple[Move, ...]:
             return (move(*itertools.starmap(part_of, enumerate(sources))),)
         case "split":
             parts = _end_to_end(params["sizes"])
-            return tuple(move(part_of(params["axis"], own), result=i) for i, own in enumerate(parts))
+            return tuple(move(part_of(params["axis"], part), result=i) for i, part in enumerate(parts))
         case "concatenate":
             axis = params["dimension"]
-            targets = _end_to_end([own[axis] for own in shapes])
-            return tuple(move(all_of(axis, own), operand=i) for i, own in enumerate(targets))
+            targets = _end_to_end([its_shape[axis] for its_shape in shapes])
+            return tuple(move(all_of(axis, target), operand=i) for i, target in enumerate(targets))
         case "tile":
             copies = [_end_to_end([size] * count) for size, count in zip(shape, params["reps"], strict=True)]
             return tuple(
-                move(*itertools.starmap(all_of, enumerate(own))) for own in itertools.product(*copies)
+                move(*itertools.starmap(all_of, enumerate(copy))) for copy in itertools.product(*copies)
             )
         case "stack":
             axis = params["axis"]
-            axes = tuple(own if own < axis else own + 1 for own in range(len(shape)))
+            axes = tuple(old if old < axis else old + 1 for old in range(len(shape)))
             return tuple(Move(i, 0, axes, (all_of(axis, range(i, i + 1)),)) for i in range(len(shapes)))
     return ()
 

@@ -22,5 +22,5 @@ def remarks_in(jaxpr: Any) -> dict[str, str] | None:
     names = [
         eqn.params.get("name") or getattr(eqn.params.get("_prim"), "name", None) for eqn in equations(jaxpr)
     ]
-    found = [json.loads(str(name).removeprefix(_PREFIX)) for name in names if str(name).startswith(_PREFIX)]
-    return {path: text for remarks in found for path, text in remarks.items()} if found else None
+    decoded = [json.loads(str(name).removeprefix(_PREFIX)) for name in names if str(name).startswith(_PREFIX)]
+    return {path: text for remarks in decoded for path, text in remarks.items()} if decoded else None

@@ -34,11 +34,11 @@ def traced_under(mesh: Any, types: Sequence[Any], trace: Callable[[], T]) -> T:
         return trace()
     outside = mesh.update_axis_types(dict.fromkeys(unbound, jax.sharding.AxisType.Auto))
     is_checked = any(varying_axes(aval) for aval in types if isinstance(aval, jax.core.ShapedArray))
-    found: list[T] = []
+    returned: list[T] = []
     specs: dict[str, Any] = {"in_specs": (), "out_specs": None, "axis_names": unbound}
     with jax.sharding.use_abstract_mesh(outside):
-        jax.eval_shape(jax.shard_map(lambda: found.append(trace()), check_vma=is_checked, **specs))
-    return found[0]
+        jax.eval_shape(jax.shard_map(lambda: returned.append(trace()), check_vma=is_checked, **specs))
+    return returned[0]
 
 
 def _apply_again(eqn: Any, operands: Sequence[Any]) -> list[Any]:

@@ -47,7 +47,7 @@ def axis_after(views: Sequence[View], axis: int, count: int) -> int | None:
 
 def _axis_after(view: View, axis: int, count: int) -> int | None:
     earlier = view.order[: list(view.order).index(axis)]
-    lead, shape = math.prod(view.before.shape[own] for own in earlier), view.after.shape
+    lead, shape = math.prod(view.before.shape[dim] for dim in earlier), view.after.shape
     if not all(isinstance(size, int) for size in shape):
         return None
     if view.constraint is not None and not isinstance(view.constraint, jax.NamedSharding):

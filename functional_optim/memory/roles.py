@@ -172,7 +172,8 @@ def roles_of(jaxpr: Any, arguments: Sequence[PyTree], results: PyTree) -> Roles:
     returned = _find([results], mirrors, new_states)
     plain = [part for part in returned if not _has_flags(part.tree)]
     updated = plain[: len(parameters)] if new_states else []
-    spare = [part for part in returned if all(part is not other for other in updated)]
+    taken = set(map(id, updated))
+    spare = [part for part in returned if id(part) not in taken]
     effective = _sources(jaxpr, [buffer for part in (*new_states, *updated) for buffer in part.buffers])
     read = _sources(jaxpr, jax.tree.leaves(results))
 

@@ -63,7 +63,8 @@ def squared_norm(terms: Sequence[Term]) -> jax.Array:
         grams = [_gram(a, b, dtype) for a, b in zip(first.factors, second.factors, strict=True)]
         if first is second:
             grams = [
-                _above_underflow(gram, own, tokens) for gram, own in zip(grams, first.factors, strict=True)
+                _above_underflow(gram, factor, tokens)
+                for gram, factor in zip(grams, first.factors, strict=True)
             ]
         pairs = functools.reduce(jnp.multiply, grams)
         # If large tokens cancel, the sum is mostly its terms' rounding errors, and could be far too small.

@@ -67,10 +67,10 @@ def per_example_gradients(
 
         def replayed() -> tuple[PyTree, list[tuple[Block, ...]]]:
             outputs = replay(closed, inputs, batch_axes)
-            outputs = [own._replace(array=gathered_over(own.array, batch_axes)) for own in outputs]
+            outputs = [output._replace(array=gathered_over(output.array, batch_axes)) for output in outputs]
             count = len(outputs) - len(moving)
             results = jax.tree.unflatten(
-                jax.tree.structure(outline[0]), [own.array for own in outputs[:count]]
+                jax.tree.structure(outline[0]), [output.array for output in outputs[:count]]
             )
             return results, list(map(_cheapest_form, outputs[count:]))
 

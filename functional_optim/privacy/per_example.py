@@ -51,7 +51,9 @@ class Examples(NamedTuple):
         """The gradients in full, with zeros for padding."""
 
         def rows(blocks: tuple[Block, ...], real: jax.Array) -> jax.Array:
-            return only_rows(real, jax.vmap(lambda own, _: _assembled(own, shape, dtype))(blocks, real))
+            return only_rows(
+                real, jax.vmap(lambda of_example, _: _assembled(of_example, shape, dtype))(blocks, real)
+            )
 
         like = jax.ShapeDtypeStruct(self.real.shape, dtype, sharding=jax.typeof(self.real).sharding)
         return across_shards(rows, (self.blocks, self.real), like)

@@ -71,15 +71,15 @@ class Calls:
 
     def check_step(self, scale: jax.Array, params: PyTree, may_adjust: bool) -> None:
         """Raises if another optimizer's step may have made `scale`, on the far side of a `jit` or `cond`."""
-        own: set[object] = {(path, np.shape(leaf)) for path, leaf in flatten(params).by_path().items()}
+        stepping: set[object] = {(path, np.shape(leaf)) for path, leaf in flatten(params).by_path().items()}
         # A model that has gained or lost parameters is still the same one.
-        others = [leaves for leaves in self.stepped if not (leaves <= own or own <= leaves)]
+        others = [leaves for leaves in self.stepped if not (leaves <= stepping or stepping <= leaves)]
         notes = _notes_on(scale)
         has_history = notes.was_used or notes.is_first or notes.adjusted_for is not None
         if len(others) >= max(self.states, 1) and not has_history:
             raise ValueError(_ADJUSTED)
         if may_adjust:
-            self.stepped = [*others, own]
+            self.stepped = [*others, stepping]
 
 
 _ADJUSTED = (

@@ -75,15 +75,17 @@ class Midway(NamedTuple):
                 "unscale was called for one of two optimizers whose parameters have the same names and "
                 f"shapes, {listing(params.paths)}; expected it for both or for neither, each before its step."
             )
-        own = max(fitting, key=lambda record: len(record.leaves), default=None)
-        others = tuple(record for record in self.unscaled if record is not own)
+        best_fit = max(fitting, key=lambda record: len(record.leaves), default=None)
+        others = tuple(record for record in self.unscaled if record is not best_fit)
         if is_last and others:
             raise ValueError(
                 f"unscale got gradients at {listing(path for path, _ in others[0].leaves)} that no step has "
                 "taken; expected a call of unscale for each optimizer, with just its gradients, and "
                 "update=False in all steps but the last."
             )
-        return own, self._replace(unscaled=others, taken=self.taken if own is None else (*self.taken, own))
+        return best_fit, self._replace(
+            unscaled=others, taken=self.taken if best_fit is None else (*self.taken, best_fit)
+        )
 
     def after_step(self, finite: jax.Array) -> "Midway":
         """Records whether a step's gradients were finite."""

@@ -162,9 +162,9 @@ class Checked(Scheduler):
 
     def check_state(self, state: SchedulerState, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Raises unless `state` holds arrays of exactly these names and shapes."""
-        found = {name: np.shape(value) for name, value in state.items()}
-        if found != shapes:
+        given_shapes = {name: np.shape(value) for name, value in state.items()}
+        if given_shapes != shapes:
             raise ValueError(
-                f"state.scheduler holds {found}; this {type(self).__name__} expects {dict(shapes)}. "
+                f"state.scheduler holds {given_shapes}; this {type(self).__name__} expects {dict(shapes)}. "
                 "The state was made for another scheduler, or for another number of groups."
             )

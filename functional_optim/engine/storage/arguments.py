@@ -109,11 +109,11 @@ def _kinds(rule: Rule, options: Options) -> Mapping[str, SlotKind]:
 
 def newest_format(names: Collection[str]) -> int:
     """The newest format that this release writes for slots whose arrays have these names."""
-    return max(
-        encoding.format
-        for encoding in ENCODINGS.values()
-        if not encoding.suffixes or any(name.endswith(encoding.suffixes) for name in names)
-    )
+    formats = []
+    for encoding in ENCODINGS.values():
+        if not encoding.suffixes or any(name.endswith(encoding.suffixes) for name in names):
+            formats.append(encoding.format)
+    return max(formats)
 
 
 def recognised(path: str, param: jax.Array, stack: Stack, stored: Slots) -> Form:

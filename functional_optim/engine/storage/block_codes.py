@@ -119,8 +119,8 @@ def encode_second(value: jax.Array, noise: jax.Array, blocks: Blocks) -> Pair:
     # element joins the nearer half, and is kept within that half's levels.
     between = ((lower[1] + upper[0] + 1) >> 1).reshape(shape)
     is_upper = height >= blocks.spread(between, value.shape)
-    own = blocks.spread(scales, value.shape)
-    start, shift = _start_and_shift(jnp.where(is_upper, own >> 16, own))
+    scale_of_each = blocks.spread(scales, value.shape)
+    start, shift = _start_and_shift(jnp.where(is_upper, scale_of_each >> 16, scale_of_each))
     level = (((jnp.maximum(size, start) - start) >> shift) + noise) >> 16
     codes = jnp.minimum(level, _LAST_LEVEL) + jnp.where(is_upper, _FIRST_UPPER, _FIRST_LOWER)
     codes = jnp.where(height < _TOO_SMALL, 0, jnp.where(height < _TOO_LARGE, codes, 255))
@@ -129,11 +129,11 @@ def encode_second(value: jax.Array, noise: jax.Array, blocks: Blocks) -> Pair:
 
 def decode_second(codes: jax.Array, scales: jax.Array, blocks: Blocks) -> jax.Array:
     """Undoes `encode_second`, and reads the blocks of format 2."""
-    own, codes = blocks.spread(scales, codes.shape), codes.astype(jnp.uint32)
+    scale_of_each, codes = blocks.spread(scales, codes.shape), codes.astype(jnp.uint32)
     is_upper = codes >= _FIRST_UPPER
-    start, shift = _start_and_shift(jnp.where(is_upper, own >> 16, own))
+    start, shift = _start_and_shift(jnp.where(is_upper, scale_of_each >> 16, scale_of_each))
     split = start + ((codes - jnp.where(is_upper, _FIRST_UPPER, _FIRST_LOWER)) << 16 << shift)
     # Format 2 has 254 even levels. Its scales hold the range that they cover, and the first level's height.
-    even = (own << 16) + (codes - 1) * ((own >> 16) * np.uint32(260))
-    bits = jnp.where(own >= _IS_SPLIT, split, even)
+    even = (scale_of_each << 16) + (codes - 1) * ((scale_of_each >> 16) * np.uint32(260))
+    bits = jnp.where(scale_of_each >= _IS_SPLIT, split, even)
     return _float(jnp.where(codes == 0, 0, jnp.where(codes == 255, _INFINITY, bits)))

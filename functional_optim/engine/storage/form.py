@@ -76,10 +76,10 @@ class Form:
                 f"{listing(self.arrays)}. It was made by another optimizer, or for other parameters."
             )
         for name, expected in self.arrays.items():
-            found = stored[name]
-            if (found.shape, found.dtype) != (expected.shape, expected.dtype):
+            array = stored[name]
+            if (array.shape, array.dtype) != (expected.shape, expected.dtype):
                 return (
-                    f"The state's {name} of {path!r} has shape {found.shape} and dtype {found.dtype}; "
+                    f"The state's {name} of {path!r} has shape {array.shape} and dtype {array.dtype}; "
                     f"expected {expected.shape} and {expected.dtype}."
                 )
         return None
@@ -95,12 +95,14 @@ class Form:
 
     def create(self, value: jax.Array, slots: Slots) -> tuple[jax.Array, Slots]:
         """Undoes `load`, outside a step. Each array gets a buffer of its own, so that all can be donated."""
-        own, seen = {}, {id(value)}
+        unshared, seen = {}, {id(value)}
         for slot in self.encoding.slots:
             given = slots[slot.name]
-            own[slot.name] = jnp.array(given, slot.dtype, copy=id(given) in seen)
+            unshared[slot.name] = jnp.array(given, slot.dtype, copy=id(given) in seen)
             seen.add(id(given))
-        stored = self.encoding.encode(own, None) if self.encoding.is_cast else _encoded(self, own, value)
+        stored = (
+            self.encoding.encode(unshared, None) if self.encoding.is_cast else _encoded(self, unshared, value)
+        )
         param, master = self.master.store(value)
         return param, stored | master
 

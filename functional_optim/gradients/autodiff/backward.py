@@ -61,4 +61,7 @@ class Backward:
         # This is not traced, so that a backward rule sees concrete values where it does under `jax.grad`.
         dense = self.pull(self.seed)
         findings = find(plan, self.notes, axes, sparse, list(map(jax.typeof, dense)))
-        return {paths[i]: in_torch_convention(flagged(dense[i], own)) for i, own in findings.inputs.items()}
+        return {
+            paths[i]: in_torch_convention(flagged(dense[i], presence))
+            for i, presence in findings.inputs.items()
+        }

@@ -107,7 +107,8 @@ class _WithModules(Arguments):
                         f"Argument {key} shares variables, at {ties[0]}, which a pytree would train apart; "
                         "expected neither graph=False nor graph_updates=False."
                     )
-                wanted = [...] if as_modules else [nnx.Param if chosen is None else chosen, ...]
+                differentiated = nnx.Param if chosen is None else chosen
+                wanted = [...] if as_modules else [differentiated, ...]
                 treedef, leaves, _ = self._split(context, key, arguments[key], *wanted)
                 trained = arguments[key] if as_modules else treedef.unflatten(leaves)
                 # JAX would accumulate the gradient of a ref into another ref, and not return it.

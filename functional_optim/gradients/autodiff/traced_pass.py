@@ -130,8 +130,8 @@ class TracedPass:
         dense = {path: i for path, i in self._present.items() if not self.is_rows(path)}
         if not self._savings.consumers:
             return dict.fromkeys(dense, "the loss is nested too deeply, or this release of JAX is not known")
-        found = streams_of(self._uncovered)
-        return {path: found[i] for path, i in dense.items()}
+        by_input = streams_of(self._uncovered)
+        return {path: by_input[i] for path, i in dense.items()}
 
     def run(
         self, consumer: Consumer | None = None, remarks: Mapping[str, str] | None = None
@@ -148,17 +148,19 @@ class TracedPass:
         jaxpr, inputs, findings = self._jaxpr, [seed], self._findings
         structure: Any = jax.tree.structure({})
         if consumer is not None and consumer.held:
-            streams = {path: own for path, own in self.streams.items() if isinstance(own, Stream)}
+            streams = {path: stream for path, stream in self.streams.items() if isinstance(stream, Stream)}
             given = consumer._replace(take=functools.partial(self._take, consumer))
             # The other savings go on to read the new jaxpr, in which a held array is just one more output.
             traced = Traced(lambda: consumed(self._uncovered, [seed], streams, given), ())
             jaxpr, inputs, structure = traced.jaxpr, [], jax.tree.structure(traced.types[1])
             taken = {self._present[path] for path in consumer.held}
             findings = findings._replace(
-                inputs={i: own for i, own in findings.inputs.items() if i not in taken}
+                inputs={i: presence for i, presence in findings.inputs.items() if i not in taken}
             )
-        found, held = _with_savings(jaxpr, inputs, findings, self._recording.plan, self._axes, self._savings)
-        gradients = {self._recording.paths[i]: in_torch_convention(grad) for i, grad in found.items()}
+        by_input, held = _with_savings(
+            jaxpr, inputs, findings, self._recording.plan, self._axes, self._savings
+        )
+        gradients = {self._recording.paths[i]: in_torch_convention(grad) for i, grad in by_input.items()}
         return gradients, structure.unflatten(held)
 
     def _take(self, consumer: Consumer, held: dict[str, PyTree], parts: dict[str, Part]) -> dict[str, PyTree]:
@@ -196,21 +198,21 @@ def _with_savings(
             gradients = described(jaxpr, inputs, shapes)
         else:
             gradients = list(map(Described, evaluate(jaxpr, inputs)))
-        found: dict[int, Any] = {}
+        by_input: dict[int, Any] = {}
         for i, presence in findings.inputs.items():
             dense, shared = gradients[i].dense, gradients[i].shared
             if presence.rows is None:
-                found[i] = dense, shared
+                by_input[i] = dense, shared
             else:
                 added = no_rows(jax.typeof(dense), 0) if gradients[i].terms == () else gradients[i].rows()
-                found[i] = rows_at(presence.rows, dense, added, findings.reaches_every_lookup), None
-        return found, [output.dense for output in gradients[len(plan.inputs) :]]
+                by_input[i] = rows_at(presence.rows, dense, added, findings.reaches_every_lookup), None
+        return by_input, [output.dense for output in gradients[len(plan.inputs) :]]
 
     # Outside jit, the dense gradient of a table would otherwise be computed although nothing reads it.
-    found, others = without_dead_code(values) if shapes else values()
-    route = routes(plan) if any(shared for _, shared in found.values()) else []
+    by_input, others = without_dead_code(values) if shapes else values()
+    route = routes(plan) if any(shared for _, shared in by_input.values()) else []
     gradients: dict[int, Gradient] = {}
-    for i, (value, shared) in found.items():
+    for i, (value, shared) in by_input.items():
         presence = findings.inputs[i]
         is_only_use = shared and route[i] is Route.ONE_SWITCH and presence.flag is not True
         if is_only_use and is_uniform(shared.taken, axes):  # other devices' branches count towards the flag

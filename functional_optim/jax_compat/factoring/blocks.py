@@ -123,7 +123,7 @@ def shifted(array: Factored, offsets: Sequence[int]) -> Factored:
     """The array with `offsets` zeros before it along each axis."""
     moved = []
     for block in array.blocks:
-        start = tuple(int(own + offset) for own, offset in zip(block.start, offsets, strict=True))
+        start = tuple(int(corner + offset) for corner, offset in zip(block.start, offsets, strict=True))
         moved.append(dataclasses.replace(block, start=start))
     return Factored(tuple(moved))
 
@@ -135,7 +135,8 @@ def transposed(array: Factored, order: Sequence[int]) -> Factored | None:
         parts = each_term(block.terms, functools.partial(terms.transposed, shape=block.shape, order=order))
         if parts is None:
             return None
-        start, shape = (tuple(own[axis] for axis in order) for own in (block.start, block.shape))
+        start = tuple(block.start[axis] for axis in order)
+        shape = tuple(block.shape[axis] for axis in order)
         moved.append(
             Block(start, shape, parts, None if block.whole is None else block.whole.transpose(order))
         )

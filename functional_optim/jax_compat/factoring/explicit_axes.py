@@ -18,7 +18,9 @@ BatchAxes: TypeAlias = frozenset[Hashable]
 
 
 def _without(sharding: NamedSharding, axes: BatchAxes) -> NamedSharding:
-    entries = [tuple(name for name in jax.tree.leaves(entry) if name not in axes) for entry in sharding.spec]
+    entries = []
+    for entry in sharding.spec:
+        entries.append(tuple(name for name in jax.tree.leaves(entry) if name not in axes))
     return sharding.update(spec=jax.P(*(entry or None for entry in entries)))
 
 

@@ -62,14 +62,14 @@ def _in_windows(
     (axis,) = partial
 
     fits = jnp.ones_like(starts[axis], bool)
-    for own, start in starts.items():
-        fits &= clips | (_clipped(start, shape[own] - window[own]) == start)
+    for indexed, start in starts.items():
+        fits &= clips | (_clipped(start, shape[indexed] - window[indexed]) == start)
     first = _clipped(starts[axis], shape[axis] - window[axis]).astype(jnp.int32)
     rows = (first[:, None] + np.arange(window[axis], dtype=np.int32)[None]).ravel()
     fits = jnp.repeat(fits, window[axis])
 
-    within_row = [dims[own] for own in sorted(dims) if own != axis]
-    of_rows = [own for own in range(np.ndim(updates)) if own not in dims.values()]
+    within_row = [dims[kept] for kept in sorted(dims) if kept != axis]
+    of_rows = [dim for dim in range(np.ndim(updates)) if dim not in dims.values()]
     of_rows += [dims[axis]] if axis in dims else []
     parts = _factored_rows(known, np.shape(updates), of_rows, within_row)
     if not parts:

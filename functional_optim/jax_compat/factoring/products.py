@@ -28,7 +28,10 @@ def _grouped_axes(ndim: int, batch: Sequence[int], contracted: Sequence[int]) ->
 
 
 def _sizes(shape: Sequence[int], groups: Sequence[Sequence[int]]) -> list[int]:
-    return [math.prod(shape[axis] for axis in group) for group in groups]
+    sizes = []
+    for group in groups:
+        sizes.append(math.prod(shape[axis] for axis in group))
+    return sizes
 
 
 def folded(array: Any, groups: Sequence[Sequence[int]]) -> jax.Array:

@@ -81,7 +81,7 @@ def _apply(eqn: Any, values: Sequence[Value], batch_axes: BatchAxes) -> list[Val
 
     known = [value.factored for value in values]
     results, factored = run_equation(eqn, run, operands, known, batch_axes if any(varies) else frozenset())
-    return [Value(result, own, any(varies)) for result, own in zip(results, factored, strict=True)]
+    return [Value(result, factors, any(varies)) for result, factors in zip(results, factored, strict=True)]
 
 
 def _with_arrays(values: Sequence[Value], arrays: Sequence[Any]) -> list[Value]:
@@ -89,7 +89,7 @@ def _with_arrays(values: Sequence[Value], arrays: Sequence[Any]) -> list[Value]:
 
 
 def _call(control: Control, body: Any, values: Sequence[Value], batch_axes: BatchAxes) -> list[Value]:
-    varies: list[bool] = []
+    varies: list[bool] = []  # `rerun` would turn these into arrays, so they leave the body this way
 
     def run(*arrays: Any) -> tuple[list[Any], Any]:
         results = replay(body, _with_arrays(values, arrays), batch_axes)
@@ -151,9 +151,13 @@ def _scan(control: Control, body: Any, values: Sequence[Value], batch_axes: Batc
     carry, (outputs, factored, added) = scan_trees(
         control, iteration, carry, [value.array for value in sliced]
     )
-    totals = [_total(start.factored, own, control.length) for start, own in zip(starts, added, strict=True)]
-    stacks = [None if own is None else blocks.stacked(own, control.length) for own in factored]
-    return [Value(array, own, varies) for array, own in zip(carry + outputs, totals + stacks, strict=True)]
+    totals = [
+        _total(start.factored, factors, control.length) for start, factors in zip(starts, added, strict=True)
+    ]
+    stacks = [None if factors is None else blocks.stacked(factors, control.length) for factors in factored]
+    return [
+        Value(array, factors, varies) for array, factors in zip(carry + outputs, totals + stacks, strict=True)
+    ]
 
 
 def _added_to(position: int, result: Factored | None) -> Factored | None:

@@ -76,8 +76,10 @@ def _parts(eqn: Any, array: Factored | None) -> list[Factored | None]:
     parts = []
     for result, size, end in zip(eqn.outvars, sizes, itertools.accumulate(sizes), strict=True):
         box[axis] = slice(end - size, end)
-        found = blocks.all_terms(blocks.sliced(array, shape, box), [own.stop - own.start for own in box])
-        parts.append(blocks.of_terms(result.aval.shape, *found) if found else None)
+        part_terms = blocks.all_terms(
+            blocks.sliced(array, shape, box), [side.stop - side.start for side in box]
+        )
+        parts.append(blocks.of_terms(result.aval.shape, *part_terms) if part_terms else None)
     return parts
 
 
@@ -164,13 +166,13 @@ def _concatenation(eqn: Any, operands: Sequence[Any], known: Known) -> Factored 
     is_stack, shape = eqn.primitive.name == "stack", eqn.outvars[0].aval.shape
     axis = eqn.params["axis" if is_stack else "dimension"]
     sizes = [1 if is_stack else np.shape(operand)[axis] for operand in operands]
-    found: list[blocks.Block] = []
+    placed: list[blocks.Block] = []
     for operand, array, size, end in zip(operands, known, sizes, itertools.accumulate(sizes), strict=True):
         part_shape = (*shape[:axis], size, *shape[axis + 1 :])
         if (part := blocks.reshaped(_or_whole(array, operand), np.shape(operand), part_shape)) is None:
             return None
-        found += blocks.shifted(part, [end - size if own == axis else 0 for own in range(len(shape))]).blocks
-    return Factored(tuple(found))
+        placed += blocks.shifted(part, [end - size if dim == axis else 0 for dim in range(len(shape))]).blocks
+    return Factored(tuple(placed))
 
 
 _Rule: TypeAlias = Callable[[Any, Sequence[Any], Known], Factored | None]

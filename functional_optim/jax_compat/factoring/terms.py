@@ -74,17 +74,17 @@ def _cut_along(layout: Sequence[Axis], shape: Sequence[int]) -> list[list[Axis]]
     """For each axis of `shape`, the pieces of the layout that make it up, if the two have such a division."""
     waiting, pieces = list(reversed(layout)), []
     for size in shape:
-        own: list[Axis] = []
+        of_axis: list[Axis] = []
         while size > 1:
             owner, available = waiting.pop()
             taken = min(size, available)
             if size % taken or available % taken:
                 return None
-            own.append(Axis(owner, taken))
+            of_axis.append(Axis(owner, taken))
             size //= taken
             if available > taken:
                 waiting.append(Axis(owner, available // taken))
-        pieces.append(own)
+        pieces.append(of_axis)
     return pieces
 
 
@@ -94,13 +94,12 @@ def transposed(term: Term, shape: Sequence[int], order: Sequence[int]) -> Term |
         return term
     if (pieces := _cut_along(term.layout, shape)) is None:
         return None
-    before = [(axis, i) for axis, own in enumerate(pieces) for i in range(len(own))]
+    before = [(axis, i) for axis, of_axis in enumerate(pieces) for i in range(len(of_axis))]
     after = [(axis, i) for axis in order for i in range(len(pieces[axis]))]
 
     def reordered(factor: jax.Array, along: int, owner: int) -> jax.Array | None:
-        old, new = (
-            [at for at in places if pieces[at[0]][at[1]].owner == owner] for places in (before, after)
-        )
+        old = [(axis, i) for axis, i in before if pieces[axis][i].owner == owner]
+        new = [(axis, i) for axis, i in after if pieces[axis][i].owner == owner]
         if old == new:
             return factor
         if along == factor.ndim:  # a one-hot factor has no such axis
@@ -127,7 +126,7 @@ def sliced(term: Term, shape: Sequence[int], axis: int, part: slice) -> Term | N
     owner, size = pieces[axis][0]
     if owner != SHARED and is_one_hot(term.factors[owner]):
         return None
-    earlier = math.prod(piece.size for own in pieces[:axis] for piece in own if piece.owner == owner)
+    earlier = math.prod(piece.size for of_axis in pieces[:axis] for piece in of_axis if piece.owner == owner)
     along = 0 if owner == SHARED else 2
 
     def cut(factor: jax.Array) -> jax.Array:
@@ -139,7 +138,7 @@ def sliced(term: Term, shape: Sequence[int], axis: int, part: slice) -> Term | N
 
     factors = [cut(factor) if owner in (SHARED, i) else factor for i, factor in enumerate(term.factors)]
     pieces[axis] = [Axis(owner, part.stop - part.start)]
-    return make_term(factors, [piece for own in pieces for piece in own])
+    return make_term(factors, [piece for of_axis in pieces for piece in of_axis])
 
 
 def stacked(term: Term) -> Term:
@@ -183,5 +182,7 @@ def joined(terms: Sequence[Term]) -> tuple[Term, ...]:
     for alike in kinds.values():
         by_owner = zip(*(term.factors for term in alike), strict=True)
         with jax.numpy_dtype_promotion("standard"):
-            results.append(Term(tuple(jnp.concatenate(own, axis=1) for own in by_owner), alike[0].layout))
+            results.append(
+                Term(tuple(jnp.concatenate(factors, axis=1) for factors in by_owner), alike[0].layout)
+            )
     return tuple(results)

@@ -51,19 +51,19 @@ def find(
         types: The type of each input's gradient.
     """
     outline = Outline()
-    found, wanted = {}, []
+    presences, wanted = {}, []
     for i, reach in enumerate(finish(outline.body(plan, [Reach(True, True)]))):
         flag = reach.served if i in sparse else flags.whole(reach.served)
         if flag is True:
-            found[i] = Presence(True)
+            presences[i] = Presence(True)
         elif flag is not False:
             wanted.append((i, flag.is_certain, i in sparse))
     if wanted:
         names = tuple(sorted(axes, key=str))
         followed = _follow_notes(_settled(plan), tuple(wanted), outline.has_cuts, names, list(notes))
         for i, (flag, rows) in followed.items():
-            found[i] = _typed_like(types[i], flag, rows)
-    return Findings(found, not outline.skips_rows)
+            presences[i] = _typed_like(types[i], flag, rows)
+    return Findings(presences, not outline.skips_rows)
 
 
 def _typed_like(gradient: Any, flag: Any, rows: Any) -> Presence:
@@ -98,11 +98,11 @@ def _follow_notes(
     wholes = [jnp.asarray(flags.whole(inputs[i].served)) for i, _, _ in wanted]
     if axes:  # one collective for all
         wholes = list(flags.on_any_device(jnp.stack(wholes), axes))
-    found: dict[int, tuple[Any, Any]] = {}
+    followed: dict[int, tuple[Any, Any]] = {}
     for (i, is_certain, is_sparse), whole in zip(wanted, wholes, strict=True):
         flag: Flag = inputs[i].served
         if is_sparse and not isinstance(flag, Listing) and (rank := varying_rank(flag)):
-            found[i] = flag.reshape(flag.shape[:rank]), None
+            followed[i] = flag.reshape(flag.shape[:rank]), None
         else:
-            found[i] = None if is_certain else whole, flag.indices if isinstance(flag, Listing) else None
-    return found
+            followed[i] = None if is_certain else whole, flag.indices if isinstance(flag, Listing) else None
+    return followed

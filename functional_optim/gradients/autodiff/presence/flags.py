@@ -96,8 +96,9 @@ def either(first: Flag, second: Flag) -> Flag:
         return first
     if isinstance(first, Unknown):
         gates = first.gates | second.gates
-        if any(all((switch, i, count) in gates for i in range(count)) for switch, _, count in second.gates):
-            return True
+        for switch, _, count in second.gates:
+            if all((switch, branch, count) in gates for branch in range(count)):
+                return True
         return Unknown(first.is_certain or second.is_certain, gates)
     if isinstance(first, Listing) and isinstance(second, Listing):
         indices = jnp.concatenate([first.indices, second.indices])
@@ -125,14 +126,14 @@ def one_of(flags: Sequence[Flag], is_taken: Any) -> Flag:
         if all(map(is_certain, flags)):
             return PARTLY
         return SOMETIMES
-    found: Flag = False
+    so_far: Flag = False
     for i, flag in enumerate(flags):
         if flag is False:
             continue
         flag = only_if(flag, is_taken(i))
-        both_list = isinstance(flag, Listing) and isinstance(found, Listing)
-        found = _overlaid(found, flag) if both_list else either(found, flag)
-    return found
+        both_list = isinstance(flag, Listing) and isinstance(so_far, Listing)
+        so_far = _overlaid(so_far, flag) if both_list else either(so_far, flag)
+    return so_far
 
 
 def _overlaid(first: Any, second: Any) -> Listing:
@@ -177,9 +178,9 @@ def before_move(flag: Flag, move: Move) -> Flag:
     for run in move.runs:
         if run.axis in slices.varying_axes(flag):
             along = jnp.moveaxis(flag, run.axis, 0)
-            own = jnp.zeros((run.length, *along.shape[1:]), bool)
-            own = own.at[np.array(run.source, int)].set(along[np.array(run.target, int)])
-            flag = jnp.moveaxis(own, 0, run.axis)
+            in_old_places = jnp.zeros((run.length, *along.shape[1:]), bool)
+            in_old_places = in_old_places.at[np.array(run.source, int)].set(along[np.array(run.target, int)])
+            flag = jnp.moveaxis(in_old_places, 0, run.axis)
     return moved(flag, move.axes)
 
 

@@ -25,16 +25,17 @@ with_dummy_tangent.defvjp(lambda value, _: (value, None), lambda *_: (None, None
 
 def blocked_operands(operation: Any) -> list[bool]:
     """For each operand of an operation that JAX failed to differentiate, whether it may be the cause."""
-    if (found := control_of(operation)) is None:
+    if (control_flow := control_of(operation)) is None:
         return [True] * len(operation.invars)
-    return _operands(operation, [False] * len(opened(found[1][0]).outvars))
+    _, bodies = control_flow
+    return _operands(operation, [False] * len(opened(bodies[0]).outvars))
 
 
 def _operands(eqn: Any, results: list[bool]) -> list[bool]:
     """Which operands flow into the marked `results`, or into an operation without a derivative."""
-    if (found := control_of(eqn)) is None:
+    if (control_flow := control_of(eqn)) is None:
         return [role_of(eqn) != "stop" and (any(results) or not _has_derivative(eqn))] * len(eqn.invars)
-    control, bodies = found
+    control, bodies = control_flow
     carry = slice(control.consts, control.consts + control.carry)
     while True:  # a loop's carry may flow into the operation in a later iteration
         inputs = list(map(any, zip(*(_inputs(opened(body), results) for body in bodies), strict=True)))

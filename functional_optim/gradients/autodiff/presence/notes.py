@@ -52,7 +52,7 @@ def beside_idle_notes(bodies: Sequence[Body], position: int, notes: list[Any]) -
     """The notes of all branches: `notes` for the one at `position`, and zeros for the others."""
     zeros = functools.cache(jaxprs.plain_zeros)
     each = [notes if i == position else map(zeros, body.run.types[1]) for i, body in enumerate(bodies)]
-    return [note for own in each for note in own]
+    return [note for of_branch in each for note in of_branch]
 
 
 def notes_beside(eqn: Any, step: Step, operands: Sequence[Any], results: Sequence[Any]) -> list[Any]:
@@ -106,12 +106,14 @@ def run_noting(eqn: Any, step: Any, operands: Sequence[Any], switch: Switch, as_
 
 
 def _run(
-    control: Control, originals: Sequence[Any], own: Sequence[Plan], switch: Switch, *operands: Any
+    control: Control, originals: Sequence[Any], body_plans: Sequence[Plan], switch: Switch, *operands: Any
 ) -> Noted:
     if control.kind != "branch":
         # The body of a shard_map can be traced only in here, where its axes are bound.
-        return rerun(control, lambda *inputs: finish(_body(originals[0], own[0], switch))(inputs), operands)
-    bodies = [finish(_body(jaxpr, plan, switch)) for jaxpr, plan in zip(originals, own, strict=True)]
+        return rerun(
+            control, lambda *inputs: finish(_body(originals[0], body_plans[0], switch))(inputs), operands
+        )
+    bodies = [finish(_body(jaxpr, plan, switch)) for jaxpr, plan in zip(originals, body_plans, strict=True)]
     results, notes = switch(control, bodies, operands[0], operands[1:])
     return results, [jnp.asarray(operands[0]), *notes]
 
@@ -144,10 +146,10 @@ def _evaluate(jaxpr: Any, plan: Plan, switch: Switch, *inputs: Any) -> Noted:
         results = [] if is_rerun(step) else jaxprs.bind(eqn, operands)
         with jaxprs.context_of(eqn):
             if is_rerun(step):
-                results, own = run_noting(eqn, step, operands, switch, as_jit=name_of(eqn) == "jit")
+                results, new_notes = run_noting(eqn, step, operands, switch, as_jit=name_of(eqn) == "jit")
             else:
-                own = notes_beside(eqn, step, operands, results)
-        notes.extend(own)
+                new_notes = notes_beside(eqn, step, operands, results)
+        notes.extend(new_notes)
         return results
 
     return jaxprs.evaluate(jaxpr, inputs, run), notes

@@ -48,8 +48,8 @@ def plain_step(eqn: Any, values: Sequence[Value], types: Sequence[Any]) -> Made:
         return _view_step(eqn, values[0], axes, types[0])
     if not any(numbers):
         return IDLE, [Value()] * len(types)
-    if found := _gate(eqn, values) or _table_step(eqn, values, types, axes):
-        return found
+    if made := _gate(eqn, values) or _table_step(eqn, values, types, axes):
+        return made
     if values[0].table is not Table.NO and (gather := lookups.gathered_along(eqn)):
         return _gather_step(eqn, values[0], *gather)
     is_collective = bool(primitives.collective_axes(eqn))
@@ -89,7 +89,7 @@ def _table_after(eqn: Any, values: Sequence[Value], types: Sequence[Any], axes: 
 def _gather_step(eqn: Any, shard: Value, names: tuple[Any, ...], axis: int, is_new: bool) -> Made:
     """FSDP gathers a stack's shards before it uses them, and the result is as much a stack as they are."""
     shape = eqn.invars[0].aval.shape
-    axes = tuple(own + (is_new and own >= axis) for own in range(len(shape)))
+    axes = tuple(old_axis + (is_new and old_axis >= axis) for old_axis in range(len(shape)))
     step = plans.Gathered(
         operands=(shard.number,), axes=(axes,), names=names, axis=axis, length=1 if is_new else shape[axis]
     )

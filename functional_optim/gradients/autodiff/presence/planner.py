@@ -72,8 +72,8 @@ class Planner:
         moving = [i for i, value in enumerate(values) if value.number]
         if not moving or lookups.lookup_kind(eqn) == "empty":
             return None
-        if found := control_of(eqn):
-            return (yield _control_step(eqn, *found, values))
+        if control_flow := control_of(eqn):
+            return (yield _control_step(eqn, *control_flow, values))
         role = role_of(eqn)
         numbers = tuple(value.number for value in values)
         if role in ("jvp", "wrapper") and not any(is_ref(atom.aval) for atom in eqn.invars):
@@ -140,11 +140,11 @@ def _result_facts(step: Step, types: Sequence[Any]) -> list[Value]:
     if not isinstance(step, plans.Nested):
         return [FOLLOWED] * len(types)
     carried = {result: operand for operand, result in step.carried} if isinstance(step, plans.Loop) else {}
-    is_rule = isinstance(step, plans.StandIn) and step.moving  # it links even the operands that it drops
+    is_rule = isinstance(step, plans.StandIn) and bool(step.moving)  # it links even operands that it drops
     keeps_tables = isinstance(step, plans.Call | plans.StandIn)
 
     def fact(i: int) -> Value:
-        is_given = i in carried and step.operands[carried[i]]  # a loop may not run at all
+        is_given = i in carried and step.operands[carried[i]] != NO_GRADIENT  # a loop may not run at all
         if not is_given and not is_rule and not any(body.outputs[i] for body in step.bodies):
             return Value()
         return FOLLOWED._replace(table=step.bodies[0].tables[i] if keeps_tables else Table.NO)

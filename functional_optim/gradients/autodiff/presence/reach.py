@@ -30,6 +30,11 @@ def each(function: Callable[..., Flag], *reaches: Reach) -> Reach:
     return Reach(*map(function, *reaches)) if reaches else Reach()
 
 
+def _if_reached(function: Callable[[Flag], Flag], reach: Reach) -> Reach:
+    """`each`, but a flag that is `False` stays so."""
+    return each(lambda flag: False if flag is False else function(flag), reach)
+
+
 def any_of(reaches: Sequence[Reach]) -> Reach:
     """The reach of a value that has all these uses."""
     return functools.reduce(functools.partial(each, flags.either), reaches, Reach())
@@ -84,16 +89,20 @@ class Outline:
 
         hand_on(plan.outputs, outputs)
         noted = list(zip(plan.steps, plans.shares_of(notes, plan.steps), strict=True))
-        tests = {(step.switch, step.branch): own for step, own in noted if isinstance(step, plans.Predicate)}
-        for step, own in reversed(noted):
+        tests = {
+            (step.switch, step.branch): its_notes
+            for step, its_notes in noted
+            if isinstance(step, plans.Predicate)
+        }
+        for step, its_notes in reversed(noted):
             results = [reached.get(value, Reach()) for value in step.results]
             if not any(map(is_reached, results)):
                 self.skips_rows |= _looks_up(step)
             elif isinstance(step, plans.Nested):
-                hand_on(step.operands, (yield self.nested(step, results, own)))
+                hand_on(step.operands, (yield self.nested(step, results, its_notes)))
             else:
-                own = tests[step.switch, step.branch] if isinstance(step, plans.Gate) else own
-                hand_on(step.operands, self.plain(step, results, own))
+                its_notes = tests[step.switch, step.branch] if isinstance(step, plans.Gate) else its_notes
+                hand_on(step.operands, self.plain(step, results, its_notes))
         return [reached.get(value, Reach()) for value in plan.inputs]
 
     def plain(self, step: Step, results: list[Reach], notes: Sequence[Any]) -> list[Reach]:
@@ -107,9 +116,9 @@ class Outline:
             case plans.Rule():
                 return self.rule(step, as_whole(results))
             case plans.Gate():
-                return [each(lambda flag: flag is not False and self.gate(step, flag, *notes), *results)]
+                return [_if_reached(lambda flag: self.gate(step, flag, *notes), *results)]
             case plans.Lookup():
-                return [each(lambda flag: flag is not False and self.lookup(step, flag, *notes), *results)]
+                return [_if_reached(lambda flag: self.lookup(step, flag, *notes), *results)]
             case plans.Copy():
                 return [each(functools.partial(self.copy, step), *results)]
             case plans.Rearranged():
@@ -127,13 +136,17 @@ class Outline:
                 return [each(self.unstack, *results)]
             case plans.Experts():
                 reach = as_whole(results)
-                return [reach, each(lambda flag: flag is not False and self.experts(flag, *notes), reach)]
+                return [reach, _if_reached(lambda flag: self.experts(flag, *notes), reach)]
         if not step.axes:
             return [as_whole(results)] * len(step.operands)
-        return [
-            any_of([each(functools.partial(flags.moved, axes=axes), reach) for reach in results if operand])
-            for operand, axes in zip(step.operands, step.axes, strict=True)
-        ]
+        operands = []
+        for operand, axes in zip(step.operands, step.axes, strict=True):
+            if operand == NO_GRADIENT:
+                operands.append(Reach())
+            else:
+                moved = functools.partial(flags.moved, axes=axes)
+                operands.append(any_of([each(moved, reach) for reach in results]))
+        return operands
 
     def rule(self, step: plans.Rule, reach: Reach) -> list[Reach]:
         """A rule runs whenever its results are linked to the loss, and serves the operands that it likes."""
@@ -167,10 +180,13 @@ class Outline:
         """Each operand is reached as it is by the branch that was taken."""
         self.skips_rows |= _looks_up(step)
         through = []
-        for body, own in zip(step.bodies, plans.shares_of(notes[1:], step.bodies), strict=True):
-            through.append((yield self.body(body, results, own)))
+        for body, its_notes in zip(step.bodies, plans.shares_of(notes[1:], step.bodies), strict=True):
+            through.append((yield self.body(body, results, its_notes)))
         is_taken = self.taken(step, *notes[:1])
-        return [each(lambda *own: flags.one_of(own, is_taken), *uses) for uses in zip(*through, strict=True)]
+        return [
+            each(lambda *by_branch: flags.one_of(by_branch, is_taken), *uses)
+            for uses in zip(*through, strict=True)
+        ]
 
     def iterations(self, step: plans.Loop, results: list[Reach]) -> Work[tuple[list[Any], list[Any]]]:
         """Goes back through a loop until its start, or until the reach of its carry repeats.
@@ -192,18 +208,21 @@ class Outline:
         """An operand is reached if any iteration reaches it, but the carry only as the first one does."""
         carries, passes = yield from self.iterations(step, results)
         self.skips_rows |= not passes and _looks_up(step)
-        sometimes = functools.partial(each, lambda *own: flags.one_of(own, None))
+        sometimes = functools.partial(each, lambda *choices: flags.one_of(choices, None))
         if step.length is None:  # no gradient can pass through a while loop, so this need not be exact
             first = [any_of(reaches) for reaches in zip(*carries, strict=True)]
         elif not isinstance(step.length, int):  # a symbolic length is at least 1
             first = [sometimes(*reaches) for reaches in zip(*carries[1:], strict=True)]
-            passes[1:] = [[sometimes(reach, Reach()) for reach in later] for later in passes[1:]]
+            for later in range(1, len(passes)):  # these iterations may not exist
+                passes[later] = [sometimes(reach, Reach()) for reach in passes[later]]
         elif len(passes) == step.length:
             first = carries[-1]
         else:
             cycle = carries.index(carries[-1])
             first = carries[cycle + (step.length - cycle) % (len(passes) - cycle)]
-        operands = [any_of([inputs[i] for inputs in passes]) for i in range(len(step.operands))]
+        operands = []
+        for i in range(len(step.operands)):
+            operands.append(any_of([inputs[i] for inputs in passes]))
         for i in step.tables:
             if any(inputs[i] != operands[i] for inputs in passes):
                 operands[i] = each(lambda flag: PARTLY if flag is True else flag, operands[i])

@@ -112,9 +112,9 @@ class Tape:
         self.axes |= collective_axes(operation)
         keys = self._operand_keys(operands)
         begun = finish(self._planner.begin(operation, keys, operands))
-        own = None
+        new_notes = None
         if begun and notes.is_rerun(begun):
-            results, own = notes.run_noting(operation, begun, operands, self._switch_for(begun))
+            results, new_notes = notes.run_noting(operation, begun, operands, self._switch_for(begun))
         elif isinstance(begun, plans.Rule) and isinstance(begun.rule, BackwardRule):
             can_be_watched = any(map(self._has_tangent, operands)) and not self._refs_among(operands)
             results = run(begun.rule.watch(operands) if can_be_watched else operands)
@@ -123,8 +123,10 @@ class Tape:
         results = list(map(self._distinct, results))
         step = self._planner.end(operation, keys, begun, self._result_types(results))
         if step.notes:
-            own = notes.notes_beside(operation, step, operands, results) if own is None else own
-            self._notes[len(self._planner.steps) - 1] = own
+            new_notes = (
+                notes.notes_beside(operation, step, operands, results) if new_notes is None else new_notes
+            )
+            self._notes[len(self._planner.steps) - 1] = new_notes
         if isinstance(step, plans.StandIn):  # its jaxpr may close over tracers, which a plan must not keep
             self._planner.steps[-1] = dataclasses.replace(step, jaxpr=None)
         self._refs_among([*operands, *results])
@@ -165,14 +167,16 @@ class Tape:
         """Runs a `shard_map`, and records the steps of its body as a plan of their own."""
         planner, values = self._planner, list(map(self._planner.known, self._operand_keys(operands)))
         outside = planner.steps, self._notes
-        found: list[Any] = []
+        recorded: list[Any] = []  # a `shard_map` returns only arrays, so the plan leaves its body this way
 
         def run(*blocks: Any) -> notes.Noted:
             planner.steps, self._notes = [], {}
-            inputs = [
-                v.number and planner.follow(self._key(b), v.table)
-                for v, b in zip(values, blocks, strict=True)
-            ]
+            inputs = []
+            for value, block in zip(values, blocks, strict=True):
+                if value.number == plans.NO_GRADIENT:
+                    inputs.append(plans.NO_GRADIENT)
+                else:
+                    inputs.append(planner.follow(self._key(block), value.table))
             results = body(*blocks)
             outputs = list(map(planner.known, self._operand_keys(results)))
             captured = _read_from_outside(planner.steps, inputs, outputs)
@@ -180,14 +184,14 @@ class Tape:
             refs = [i for i, number in enumerate(given) if number in self._refs]
             inputs += captured
             plan = planner.plan(inputs, outputs, [inputs[i] for i in refs])
-            found[:] = plan, captured, [given[i] for i in refs]
+            recorded[:] = plan, captured, [given[i] for i in refs]
             return results, self._notes_of(plan)
 
         try:
-            results, own = rerun(control, run, operands)
+            results, new_notes = rerun(control, run, operands)
         finally:
             planner.steps, self._notes = outside
-        plan, captured, refs = found
+        plan, captured, refs = recorded
         self.axes -= control.manual_axes
         step = shard_map_step(
             control, plan, [*values, *map(planner.numbered, captured)], list(map(jax.typeof, operands))
@@ -196,7 +200,7 @@ class Tape:
             planner.follow(self._key(result)) if number or self._has_tangent(result) else plans.NO_GRADIENT
             for result, number in zip(results, plan.outputs, strict=False)
         ]
-        self._notes[len(planner.steps)] = own
+        self._notes[len(planner.steps)] = new_notes
         planner.steps.append(dataclasses.replace(step, results=(*numbers, *refs)))
         return results
 

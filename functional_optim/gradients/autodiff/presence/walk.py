@@ -39,12 +39,12 @@ class Walk(Outline):
         outlines = yield self.outline.nested(step, [each(flags.outline, reach) for reach in results], ())
         if all(isinstance(flag, bool) for reach in outlines for flag in reach):
             return outlines
-        found = yield from super().nested(step, results, notes)
+        walked = yield from super().nested(step, results, notes)
 
-        def known_or_found(known: Flag, found: Flag) -> Flag:
-            return known if isinstance(known, bool) else found
+        def known_or_walked(known: Flag, walked: Flag) -> Flag:
+            return known if isinstance(known, bool) else walked
 
-        return [each(known_or_found, *pair) for pair in zip(outlines, found, strict=True)]
+        return [each(known_or_walked, *pair) for pair in zip(outlines, walked, strict=True)]
 
     def taken(self, step: plans.Branch, *notes: Any) -> Callable[[int], Any]:
         # One comparison for all branches. On a CPU, XLA would give each scalar one a kernel of its own.
@@ -105,7 +105,9 @@ class Walk(Outline):
         # As after `torch.stack`, the output of every iteration is reached if that of any is.
         outputs = with_carry(step, [each(_of_any_slice, reach) for reach in results], carry)
         if step.length is None:  # no gradient passes through a while loop, and it has no notes
-            reach = each(lambda *own: functools.reduce(flags.either, map(flags.whole, own)), *results)
+            reach = each(
+                lambda *of_results: functools.reduce(flags.either, map(flags.whole, of_results)), *results
+            )
             return [reach] * len(step.operands)
         if step.length == 0:
             given = {operand: reach for (operand, _), reach in zip(step.carried, carry, strict=True)}
@@ -118,9 +120,12 @@ class Walk(Outline):
                 return inputs[: step.first_sliced] + sliced
         carries, _ = yield from self.outline.iterations(step, outputs)
         history = zip(*map(_flat, carries), strict=True)
-        changing = [i for i, own in enumerate(history) if set(own) not in ({False}, {True})]
+        changing = [i for i, over_time in enumerate(history) if set(over_time) not in ({False}, {True})]
         first, stacked = self._scan(step, outputs, changing, notes)
-        operands = [each(functools.partial(_over_iterations, step, i), own) for i, own in enumerate(stacked)]
+        operands = [
+            each(functools.partial(_over_iterations, step, i), by_iteration)
+            for i, by_iteration in enumerate(stacked)
+        ]
         for (operand, _), reach in zip(step.carried, first, strict=True):
             operands[operand] = reach
         return operands
@@ -136,13 +141,13 @@ class Walk(Outline):
 
         def carry_of(arrays: Sequence[Any]) -> list[Reach]:
             given = dict(zip(changing, arrays, strict=True))
-            found = [given.get(i, flag) for i, flag in enumerate(last)]
-            return list(map(Reach, found[::2], found[1::2]))
+            carried_flags = [given.get(i, flag) for i, flag in enumerate(last)]
+            return list(map(Reach, carried_flags[::2], carried_flags[1::2]))
 
         def iteration(arrays: Sequence[Any], notes: Sequence[Any]) -> tuple[list[Any], list[Reach]]:
             inputs = finish(self.body(step.bodies[0], with_carry(step, outputs, carry_of(arrays)), notes))
             carried = _flat([inputs[operand] for operand, _ in step.carried])
-            return [jnp.asarray(carried[i]) for i in changing], [each(_traceable, own) for own in inputs]
+            return [jnp.asarray(carried[i]) for i in changing], [each(_traceable, reach) for reach in inputs]
 
         if not changing and notes:
             return carry_of([]), jax.vmap(lambda notes: iteration([], notes)[1])(notes)
@@ -193,7 +198,8 @@ class Walk(Outline):
         stacked = jax.tree.map(lambda flag: jax.lax.collapse(flag, 0, len(grid)), by_axis)
         blocks = zip(step.blocks, stacked, strict=True)
         return [
-            each(functools.partial(_over_devices, dict(step.devices), block), own) for block, own in blocks
+            each(functools.partial(_over_devices, dict(step.devices), block), by_device)
+            for block, by_device in blocks
         ]
 
 
@@ -203,7 +209,9 @@ def _flat(reaches: Sequence[Reach]) -> list[Flag]:
 
 def _traceable(flag: Flag) -> Any:
     """A flag as the result of a `scan` or a `vmap`, which would turn `False` into an array."""
-    return None if flag is False else jnp.asarray(flag) if flag is True else flag
+    if flag is False:
+        return None
+    return jnp.asarray(flag) if flag is True else flag
 
 
 def _widest(*shapes: Sequence[int]) -> tuple[int, ...]:
@@ -260,7 +268,7 @@ def _over_devices(sizes: dict[Any, int], block: Any, stacked: Any) -> Flag:
         order += [*(names.index(axis) for axis in split if is_joined), len(grid) + dimension]
         joined.append(total if is_joined else size)
     merged = [axis for axis in range(len(grid)) if axis not in order]
-    found = (
+    assembled = (
         stacked.reshape(*grid, *local).any(merged, keepdims=True).transpose(*merged, *order).reshape(joined)
     )
-    return found if joined[-1] != 1 else found[..., 0]
+    return assembled if joined[-1] != 1 else assembled[..., 0]

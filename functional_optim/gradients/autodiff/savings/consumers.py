@@ -58,11 +58,11 @@ def consumed(
     held = dict(consumer.held)
 
     def run(eqn: Any, operands: list[Any]) -> Sequence[Any]:
-        own = {paths[var]: position for position, var in enumerate(eqn.outvars) if var in paths}
-        if not own:
+        positions = {paths[var]: position for position, var in enumerate(eqn.outvars) if var in paths}
+        if not positions:
             return bind(eqn, operands)
         with context_of(eqn):
-            results, after = _consuming_scan(eqn, operands, own, streams, consumer)
+            results, after = _consuming_scan(eqn, operands, positions, streams, consumer)
         held.update(after)
         return results
 
@@ -84,9 +84,9 @@ def _consuming_scan(
 
     def iteration(carried: Any, sliced: Any) -> tuple[Any, list[Any]]:
         (carry, held), (index, slices) = carried, sliced
-        for i, found in enumerate(layers):
-            if found is not None:
-                path, views = found
+        for i, source in enumerate(layers):
+            if source is not None:
+                path, views = source
                 layer = streams[path].window(index).of(held[path].param)
                 slices[i] = part_after(views, layer, streams[path].axis, control.length)[0]
         results = evaluate(body, [*operands[:start], *carry, *slices])
@@ -101,7 +101,7 @@ def _consuming_scan(
         return (results[: control.carry], consumer.take(held, parts)), results[control.carry :]
 
     slices = [
-        operand if found is None else None for operand, found in zip(operands[end:], layers, strict=True)
+        operand if source is None else None for operand, source in zip(operands[end:], layers, strict=True)
     ]
     carried = list(operands[start:end]), {path: consumer.held[path] for path in positions}
     sliced = jnp.arange(control.length, dtype=jnp.int32), slices

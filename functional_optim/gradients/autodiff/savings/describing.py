@@ -45,9 +45,9 @@ def described(
 
 
 def _wrapped(value: Any, atom: Any) -> Described:
-    return (
-        value if isinstance(value, Described) else Described(value, () if transposes.is_zero(atom) else None)
-    )
+    if isinstance(value, Described):
+        return value
+    return Described(value, () if transposes.is_zero(atom) else None)
 
 
 def _one(term: Rows | None) -> Terms:
@@ -125,11 +125,11 @@ class _Interpreter:
         background, update = (operands[i] for i in positions)
         if background.terms is None or (background.terms and how != "add"):
             return None
-        found = transposes.placed_rows(eqn, [operand.dense for operand in operands])
-        if found is None:
+        placed = transposes.placed_rows(eqn, [operand.dense for operand in operands])
+        if placed is None:
             return None
         table = eqn.outvars[0].aval
-        rows = Rows(*sharded_as_rows(*found, table), table.shape[0])
+        rows = Rows(*sharded_as_rows(*placed, table), table.shape[0])
         if how != "add" and update.dense.shape == rows.values.shape and (inner := update.rows()):
             return (terms.moved(inner, rows),)
         return (*background.terms, rows)
@@ -140,10 +140,10 @@ class _Interpreter:
         zeros: set[int] = set()
 
         def run(*inputs: Any) -> tuple[list[Any], Any]:
-            found = self.run(bodies[0], inputs)
-            results = [result.dense for result in found]
+            inside = self.run(bodies[0], inputs)
+            results = [result.dense for result in inside]
             taken, sparse, seen = {}, {}, dict[int, int]()
-            for i, result in enumerate(found):
+            for i, result in enumerate(inside):
                 if (shared := result.shared) and is_uniform(shared.taken, control.manual_axes):
                     results[i], taken[i] = shared
                     first[i] = i if control.manual_axes else seen.setdefault(id(shared.value), i)
@@ -154,13 +154,13 @@ class _Interpreter:
             return results, (taken, sparse)
 
         results, (taken, sparse) = rerun(control, run, [operand.dense for operand in operands])
-        found = [Described(result, () if i in zeros else None) for i, result in enumerate(results)]
+        outside = [Described(result, () if i in zeros else None) for i, result in enumerate(results)]
         for i, flag in taken.items():
             shared = Shared(results[first[i]], flag.any())
-            found[i] = Described(zeros_unless_taken(shared.taken, shared.value), (shared,))
+            outside[i] = Described(zeros_unless_taken(shared.taken, shared.value), (shared,))
         for i, term in sparse.items():
-            found[i] = Described(results[i], (terms.unstacked(term) if control.manual_axes else term,))
-        return found
+            outside[i] = Described(results[i], (terms.unstacked(term) if control.manual_axes else term,))
+        return outside
 
     def scan(self, control: Control, bodies: Sequence[Any], operands: Sequence[Described]) -> list[Described]:
         """Describes each carry that only has rows added to it."""
@@ -170,21 +170,21 @@ class _Interpreter:
             marked = list(inputs)
             for i in range(control.carry):
                 marked[control.consts + i] = Described(inputs[control.consts + i], (Carried(i),))
-            found, added = self.run(bodies[0], marked), {}
-            for i, result in enumerate(found[: control.carry]):
-                own = [term for term in result.terms or () if not isinstance(term, Carried)]
+            inside, added = self.run(bodies[0], marked), {}
+            for i, result in enumerate(inside[: control.carry]):
+                new_terms = [term for term in result.terms or () if not isinstance(term, Carried)]
                 carried = [term.position for term in result.terms or () if isinstance(term, Carried)]
-                rows = Described(result.dense, tuple(own)).rows()
-                if carried == [i] and initial[i] is not None and (rows or not own):
+                rows = Described(result.dense, tuple(new_terms)).rows()
+                if carried == [i] and initial[i] is not None and (rows or not new_terms):
                     added[i] = rows
-            return [result.dense for result in found], added
+            return [result.dense for result in inside], added
 
         results, added = rerun(control, run, [operand.dense for operand in operands])
-        found = [Described(result) for result in results]
+        outside = [Described(result) for result in results]
         for i, rows in added.items():
             new = (terms.unstacked(rows),) if rows else ()
-            found[i] = Described(results[i], (*(initial[i] or ()), *new))
-        return found
+            outside[i] = Described(results[i], (*(initial[i] or ()), *new))
+        return outside
 
     def branch(
         self, control: Control, bodies: Sequence[Any], operands: Sequence[Described]
@@ -193,22 +193,26 @@ class _Interpreter:
         index, *dense = (operand.dense for operand in operands)
 
         def run(body: Any, *inputs: Any) -> tuple[list[Any], dict[int, Rows | None]]:
-            found = self.run(body, inputs)
-            sparse = {i: result.rows() for i, result in enumerate(found)}
-            known = {i: term for i, term in sparse.items() if term or found[i].terms == ()}
-            return [result.dense for result in found], known
+            inside = self.run(body, inputs)
+            sparse = {i: result.rows() for i, result in enumerate(inside)}
+            known = {i: term for i, term in sparse.items() if term or inside[i].terms == ()}
+            return [result.dense for result in inside], known
 
-        excerpts, reads = zip(*map(without_unread_inputs, bodies), strict=True)
-        inputs = [[dense[i] for i in own] for own in reads]
-        traced = [
-            Traced(functools.partial(run, body), own) for body, own in zip(excerpts, inputs, strict=True)
-        ]
-        known = set.intersection(*(set(each.types[1]) for each in traced))
-        types = {i: [each.types[1][i] for each in traced if each.types[1][i]] for i in known}
+        inputs, traced, rows_by_branch = [], [], []
+        for body in bodies:
+            excerpt, reads = without_unread_inputs(body)
+            inputs.append([dense[i] for i in reads])
+            traced.append(Traced(functools.partial(run, excerpt), inputs[-1]))
+            _, row_types = traced[-1].types
+            rows_by_branch.append(row_types)
+        known = set.intersection(*map(set, rows_by_branch))
+        types = {}
+        for i in known:
+            types[i] = [row_types[i] for row_types in rows_by_branch if row_types[i]]
 
         def branch(position: int) -> Any:
-            results, own = traced[position](inputs[position])
-            return results, {i: _common(own[i], types[i], results[i]) for i in known if types[i]}
+            results, its_rows = traced[position](inputs[position])
+            return results, {i: _common(its_rows[i], types[i], results[i]) for i in known if types[i]}
 
         branches = [functools.partial(branch, position) for position in range(len(bodies))]
         results, sparse = rerun_branch(control, branches, index)

@@ -26,11 +26,11 @@ def put_off(jaxpr: Any, inputs: Sequence[Any], allowed: Sequence[Allowed]) -> li
     wanted = _wanted(opened(jaxpr), allowed)
 
     def run(eqn: Any, operands: list[Any]) -> Sequence[Any]:
-        own = [wanted.get(var, NONE) for var in eqn.outvars]
-        if not any(own):
+        of_results = [wanted.get(var, NONE) for var in eqn.outvars]
+        if not any(of_results):
             return bind(eqn, list(map(whole, operands)))
         with context_of(eqn):
-            return _equation(eqn, operands, own)
+            return _equation(eqn, operands, of_results)
 
     outputs = zip(evaluate(jaxpr, inputs, run), allowed, strict=True)
     return [output if axes else whole(output) for output, axes in outputs]
@@ -80,7 +80,10 @@ def _axes_among(values: Sequence[Any]) -> tuple[Any, ...]:
 
 def _over(axes: Sequence[tuple[Any, ...]], values: Sequence[Any]) -> list[Any]:
     """Each value as a `Partial` over its axes, or as an array if it has none."""
-    return [as_partial(value, own) if own else whole(value) for value, own in zip(values, axes, strict=True)]
+    return [
+        as_partial(value, its_axes) if its_axes else whole(value)
+        for value, its_axes in zip(values, axes, strict=True)
+    ]
 
 
 def _scan(control: Control, body: Any, operands: Sequence[Any], allowed: Sequence[Allowed]) -> list[Any]:
@@ -106,7 +109,7 @@ def _branch(
 ) -> list[Any]:
     """A result is a `Partial` in every branch if it is in any."""
     index, *inputs = operands
-    traced = [Traced(lambda *own, body=body: put_off(body, own, allowed), inputs) for body in bodies]
+    traced = [Traced(lambda *args, body=body: put_off(body, args, allowed), inputs) for body in bodies]
     axes = list(map(_axes_among, zip(*(branch.types for branch in traced), strict=True)))
 
     def run(branch: Traced) -> list[Any]:

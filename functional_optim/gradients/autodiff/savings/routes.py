@@ -26,16 +26,16 @@ def routes(plan: plans.Plan) -> list[Route]:
 
 
 def _routes(plan: plans.Plan, outputs: Sequence[Route]) -> Work[list[Route]]:
-    found: dict[int, Route] = {}
+    route_of: dict[int, Route] = {}
 
     def hand_on(values: Sequence[int], each: Sequence[Route]) -> None:
         for value, route in zip(values, each, strict=True):
             if value != plans.NO_GRADIENT and route:
-                found[value] = Route.OTHER if value in found else route
+                route_of[value] = Route.OTHER if value in route_of else route
 
     hand_on(plan.outputs, outputs)
     for step in reversed(plan.steps):
-        results = [found.get(value, Route.NONE) for value in step.results]
+        results = [route_of.get(value, Route.NONE) for value in step.results]
         used = [Route.OTHER if route else Route.NONE for route in results]
         if not any(used):
             continue
@@ -47,7 +47,7 @@ def _routes(plan: plans.Plan, outputs: Sequence[Route]) -> Work[list[Route]]:
             inside = []
             for body in step.bodies:
                 inside.append((yield _routes(body, used)))
-            hand_on(step.operands, [Route(any(own)) for own in zip(*inside, strict=True)])
+            hand_on(step.operands, [Route(any(by_branch)) for by_branch in zip(*inside, strict=True)])
         else:
             hand_on(step.operands, [Route.OTHER] * len(step.operands))
-    return [found.get(value, Route.NONE) for value in plan.inputs]
+    return [route_of.get(value, Route.NONE) for value in plan.inputs]

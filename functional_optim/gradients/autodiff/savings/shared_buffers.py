@@ -56,12 +56,14 @@ def _jvp(branches: Sequence[Body], primals: Any, tangents: Any) -> Any:
 
     def locate(position: int, is_operand: bool, i: int) -> int:
         if is_operand or (i < count and reuses_results):
-            found = branches[position].reads[i] if is_operand else len(operands) + i
+            place = branches[position].reads[i] if is_operand else len(operands) + i
         else:
-            found = len(operands) + count + shared.place(parts[position].jaxpr.out_avals[i], {position: i})
-        return known.setdefault(found, len(known))
+            place = len(operands) + count + shared.place(parts[position].jaxpr.out_avals[i], {position: i})
+        return known.setdefault(place, len(known))
 
-    saved = [[locate(position, *source) for source in part.sources] for position, part in enumerate(parts)]
+    saved = []
+    for position, part in enumerate(parts):
+        saved.append([locate(position, *source) for source in part.sources])
 
     def branch(position: int) -> Any:
         outputs = parts[position]([operands[i] for i in branches[position].reads])
@@ -70,7 +72,8 @@ def _jvp(branches: Sequence[Body], primals: Any, tangents: Any) -> Any:
 
     results, notes, residuals = one_of(index, branch, len(parts))
     everything = [*operands, *results, *residuals]
-    types = {i: jaxprs.tangent_type(results[i]) for i in sorted({i for part in parts for i in part.moving})}
+    moving = set[int]().union(*(part.moving for part in parts))
+    types = {i: jaxprs.tangent_type(results[i]) for i in sorted(moving)}
     rule = Derivative(parts, saved, {i: jax.typeof(each) for i, each in live.items()}, types)
     arrays = [*(everything[i] for i in known), index]
     result_tangents, note_tangents = jax.tree.map(

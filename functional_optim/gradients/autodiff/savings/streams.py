@@ -40,7 +40,7 @@ def with_scans_uncovered(jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
         if control is None or not control.is_plain_call or not holds(bodies[0], _is_scan):
             return bind(eqn, operands)
         with context_of(eqn):
-            return rerun(control, lambda *own: (with_scans_uncovered(bodies[0], own), None), operands)[0]
+            return rerun(control, lambda *args: (with_scans_uncovered(bodies[0], args), None), operands)[0]
 
     return evaluate(jaxpr, inputs, run)
 

@@ -42,9 +42,9 @@ class SharedResults:
 
     def fill(self, branch: int, value_of: Callable[[Any], Any]) -> list[Any]:
         """What a branch returns: `value_of` each of its contents, and zeros for the other results."""
-        own, zeros = self.contents[branch], functools.cache(jaxprs.zeros_of)
+        contents, zeros = self.contents[branch], functools.cache(jaxprs.zeros_of)
         return [
-            zeros(aval) if own.get(place) is None else value_of(own[place])
+            zeros(aval) if contents.get(place) is None else value_of(contents[place])
             for place, aval in enumerate(self.types)
         ]
 
@@ -119,20 +119,26 @@ class Derivative:
         return needed
 
     def forward(self, known: Sequence[Any], tangents: Mapping[int, Any]) -> dict[int, Any]:
-        def filled(found: Mapping[int, Any], types: dict[int, Any]) -> dict[int, Any]:
-            return {i: found[i] if i in found else jaxprs.zeros_of(aval) for i, aval in types.items()}
+        def filled(given: Mapping[int, Any], types: dict[int, Any]) -> dict[int, Any]:
+            return {i: given[i] if i in given else jaxprs.zeros_of(aval) for i, aval in types.items()}
 
         def branch(position: int) -> dict[int, Any]:
             part = self.parts[position]
-            own = filled(tangents, {i: self.inputs[i] for i in part.active})
-            return filled(part.linear([known[i] for i in self.saved[position]])(*own.values()), self.outputs)
+            its_tangents = filled(tangents, {i: self.inputs[i] for i in part.active})
+            return filled(
+                part.linear([known[i] for i in self.saved[position]])(*its_tangents.values()), self.outputs
+            )
 
         return one_of(known[-1], branch, len(self.parts))
 
     def transposed(self, known: Sequence[Any], cotangents: Mapping[int, Any]) -> dict[int, Any]:
         index = known[-1]
-        inputs = [([known[i] for i in saved], cotangents) for saved in self.saved]
-        pulls = [_Pull(part, self.inputs, own) for part, own in zip(self.parts, inputs, strict=True)]
+        inputs = []
+        for saved in self.saved:
+            inputs.append(([known[i] for i in saved], cotangents))
+        pulls = [
+            _Pull(part, self.inputs, its_inputs) for part, its_inputs in zip(self.parts, inputs, strict=True)
+        ]
         users: dict[int, dict[int, int | None]] = collections.defaultdict(dict)
         for position, pull in enumerate(pulls):
             for operand, value in pull.values.items():
@@ -145,15 +151,15 @@ class Derivative:
                     users[operand].setdefault(position, None)
 
         shared, assigned, homes = SharedResults(len(pulls)), {}, {}
-        for operand, own in users.items():
-            first = pulls[next(iter(own))]
-            aval, key = first.types[0][first.values[operand]], tuple(own.items())
+        for operand, by_branch in users.items():
+            first = pulls[next(iter(by_branch))]
+            aval, key = first.types[0][first.values[operand]], tuple(by_branch.items())
             # A mask that varies between devices would change the type of a gradient that does not.
             apart = not varying_axes(jax.typeof(index)) <= varying_axes(aval)
             if key not in assigned:
                 # A gradient that could become rows must not share with a dense one.
-                is_sparse = all(pulls[position].placed[operand] for position in own)
-                assigned[key] = shared.place(aval, own, (is_sparse, operand if apart else None))
+                is_sparse = all(pulls[position].placed[operand] for position in by_branch)
+                assigned[key] = shared.place(aval, by_branch, (is_sparse, operand if apart else None))
             homes[operand] = assigned[key]
         nested = {i: shared.types[homes[i]] for pull in pulls for i in pull.types[1]}
 
@@ -211,11 +217,11 @@ class _Pull(Traced):
 
         def pull(*inputs: Any) -> Any:
             jaxpr = jax.make_jaxpr(transposed)(*inputs)
-            found = described(jaxpr, jax.tree.leaves(inputs))
+            gradients = described(jaxpr, jax.tree.leaves(inputs))
             self.placed = dict(zip(part.active, placed_outputs(jaxpr), strict=True))
             arrays: dict[int, tuple[int, Any]] = {}
             flags = {}
-            for operand, gradient in zip(part.active, found, strict=True):
+            for operand, gradient in zip(part.active, gradients, strict=True):
                 if gradient.terms != ():
                     array = gradient.dense
                     if gradient.shared and part.routes[operand] is Route.ONE_SWITCH:
