@@ -8,7 +8,7 @@ import collections
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import jax
@@ -68,26 +68,53 @@ def _is_straight(eqn: Any) -> bool:
     )
 
 
+def _is_sum(eqn: Any, operands: Sequence[Any]) -> bool:
+    """Whether an equation adds one number to floats."""
+    return eqn.primitive.name == "add" and any(map(_is_float, operands)) and 1 in map(np.size, operands)
+
+
+class _Computed(NamedTuple):
+    """The values of a stretch's outputs, every float on the way, and the operands of each `_is_sum`."""
+
+    results: list[Any]
+    floats: list[Any]
+    sums: list[list[Any]]
+
+
 class _Stretch:
-    """Straight equations, compiled to return the values of their `outputs`, and every float on the way."""
+    """Straight equations, compiled as one function `run` of the values of `inputs`.
 
-    def __init__(self, eqns: list[Any], widen: bool) -> None:
-        self.outputs = [var for eqn in eqns for var in eqn.outvars]
-        own = set(self.outputs)
-        atoms = (atom for eqn in eqns for atom in eqn.invars)
-        self.inputs = list(dict.fromkeys(atom for atom in atoms if not is_literal(atom) and atom not in own))
+    Its `outputs` are the variables that the rest of the jaxpr reads. The fewer arrays a function returns, the
+    sooner XLA has compiled it.
+    """
 
-        def run(*inputs: Any) -> tuple[list[Any], list[Any]]:
+    def __init__(self, eqns: list[Any], body: Any, widen: bool, keeps_floats: bool, keeps_sums: bool) -> None:
+        inside = set(map(id, eqns))
+        read_outside = set(map(id, body.outvars))
+        for eqn in body.eqns:
+            if id(eqn) not in inside:
+                read_outside.update(map(id, eqn.invars))
+        made_here = dict.fromkeys(var for eqn in eqns for var in eqn.outvars)
+        self.outputs = [var for var in made_here if id(var) in read_outside]
+        atoms = [atom for eqn in eqns for atom in eqn.invars if not is_literal(atom)]
+        self.inputs = list(dict.fromkeys(atom for atom in atoms if atom not in made_here))
+
+        def run(*inputs: Any) -> _Computed:
             floats: list[Any] = []
+            sums: list[list[Any]] = []
 
             def equation(eqn: Any, operands: list[Any]) -> Sequence[Any]:
                 if (body := _called(eqn)) is not None:
                     return evaluate(body, operands, equation)
                 results = _widened(eqn, operands) if widen else bind(eqn, operands)
-                floats.extend(filter(_is_float, results))
+                if keeps_floats:
+                    floats.extend(filter(_is_float, results))
+                if keeps_sums and _is_sum(eqn, operands):
+                    sums.append(operands)
                 return results
 
-            return evaluate(Excerpt((), (), self.inputs, eqns, self.outputs), inputs, equation), floats
+            results = evaluate(Excerpt((), (), self.inputs, eqns, self.outputs), inputs, equation)
+            return _Computed(results, floats, sums)
 
         self.run = jax.jit(run)
 
@@ -103,10 +130,16 @@ class Stepper:
         see: Is called with each floating-point input and result. After a scan it also gets the stack of what
             each equation gave in all the iterations.
         widen: Whether to compute in float32 where the jaxpr has a narrower dtype.
+        see_sum: Is called with the two operands wherever one number is added to floats.
     """
 
-    def __init__(self, see: Callable[[np.ndarray], object] | None = None, widen: bool = False) -> None:
-        self._see, self._widen = see, widen
+    def __init__(
+        self,
+        see: Callable[[np.ndarray], object] | None = None,
+        widen: bool = False,
+        see_sum: Callable[[np.ndarray, np.ndarray], object] | None = None,
+    ) -> None:
+        self._see, self._widen, self._see_sum = see, widen, see_sum
         self._parts: dict[Any, list[Any]] = {}
         self._scans: list[dict[Any, list[np.ndarray]]] = []
 
@@ -122,7 +155,13 @@ class Stepper:
             self._parts[body] = []
             for is_straight, group in itertools.groupby(body.eqns, _is_straight):
                 eqns = list(group)
-                self._parts[body] += [_Stretch(eqns, self._widen)] if is_straight else eqns
+                if is_straight:
+                    stretch = _Stretch(
+                        eqns, body, self._widen, self._see is not None, self._see_sum is not None
+                    )
+                    self._parts[body].append(stretch)
+                else:
+                    self._parts[body] += eqns
         return self._parts[body]
 
     def _evaluate(self, jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
@@ -136,7 +175,10 @@ class Stepper:
 
         for part in self._parts_of(body):
             if isinstance(part, _Stretch):
-                outputs, (results, shown) = part.outputs, part.run(*read(part.inputs))
+                computed = part.run(*read(part.inputs))
+                outputs, results, shown = part.outputs, computed.results, computed.floats
+                for operands in computed.sums:
+                    self.show_sum(operands)
             else:
                 outputs, operands = part.outvars, read(part.invars)
                 results = self.inside(part, operands)
@@ -154,6 +196,12 @@ class Stepper:
         self._see(array)
         if self._scans and site is not None:
             self._scans[-1][site].append(array)
+
+    def show_sum(self, operands: Sequence[Any]) -> None:
+        """Passes the operands of an addition to `see_sum`."""
+        if self._see_sum is not None:
+            first, second = operands
+            self._see_sum(np.asarray(first), np.asarray(second))
 
     def inside(self, eqn: Any, operands: Sequence[Any]) -> list[Any] | None:
         """Steps through an equation's own jaxprs. Returns `None` for one that is better run whole."""
@@ -259,6 +307,8 @@ class Watcher:
             return run(operands)
         for operand in operands:
             self.stepper.show(operand)
+        if _is_sum(operation, operands):
+            self.stepper.show_sum(operands)
         results = self.stepper.inside(operation, operands)
         results = run(operands) if results is None else list(map(_as_jax, results))
         for result in results:

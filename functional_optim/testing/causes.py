@@ -90,6 +90,16 @@ def factor_between(found: ArrayLike, basis: ArrayLike, allowed: float) -> float 
     return factor if residue <= min(allowed * max(1, abs(factor)), magnitude(found) / 4) else None
 
 
+def common_factor(
+    our_loss: np.ndarray, their_loss: np.ndarray, our_grads: np.ndarray, their_grads: np.ndarray
+) -> float | None:
+    """The number by which both the loss and the gradients are multiples of torch's, if there is one."""
+    factor = factor_between(our_grads, their_grads, 1e-4 * magnitude(their_grads))
+    if factor is None or not their_loss:
+        return None
+    return factor if abs(factor - our_loss / their_loss) < 1e-2 * abs(factor - 1) else None
+
+
 def _of_start(pair: Difference, evidence: Evidence) -> Diagnosis:
     ours, theirs = pair.arrays
     if _is_square(ours) and distance(ours.T, theirs) <= evidence.allowed:
@@ -113,22 +123,21 @@ def _of_loss(pair: Difference, evidence: Evidence) -> Diagnosis:
                 f"The loss is right once {listing(trial)} is transposed. Correct the model, or give the "
                 "layout axes=."
             )
-    both = [
-        (found.grad, expected.grad)
-        for path, expected in evidence.expected.items()
-        if expected.grad is not None and (found := evidence.found[path]).grad is not None
-    ]
-    if both and their_loss:
-        ours, theirs = (np.concatenate([grad.ravel() for grad in side]) for side in zip(*both, strict=True))
-        factor = factor_between(ours, theirs, 1e-4 * magnitude(theirs))
-        if factor is not None and abs(factor - our_loss / their_loss) < 1e-2 * abs(factor - 1):
+    our_grads, their_grads = [], []
+    for path, leaf in evidence.expected.items():
+        if leaf.grad is not None and (grad := evidence.found[path].grad) is not None:
+            our_grads.append(grad.ravel())
+            their_grads.append(leaf.grad.ravel())
+    if our_grads:
+        factor = common_factor(our_loss, their_loss, np.concatenate(our_grads), np.concatenate(their_grads))
+        if factor is not None:
             return "scale", f"The loss and its gradients are {factor:.6g} times torch's. Is a mean a sum?"
     return "unknown", "Both had the same parameters and batch, so the forward passes differ."
 
 
 def _of_presence(pair: Difference, evidence: Evidence) -> Diagnosis:
     if pair.found is None:
-        if np.any(pair.arrays[1]):
+        if np.any(pair.arrays.expected):
             return "frozen", "torch trains it, and in JAX it is frozen, cut off by stop_gradient, or unused."
         return "none-for-zeros", (
             "JAX has None where torch has zeros. torch takes a real step on zeros: it decays the weight and "

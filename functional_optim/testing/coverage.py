@@ -21,6 +21,7 @@ Subject: TypeAlias = Literal[
     "options",
     "unyielded",
     "resolution",
+    "epsilon",
 ]
 UNREAD = "the use of {}, which torch reads and the port never does"
 NAN = "the training of {}, in which torch has NaN"
@@ -60,6 +61,14 @@ class Coverage:
             self.lacks(
                 "options", f"the options of torch's {name}, since a trial step in float64 raised {error}"
             )
+
+    def lacks_epsilon(self, constant: float, module: str) -> None:
+        """Records an epsilon that is too small to show, in a named module or else in other code."""
+        where = " in {}" if module else ""
+        text = f"an epsilon of {constant:.3g}{where}, which the port was not seen to add. Compare in float64"
+        gap = _Gap("epsilon", text, [module] if module else [])
+        if gap not in self._gaps:
+            self._gaps.append(gap)
 
     def note_precision(self, real: np.dtype, dtypes: Collection[str], where: str) -> None:
         """Says so if torch computed in one of `dtypes` that is narrower than the run's precision."""

@@ -146,10 +146,10 @@ class JaxPort:
         )
         return np.asarray(loss), grads
 
-    def show_values(self, params: PyTree, inputs: PyTree, see: Callable[[np.ndarray], None]) -> None:
-        """Calls `see` with every value that the port computes on its way to the loss."""
+    def run_through(self, params: PyTree, inputs: PyTree, stepper: Stepper) -> None:
+        """Runs all that the port computes on its way to the loss through `stepper`."""
         jaxpr, operands, _ = self._backward.traced(params, inputs)
-        Stepper(see).run(up_to_first_output(jaxpr), operands)
+        stepper.run(up_to_first_output(jaxpr), operands)
 
     def reads(self, params: PyTree, inputs: PyTree) -> tuple[set[str], list[np.ndarray]]:
         """The paths of the parameters that the loss reads, and the other arrays that it does."""

@@ -22,10 +22,18 @@ from functional_optim.testing.gaps import Gaps
 from functional_optim.testing.jax_port import JaxPort, with_values
 from functional_optim.testing.jitter import Jitter
 from functional_optim.testing.modules.culprit import find_culprit
+from functional_optim.testing.modules.epsilons import check_epsilons
 from functional_optim.testing.options import NamedOptions, is_own_class, may_orthogonalise
 from functional_optim.testing.precision import plain_batch, watching_autocast
-from functional_optim.testing.report import Finding
-from functional_optim.testing.rounding import ALONG_GRADIENT, Rounding, along_gradient, distance, most_twins
+from functional_optim.testing.report import Finding, finding_of_epsilons
+from functional_optim.testing.rounding import (
+    ALONG_GRADIENT,
+    Rounding,
+    along_gradient,
+    distance,
+    is_float64,
+    most_twins,
+)
 from functional_optim.testing.snapshot import Difference, Snapshot, pairs, widened
 from functional_optim.testing.torch_operations import Reads
 from functional_optim.testing.trials import OptionCheck, PortOptimizer, Trained
@@ -60,6 +68,8 @@ class Lockstep:
 
     def __post_init__(self) -> None:
         self.option_check = OptionCheck(self.rounding.rtol)
+        self._dtypes: set[str] = set()  # in which the twins have rounded their passes
+        self._trained: set[str] = set()  # the leaves that have had a gradient
 
     def start(self) -> Finding | None:
         """Compares the starting values."""
@@ -112,22 +122,27 @@ class Lockstep:
         )
         quantities = self._quantities(passes, found, expected, groups)
         finding = self._judge(number, [*quantities, *self._matrix_steps(evidence, twin, groups)], evidence)
+        record = functools.partial(self.runs.record, batch)
+        run_port = functools.partial(self.port.run_through, params, inputs)
         if finding is not None and finding.kind in ("loss", "gradient"):
-            record = functools.partial(self.runs.record, batch)
-            finding = finding.with_culprit(
-                find_culprit(
-                    record,
-                    functools.partial(self.port.show_values, params, inputs),
-                    theirs.loss if finding.kind == "loss" else None,
-                )
-            )
+            differing = theirs.loss if finding.kind == "loss" else None
+            finding = finding.with_culprit(find_culprit(record, run_port, differing))
         if buffers and (finding is None or (finding.kind != "loss" and finding.step == number)):
             finding = self._judge_buffers(number, buffers, next_buffers, old_buffers) or finding
         if finding is None:
             port = PortOptimizer(stepped, self.port.opt, self.state)
             finding = self._judge_options(number, port, named, groups, evidence)
+        if finding is None and self._reaches_new_layers(expected) and not is_float64(self._dtypes):
+            verdict = check_epsilons(record, run_port)
+            if self.is_widened:  # the port's values may then be too coarse to match, which is a gap already
+                verdict = verdict._replace(unseen=())
+            finding = finding_of_epsilons(verdict, number, self.coverage)
+        self._trained.update(path for path, leaf in expected.items() if leaf.grad is not None)
         self.runs.end_step(batch, theirs, expected, self.rounding)
         return finding
+
+    def _reaches_new_layers(self, expected: Snapshot) -> bool:
+        return any(leaf.grad is not None and path not in self._trained for path, leaf in expected.items())
 
     def _quantities(
         self, passes: list[Difference], found: Snapshot, expected: Snapshot, groups: dict[str, TorchGroup]
@@ -182,6 +197,7 @@ class Lockstep:
                 self.rounding.observe(pair)
             for pair in self.buffers.differences(self.buffers.values(twin)) if self.buffers else ():
                 self.rounding.observe(pair)
+            self._dtypes |= jitter.dtypes
             if "autocast" not in self.coverage.notes:
                 self.coverage.note_precision(runs.reference.real, jitter.dtypes, "torch_loss")
             doubtful = [pair for pair in doubtful if not self.rounding.excuses(pair)]

@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 
+from functional_optim.base.types import Shape
 from functional_optim.testing.causes import Cause
 from functional_optim.testing.coverage import Coverage
-from functional_optim.testing.modules.culprit import Culprit
+from functional_optim.testing.modules.culprit import Culprit, blamed
+from functional_optim.testing.modules.epsilons import Verdict
 from functional_optim.testing.snapshot import Kind
 
 if TYPE_CHECKING:
@@ -98,7 +100,7 @@ class Report:
 
 
 class Finding(NamedTuple):
-    """A difference beyond rounding, with its step and cause."""
+    """A difference beyond rounding, with its step and cause. `drawn` is that of the `Culprit`."""
 
     step: int
     kind: Kind
@@ -106,6 +108,7 @@ class Finding(NamedTuple):
     cause: Cause
     message: str
     module: str | None = None
+    drawn: tuple[Shape, ...] = ()
 
     def with_culprit(self, culprit: Culprit) -> Finding:
         """Adds what the search for the module at fault has found."""
@@ -116,9 +119,20 @@ class Finding(NamedTuple):
         return self._replace(cause=cause, message=message, module=culprit.module)
 
 
+def finding_of_epsilons(verdict: Verdict, step: int, coverage: Coverage) -> Finding | None:
+    """The epsilon that differs in a step which has otherwise agreed. `coverage` learns of the unseen ones."""
+    if verdict.wrong is not None:
+        culprit = blamed(verdict.wrong.call, verdict.text)
+        message = f"The values agree up to rounding, but an epsilon is not torch's.\nCause: {culprit.text}"
+        return Finding(step, "value", None, "forward", message, culprit.module)
+    for epsilon in verdict.unseen:
+        coverage.lacks_epsilon(epsilon.constant, "" if epsilon.call is None else epsilon.call.name)
+    return None
+
+
 _WHAT = {
     "start": "the parameters",
-    "value": "a yielded value",
+    "value": "a value",
     "buffer": "a buffer",
     "presence": "a gradient's presence",
     "state": "the optimizer's state",

@@ -37,6 +37,20 @@ def epsilon_of(array: ArrayLike) -> float:
     return float(np.finfo(np.float64 if dtype in (np.float64, np.complex128) else np.float32).eps)
 
 
+def allowed_by(twins: Iterable[np.ndarray | None], value: np.ndarray, size: float | None = None) -> float:
+    """The distance from `value` that counts as rounding, given the twins' values in its place."""
+    noise = 0.0
+    for other in twins:
+        if other is not None and other.shape == value.shape and np.isfinite(gap := distance(other, value)):
+            noise = max(noise, gap)
+    return MARGIN * noise + FLOOR * epsilon_of(value) * (magnitude(value) if size is None else size)
+
+
+def is_float64(dtypes: Iterable[str]) -> bool:
+    """Whether a run that has rounded in these dtypes has done so in nothing narrower."""
+    return set(dtypes) <= {"float64"}
+
+
 def along_gradient(update: Difference, start: np.ndarray, gradient: np.ndarray) -> Difference:
     """A matrix's step, multiplied by its gradient.
 
@@ -59,7 +73,7 @@ def most_twins(dtypes: Iterable[str]) -> int:
     Below float64, rounding puts some ReLU's input on the other side of 0. Each twin has about an even chance
     of tipping the same one as the port.
     """
-    return 3 if set(dtypes) <= {"float64"} else 8
+    return 3 if is_float64(dtypes) else 8
 
 
 class Rounding:
@@ -97,7 +111,7 @@ class Rounding:
 
     def floor(self, pair: Difference) -> float:
         """The distance that counts as rounding even if no twin has moved."""
-        expected = pair.arrays[1]
+        expected = pair.arrays.expected
         eps, size = epsilon_of(expected), magnitude(expected)
         if pair.name == ALONG_GRADIENT:
             return eps * _OPTIMIZER_SLACK * size + self.rtol * size
@@ -121,7 +135,7 @@ class Rounding:
         if not pair.is_comparable or pair.name == "step" or pair.kind == "start":
             return str(pair)
         allowed = self.allowed(pair)
-        is_near = distance(*pair.arrays) < 16 * allowed and epsilon_of(pair.arrays[1]) > 1e-10
+        is_near = distance(*pair.arrays) < 16 * allowed and epsilon_of(pair.arrays.expected) > 1e-10
         advice = " If the port's formulas only round worse, it will pass in float64." if is_near else ""
         return f"{pair} Rounding explains up to {allowed:.2g}.{advice}"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -60,6 +60,13 @@ class Leaf:
 Snapshot: TypeAlias = dict[str, Leaf]
 
 
+class Arrays(NamedTuple):
+    """A run's value of a quantity, and the reference's."""
+
+    found: np.ndarray
+    expected: np.ndarray
+
+
 @dataclasses.dataclass(frozen=True)
 class Difference:
     """One quantity in which a run differs from its reference.
@@ -79,9 +86,9 @@ class Difference:
     expected: np.ndarray | float | None
 
     @property
-    def arrays(self) -> tuple[np.ndarray, np.ndarray]:
+    def arrays(self) -> Arrays:
         """`found` and `expected` as arrays, for a quantity that both runs have."""
-        return np.asarray(self.found), np.asarray(self.expected)
+        return Arrays(np.asarray(self.found), np.asarray(self.expected))
 
     @property
     def key(self) -> Key:
@@ -266,7 +273,7 @@ def is_close(pair: Difference, rtol: float, atol: float) -> bool:
         return False
     if pair.name == "step":
         return bool(pair.found == pair.expected)
-    size = np.nan_to_num(np.abs(widened(pair.arrays[1])), posinf=0.0)
+    size = np.nan_to_num(np.abs(widened(pair.arrays.expected)), posinf=0.0)
     return bool(np.all(gaps(*pair.arrays) <= atol + rtol * size))
 
 

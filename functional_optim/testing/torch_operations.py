@@ -70,6 +70,13 @@ def written_by(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return tensors_in([args[place] if place < len(args) else kwargs.get(name) for place, name in places])
 
 
+def arguments_of(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All its arguments under their names, with the defaults."""
+    schema = operation._schema.arguments
+    defaults = {each.name: each.default_value for each in schema}
+    return defaults | kwargs | {each.name: value for each, value in zip(schema, args, strict=False)}
+
+
 def tensors_in(value: object) -> list[Tensor]:
     """The dense tensors in a nest of lists, tuples and dicts."""
     if is_tensor(value):

@@ -367,13 +367,23 @@ def test_a_counter_that_is_yielded_as_a_value_is_no_gap():
     testing.compare_loops(theirs, lambda start: ({"calls": count} for count in range(3))).check()
 
 
-@pytest.mark.parametrize(("size", "is_rounding"), [(1e-6, True), (1e-4, False)])
-def test_rounding_may_reverse_a_step_of_adam(size, is_rounding):
+@pytest.mark.parametrize(
+    ("terms", "nudge", "is_rounding"),
+    [
+        ([1.1, -1.0999999], 0, True),
+        ([1.1, -1.0999], 0, False),
+        ([5.1e-8, 5.1e-8], 0, False),  # as small as the first sum, and far below its neighbour's rounding
+        ([1.1, -1.0999999], 1e-4, False),  # a twin's reversed step excuses nothing in the neighbour
+    ],
+)
+def test_only_its_own_rounding_may_reverse_an_elements_step_of_adam(terms, nudge, is_rounding):
+    terms = np.float32([[5.1, 5.1], terms])
+
     def theirs():
         weight = nn.Parameter(torch.ones(2))
         optimizer = torch.optim.Adam([weight])
         yield {"weight": weight, "optimizer": optimizer}
-        weight.grad = torch.tensor([10.1, size])
+        weight.grad = torch.tensor(terms).sum(1)
         optimizer.step()
         yield {"weight": weight, "optimizer": optimizer}
 
@@ -381,7 +391,8 @@ def test_rounding_may_reverse_a_step_of_adam(size, is_rounding):
         opt, params = fo.adam(), {"weight": jnp.ones(2)}
         state = opt.init(params)
         yield params | {"optimizer": (params, opt, state)}
-        params, state = opt.step(params, {"weight": jnp.array([10.1, -size])}, state)
+        params, state = opt.step(params, {"weight": jnp.asarray(terms.sum(1) * np.float32([1, -1]))}, state)
+        params = {"weight": params["weight"].at[0].add(nudge)}
         yield params | {"optimizer": (params, opt, state)}
 
     assert testing.compare_loops(theirs, ours).ok == is_rounding

@@ -14,6 +14,7 @@ from functional_optim.testing.causes import (
     Cause,
     Diagnosis,
     Evidence,
+    common_factor,
     diagnose,
     factor_between,
     fitted_options,
@@ -41,11 +42,13 @@ class Scene:
         groups: The group in torch of each parameter that it has stepped.
         skipped: The parameters that a torch optimizer holds, and has skipped in some step.
         named: The parameters whose options are known to agree.
+        same_gradients: Those whose gradients are known to agree from a state that names cannot pair.
         batch_norms: For each buffer of a BatchNorm that has run, its momentum and its number of calls.
         complaints: Sentences about the port's draws for which torch had none.
         unused_draws: torch's draws that the port has not asked for.
         find_culprit: Looks for the module at fault, given torch's value of something that differs.
         other_options: Looks for options that differ, by trial steps.
+        options_in_doubt: Says which of a parameter's options may have differed between two yields.
     """
 
     step: int
@@ -57,11 +60,13 @@ class Scene:
     groups: Mapping[str, TorchGroup]
     skipped: set[str]
     named: set[str]
+    same_gradients: set[str]
     batch_norms: Mapping[str, tuple[float, int]]
     complaints: Sequence[str]
     unused_draws: Sequence[str]
     find_culprit: Callable[[np.ndarray | None], Culprit]
     other_options: Callable[[], tuple[str, str] | None]
+    options_in_doubt: Callable[[str], str]
 
     def of_kind(self, *kinds: Kind) -> list[Difference]:
         """Those of `differing`."""
@@ -131,24 +136,37 @@ def _of_forward_pass(scene: Scene) -> Finding | None:
             scene.unused_draws
         )
         return scene.finding(pair, ("draws", " ".join(scene.complaints) + unused))
-    culprit = scene.find_culprit(pair.arrays[1] if values and pair.is_comparable else None)
+    culprit = scene.find_culprit(pair.arrays.expected if values and pair.is_comparable else None)
     if culprit.is_order:
         return scene.finding(pair, ("order", culprit.text))
     if pair.name == "law" and (culprit.module is None or "categorical" not in pair.path):
         text = "The port draws with other probabilities or bounds than torch."
-        return scene.finding(pair, ("draws", text))._replace(module=culprit.module)
+        return scene.finding(pair, ("draws", text))._replace(module=culprit.module, drawn=culprit.drawn)
     is_alone = len(values) == len(scene.differing)
     if not culprit.is_forward and not is_alone:
         return None
     cause: Cause = "forward" if culprit.is_forward else "unknown"
     text = culprit.text or "The modules' outputs and the state agree, so look at how this value is computed."
+    if culprit.module is None and (factor := _common_factor(scene, pair)) is not None:
+        text = f"The value and the gradients are {factor:.6g} times torch's. Is a mean a sum?"
+        return scene.finding(pair, ("scale", text))
     if scene.unused_draws:
         cause = "draws"
         text += (
             f" The port has not drawn torch's {listing(scene.unused_draws, most=4)}. A draw is replayed if "
             "the port calls it as jax.random.normal or the like, between the same two yields."
         )
-    return scene.finding(pair, (cause, text))._replace(module=culprit.module)
+    return scene.finding(pair, (cause, text))._replace(module=culprit.module, drawn=culprit.drawn)
+
+
+def _common_factor(scene: Scene, loss: Difference) -> float | None:
+    """The factor on a loss, if the first moments that differ have it too."""
+    moments = [x for x in scene.differing if x.name in ("exp_avg", "momentum_buffer") and x.is_comparable]
+    if not moments or loss.name != "value" or not loss.is_comparable or loss.arrays.expected.size != 1:
+        return None
+    ours = np.concatenate([np.ravel(pair.arrays.found) for pair in moments])
+    theirs = np.concatenate([np.ravel(pair.arrays.expected) for pair in moments])
+    return common_factor(*loss.arrays, ours, theirs)
 
 
 def _of_resizing(scene: Scene) -> Finding | None:
@@ -168,7 +186,9 @@ def _of_presence(scene: Scene) -> Finding | None:
     for pair in scene.of_kind("state", "update"):
         is_count = pair.name == "step"
         is_idle = pair.path in scene.skipped and pair.path not in scene.groups
-        if pair.path in scene.skipped and (is_idle or (is_count and pair.arrays[0] > pair.arrays[1])):
+        if pair.path in scene.skipped and (
+            is_idle or (is_count and pair.arrays.found > pair.arrays.expected)
+        ):
             return scene.finding(
                 pair,
                 (
@@ -182,7 +202,7 @@ def _of_presence(scene: Scene) -> Finding | None:
                 "presence",
             )
         if is_count:
-            cause: Cause = "order" if pair.arrays[0] > pair.arrays[1] else "frozen"
+            cause: Cause = "order" if pair.arrays.found > pair.arrays.expected else "frozen"
             text = (
                 "The port has stepped it more often than torch."
                 if cause == "order"
@@ -198,7 +218,13 @@ def _of_presence(scene: Scene) -> Finding | None:
 def _of_training(scene: Scene) -> Finding | None:
     """A difference in a parameter that an optimizer has stepped, or in its moments."""
     if gradients := scene.of_kind("gradient"):
-        return scene.finding(gradients[0], ("backward", _OTHER_GRADIENT))
+        pair = max(gradients, key=lambda pair: pair.arrays.expected.size > 1)
+        if pair.arrays.expected.size > 1 and (
+            factor := factor_between(*pair.arrays, scene.rounding.allowed(pair))
+        ):
+            text = f"The optimizers' states show a gradient {factor:.6g} times torch's. Look at clipping too."
+            return scene.finding(pair, ("scale", text))
+        return scene.finding(pair, ("backward", _OTHER_GRADIENT))
     moments, weights = _stepped(scene, "state"), _stepped(scene, "update")
     if not moments and not weights:
         return None
@@ -207,8 +233,8 @@ def _of_training(scene: Scene) -> Finding | None:
         return scene.finding(pair, ("hyperparameters", other[1]))
     # Under clipping, one wrong gradient changes the norm and so scales all the others. That one is the cause.
     scaled = None
-    for pair in sorted(moments, key=lambda pair: (pair.arrays[0].size == 1, pair.name == "exp_avg_sq")):
-        if scaled and (pair.name == "exp_avg_sq" or pair.arrays[0].size == 1):
+    for pair in sorted(moments, key=lambda pair: (pair.arrays.found.size == 1, pair.name == "exp_avg_sq")):
+        if scaled and (pair.name == "exp_avg_sq" or pair.arrays.found.size == 1):
             break
         fitted = _fitted(scene, pair)
         if fitted is None or (pair.path in scene.named and fitted[0] != "clipping"):
@@ -219,12 +245,15 @@ def _of_training(scene: Scene) -> Finding | None:
         scaled = scaled or scene.finding(pair, fitted)
     if scaled:
         return scaled
-    pair = max(weights, key=lambda pair: pair.arrays[0].size > 1)
+    pair = max(weights, key=lambda pair: pair.arrays.found.size > 1)
     has_moments = any(
         kind == "state" and path == pair.path and name != "step" for kind, path, name in scene.found
     )
+    has_moments |= pair.path in scene.same_gradients
     if pair.path in scene.named and not has_moments:
         return scene.finding(pair, ("backward", _OTHER_GRADIENT), "gradient")
+    if pair.path in scene.named and (text := scene.options_in_doubt(pair.path)):
+        return scene.finding(pair, ("hyperparameters", f"In one of the updates since the last yield, {text}"))
     if pair.path in scene.named:
         text = (
             "The moments agree, and so do the options where the yields show them. Look at what else changes "
@@ -244,7 +273,7 @@ def _of_training(scene: Scene) -> Finding | None:
 def _stepped(scene: Scene, kind: Kind) -> list[Difference]:
     """What differs for the stepped parameters. Rounding alone, as in a bias before a norm, shows no cause."""
     pairs = [pair for pair in scene.of_kind(kind) if pair.path in scene.groups and pair.is_comparable]
-    return [pair for pair in pairs if magnitude(pair.arrays[1]) > scene.rounding.allowed(pair)] or pairs
+    return [pair for pair in pairs if magnitude(pair.arrays.expected) > scene.rounding.allowed(pair)] or pairs
 
 
 def _has_right_peer(scene: Scene, path: str) -> bool:
@@ -275,7 +304,7 @@ def _of_the_rest(scene: Scene) -> Finding:
     if (
         not pair.is_comparable
         or before is None
-        or before.shape != pair.arrays[1].shape
+        or before.shape != pair.arrays.expected.shape
         or pair.kind == "state"
     ):
         return scene.finding(
@@ -285,6 +314,9 @@ def _of_the_rest(scene: Scene) -> Finding:
     if pair.kind == "buffer":
         return scene.finding(pair, diagnose_buffer(pair, before, allowed, scene.batch_norms.get(pair.path)))
     ours, theirs = (widened(array) - before for array in pair.arrays)
+    if not theirs.any() and (source := _source_of(scene, pair, before)) is not None:
+        text = f"The port moves it towards {source!r} in this step, and torch does not. The timing differs."
+        return scene.finding(pair, ("average", text))
     if not theirs.any():
         return scene.finding(
             pair, ("frozen", "torch leaves it as it is in this step, and the port changes it.")
@@ -299,3 +331,16 @@ def _of_the_rest(scene: Scene) -> Finding:
     else:
         text += "The port moves it another way. It may average before the update and not after."
     return scene.finding(pair, ("average", text))
+
+
+def _source_of(scene: Scene, pair: Difference, before: np.ndarray) -> str | None:
+    """The trained parameter that the port has copied into this one, or averaged it with."""
+    moved = widened(pair.arrays.found) - before
+    for path in scene.groups:
+        for run in (scene.found, scene.before):
+            source = run.get(("update", path, "param"))
+            if source is None or source.shape != before.shape:
+                continue
+            if factor_between(moved, widened(source) - before, scene.rounding.allowed(pair)):
+                return path
+    return None

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from functional_optim.base.messages import describe
-from functional_optim.base.types import PyTree
+from functional_optim.base.types import PyTree, Shape
 from functional_optim.engine.options import NON_NEGATIVE
 from functional_optim.interop.layouts.layout import Layout
 from functional_optim.testing.coverage import Coverage
 from functional_optim.testing.loops.lockstep import LoopLockstep
 from functional_optim.testing.loops.port import Port
-from functional_optim.testing.loops.port_values import Linker
+from functional_optim.testing.loops.port_values import Layouts, Linker
+from functional_optim.testing.loops.replay import Turns, axis_orders, squeezed
+from functional_optim.testing.loops.running import Yielded
 from functional_optim.testing.loops.twins import TorchLoops
 from functional_optim.testing.precision import exact_products
 from functional_optim.testing.report import Report, report_of
@@ -77,10 +81,58 @@ def compare_loops(
         raise TypeError(
             f"layouts is {layouts!r}; expected a dict, such as {{'model': interop.Layout(params)}}."
         )
+    attempt = functools.partial(_attempt, torch_loop, jax_loop, layouts, rtol, coverage)
+    return _with_right_turns(attempt).report
+
+
+class _Outcome(NamedTuple):
+    """One comparison's report, and the squeezed shapes of the draws in the code that it blames."""
+
+    report: Report
+    drawn: list[Shape]
+
+
+def _attempt(
+    torch_loop: Callable[[], Iterable[Yielded]],
+    jax_loop: Callable[[Yielded], Iterable[Yielded]],
+    layouts: Layouts,
+    rtol: float,
+    coverage: Coverage,
+    turns: Turns,
+) -> _Outcome:
+    coverage = copy.deepcopy(coverage)  # each attempt has gaps of its own
     with contextlib.ExitStack() as stack:
         stack.enter_context(exact_products())
         loops = TorchLoops(torch_loop, stack)
-        port = stack.enter_context(contextlib.closing(Port(jax_loop, loops)))
+        port = stack.enter_context(contextlib.closing(Port(jax_loop, loops, turns)))
         lockstep = LoopLockstep(loops, port, Linker(layouts), rtol, coverage)
         finding = lockstep.run()
-    return report_of(finding, lockstep.curves or [(0.0, 0.0)], coverage, "")
+    report = report_of(finding, lockstep.curves or [(0.0, 0.0)], coverage, "")
+    return _Outcome(report, [] if finding is None else [squeezed(shape) for shape in finding.drawn])
+
+
+def _with_right_turns(attempt: Callable[[Turns], _Outcome]) -> _Outcome:
+    """Compares again with a draw's axes of equal size in other orders, while that clears the code at fault.
+
+    A shape cannot tell which of such axes is which. No wrong port gains by this: the numbers are independent,
+    so each order is as likely a draw as torch's, and their probabilities are turned with them.
+    """
+    turns: dict[Shape, int] = {}
+    outcome = attempt(turns)
+    while untried := [shape for shape in outcome.drawn if shape not in turns]:
+        shape = untried[0]
+        turns[shape] = 0
+        for turn in range(1, len(axis_orders(shape, shape))):
+            other = attempt(turns | {shape: turn})
+            if _gets_further(other, outcome, shape):
+                turns[shape], outcome = turn, other
+                break
+    return outcome
+
+
+def _gets_further(other: _Outcome, outcome: _Outcome, shape: Shape) -> bool:
+    if other.report.step is None or outcome.report.step is None:
+        return other.report.ok
+    if other.report.step != outcome.report.step:
+        return other.report.step > outcome.report.step
+    return shape not in other.drawn and other.report.cause != "draws"

@@ -10,7 +10,7 @@ import numpy as np
 from functional_optim.interop.tensors import to_numpy, to_tensor
 from functional_optim.interop.torch_types import Tensor
 from functional_optim.testing.snapshot import widened
-from functional_optim.testing.torch_operations import is_random, name_of
+from functional_optim.testing.torch_operations import arguments_of, is_random, name_of
 
 
 class Cut(NamedTuple):
@@ -86,9 +86,7 @@ class TorchDraws:
 
 def _draw_of(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Draw | None:
     name = name_of(operation).removesuffix("_").removesuffix("_like")
-    schema = operation._schema.arguments
-    given = {each.name: each.default_value for each in schema} | kwargs
-    given |= {each.name: value for each, value in zip(schema, args, strict=False)}
+    given = arguments_of(operation, args, kwargs)
     if name == "native_dropout":
         return _bernoulli(to_numpy(result[1]), 1 - given["p"]) if given["train"] is not False else None
     values = to_numpy(result[0] if isinstance(result, tuple) else result)

@@ -11,6 +11,7 @@ from functional_optim.interop.tensors import is_tensor, to_numpy, view_of
 from functional_optim.interop.torch_types import LiveOptimizer, Module, Tensor
 from functional_optim.interop.weights import is_module
 from functional_optim.testing.coverage import NAN, Coverage
+from functional_optim.testing.loops.gradients import Slots
 from functional_optim.testing.loops.twins import Follower
 from functional_optim.testing.torch_operations import storage_of
 from functional_optim.testing.torch_run import has_dropout
@@ -37,6 +38,8 @@ class LoopGaps:
         self._paired: set[int] = set()
         self._undropped: dict[Module, bool] = {}
         self._visible: dict[str, dict[str, bool]] = {}
+        self._shown: dict[str, bool] = {}
+        self._agreeing: dict[str, bool] = {}
         self._names: dict[int, str] = {}
         self._frozen: dict[str, tuple[Hashable, Tensor]] = {}
         self.frozen_step = 0
@@ -119,8 +122,24 @@ class LoopGaps:
         """Takes in the parameters that have moved, and whether each step stood out of its rounding."""
         for path, is_visible in visible.items():
             name = max((name for name in names if f"{path}.".startswith(f"{name}.")), key=len)
-            own = self._visible.setdefault(name, {})
-            own[path] = own.get(path, False) or is_visible
+            steps = self._visible.setdefault(name, {})
+            steps[path] = steps.get(path, False) or is_visible
+
+    def observe_gradients(self, shown: Mapping[str, bool], slots: Mapping[str, Slots]) -> None:
+        """Takes in the result of `Measurement.shown_gradients`, and the states that names cannot pair."""
+        for path, is_shown in shown.items():
+            self._shown[path] = self._shown.get(path, False) or is_shown
+        # Two states that agree at first may part later, so it is their last yield that counts.
+        self._agreeing |= {path: each.agree() for path, each in slots.items()}
+
+    def _blurred_models(self) -> list[str]:
+        """Those whose steps mostly hide in rounding. A few such are usual, as for a bias before a norm."""
+        blurred = []
+        for name, steps in self._visible.items():
+            clear = [path for path, is_visible in steps.items() if is_visible or self._agreeing.get(path)]
+            if 2 * len(clear) < len(steps):
+                blurred.append(name)
+        return blurred
 
     def record(self, coverage: Coverage) -> None:
         """Tells `coverage` what was not checked, after a run in which all steps agreed."""
@@ -148,10 +167,14 @@ class LoopGaps:
             coverage.lacks(
                 "dropout", "dropout, which is off in {}", [self._layers[x] for x in self._undropped]
             )
-        # A bias before a norm moves by rounding alone, so a few such parameters are usual.
-        blurred = [name for name, own in self._visible.items() if 2 * sum(own.values()) < len(own)]
-        advice = "Compare in float64, or yield more often"
-        coverage.lacks(
-            "resolution", f"the steps of {{}}, which hardly exceed their rounding. {advice}", blurred
+        text = "the steps of {}, which hardly exceed their rounding. Compare in float64, or yield more often"
+        coverage.lacks("resolution", text, self._blurred_models())
+        unshown = [
+            path for path, is_shown in self._shown.items() if not (is_shown or self._agreeing.get(path))
+        ]
+        text = (
+            "the gradients of {}, which neither the steps nor the optimizer's state show to 1%. "
+            "Yield them from both loops; or, if the rate is small, compare in float64"
         )
+        coverage.lacks("resolution", text, unshown)
         coverage.lacks("resolution", NAN, nonfinite)

@@ -15,12 +15,15 @@ import numpy as np
 
 from functional_optim.base.messages import listing
 from functional_optim.interop.tensors import is_tensor
+from functional_optim.interop.torch_types import Module
+from functional_optim.jax_compat.stepping import Stepper
 from functional_optim.testing.buffers import BIASED_VARIANCE, momentum_of
 from functional_optim.testing.coverage import UNREAD, Coverage, holds_values
+from functional_optim.testing.jitter import Jitter
 from functional_optim.testing.loops.causes import Scene, explain
 from functional_optim.testing.loops.draws import Draw
 from functional_optim.testing.loops.gaps import LoopGaps
-from functional_optim.testing.loops.gradients import implied_gradients
+from functional_optim.testing.loops.gradients import Slots, implied_gradient
 from functional_optim.testing.loops.measuring import Measurement, expected_of, law_key, pairs_of, values_of
 from functional_optim.testing.loops.optimizers import Pairing, pairings_of
 from functional_optim.testing.loops.options import LoopOptions
@@ -30,9 +33,12 @@ from functional_optim.testing.loops.running import Yielded, is_tracking
 from functional_optim.testing.loops.torch_values import TorchValues, Values, is_parameter
 from functional_optim.testing.loops.twins import Taped, TorchLoops
 from functional_optim.testing.modules.culprit import find_culprit
-from functional_optim.testing.options import is_own_class
-from functional_optim.testing.report import Finding
-from functional_optim.testing.rounding import distance
+from functional_optim.testing.modules.epsilons import check_epsilons
+from functional_optim.testing.modules.recording import Recording
+from functional_optim.testing.options import is_own_class, may_orthogonalise
+from functional_optim.testing.report import Finding, finding_of_epsilons
+from functional_optim.testing.rounding import distance, is_float64
+from functional_optim.testing.snapshot import Key
 from functional_optim.testing.torch_operations import Reads
 
 
@@ -51,6 +57,8 @@ class LoopLockstep:
         self._reference, self._replica = loops.follower(), loops.follower()
         self._gaps, self._options, self._reads = LoopGaps(), LoopOptions(rtol), Reads()
         self._before: Values = {}
+        self._earlier_slots: dict[str, Slots] = {}
+        self._inspected: set[Module] = set()  # whose epsilons have been compared
         self._has_tried_bias = False
         self.curves: list[tuple[float, float]] = []
 
@@ -82,14 +90,14 @@ class LoopLockstep:
 
     def _judge(self, number: int, yielded: Yielded) -> Finding | None:
         self._options.observe(self._reference.loop.optimizer_steps)
-        measured, pairings = self._read(yielded)
+        measured, pairings, slots = self._read(yielded)
         self._check_replica(measured)
         if number:
             measured.ask_twins(self._loops, self._reference.loop.draws)
         if measured.differing and self._switches_to_biased_variance(measured):
             return self._judge(number, yielded)
         self.curves.append(measured.distances())
-        is_wide = any(pair.arrays[1].dtype == np.float64 for pair in measured.weights())
+        is_wide = any(pair.arrays.expected.dtype == np.float64 for pair in measured.weights())
         self._coverage.note_precision(
             np.dtype("float64" if is_wide else "float32"), measured.dtypes, "torch_loop"
         )
@@ -104,25 +112,63 @@ class LoopLockstep:
             message = f"The options of {other[0]!r} are not torch's.\nCause: {other[1]}"
             return Finding(number, "update", other[0], "hyperparameters", message)
         if measured.differing:
-            return explain(self._scene(number, measured, pairings))
-        self._end_step(measured, pairings)
+            return explain(self._scene(number, measured, pairings, slots))
+        if finding := self._judge_epsilons(number, measured):
+            return finding
+        self._end_step(measured, pairings, slots)
         return None
 
-    def _read(self, yielded: Yielded) -> tuple[Measurement, list[Pairing]]:
-        """The port's values beside the reference's, and their optimizers."""
+    def _judge_epsilons(self, number: int, measured: Measurement) -> Finding | None:
+        """That takes another run of both loops, so it is done only in a step that may have new ones."""
+        called = self._reference.loop.called.keys() & self._reference.modules.keys()
+        if is_float64(measured.dtypes) or (number > 1 and called <= self._inspected):
+            return None
+        self._inspected |= called
+        return finding_of_epsilons(check_epsilons(self._record, self._run_port), number, self._coverage)
+
+    def _record(self, jitter: Jitter | None) -> Recording:
+        """Repeats the current step in torch."""
+        return self._loops.record(self._reference.loop.draws, jitter)
+
+    def _run_port(self, stepper: Stepper) -> None:
+        """Repeats the current step in the port."""
+        draws = [*self._draws(len(self._loops.tape)), self._reference.loop.draws]
+        self._port.run_through(draws, stepper)
+
+    def _read(self, yielded: Yielded) -> tuple[Measurement, list[Pairing], dict[str, Slots]]:
+        """The port's values beside the reference's, their optimizers, and the states that have no names."""
         theirs, draws = self._reference.values, self._reference.loop.draws
         ours = PortValues(yielded, theirs, self._linker)
         found = ours.arrays | {law_key(index, draws[index]): x for index, x in self._port.replay.laws.items()}
         expected = expected_of(self._reference, found)
         fits = all(pair.is_comparable for pair in pairs_of(found, expected) if pair.kind == "update")
         pairings = pairings_of(theirs, ours) if fits else []
+        slots: dict[str, Slots] = {}
         for pairing in pairings:
-            state = pairing.state()
-            found |= state
-            is_ours_for_own = pairing.slices is not None and is_own_class(pairing.optimizer)
-            if is_ours_for_own and self._options.has_stepped_once(pairing.optimizer):
-                found |= implied_gradients(self._before, state, expected)
-        return Measurement(self._before, found, expected, self._rtol), pairings
+            found |= pairing.state()
+            slots |= pairing.unnamed_slots()
+            if is_own_class(pairing.optimizer):
+                found |= self._implied_gradients(pairing, found, expected, slots)
+        groups, _ = self._options.steps_of(theirs.paths)
+        matrices = [path for path, group in groups.items() if may_orthogonalise(group)]
+        return Measurement(self._before, found, expected, matrices, self._rtol), pairings, slots
+
+    def _implied_gradients(
+        self, pairing: Pairing, found: Values, expected: Values, slots: dict[str, Slots]
+    ) -> Values:
+        """The port's gradients as its state shows them, where torch's optimizer is a recipe's own class."""
+        # An optax chain may do anything to a gradient on its way to the momentum.
+        is_traceable = pairing.slices is not None and self._options.has_stepped_once(pairing.optimizer)
+        implied: Values = {}
+        for member in pairing.members:
+            key: Key = "gradient", member.path, "grad"
+            if (gradient := expected.get(key)) is None:
+                continue
+            if (scale := slots[member.path].scale()) is not None:
+                implied[key] = scale * gradient
+            elif is_traceable:
+                implied[key] = implied_gradient(member.path, gradient, self._before, found)
+        return {key: gradient for key, gradient in implied.items() if gradient is not None}
 
     def _check_replica(self, measured: Measurement) -> None:
         if not self._replica.step():
@@ -160,7 +206,7 @@ class LoopLockstep:
         self._coverage.notes["variance"] = BIASED_VARIANCE
         return True
 
-    def _end_step(self, measured: Measurement, pairings: list[Pairing]) -> None:
+    def _end_step(self, measured: Measurement, pairings: list[Pairing], slots: dict[str, Slots]) -> None:
         run, tensors = self._reference, self._reference.values.tensors
         state = {key: value for key, value in measured.found.items() if key in tensors}
         paired = [member.tensor for pairing in pairings for member in pairing.members]
@@ -169,6 +215,8 @@ class LoopLockstep:
         compared = [*(tensors[key] for key in state), *plain]
         self._gaps.observe(run, self._reads.storages, compared, paired)
         self._gaps.observe_steps(run.values.yielded, measured.visible_steps())
+        self._gaps.observe_gradients(measured.shown_gradients(slots), slots)
+        self._earlier_slots |= slots
         self._options.end_step(pairings)
         self._loops.tape.append(Taped(run.loop.draws, state))
         self._before |= {
@@ -178,15 +226,19 @@ class LoopLockstep:
     def _draws(self, steps: int) -> list[list[Draw]]:
         return [self._loops.tape[step].draws for step in range(steps)]
 
-    def _scene(self, number: int, measured: Measurement, pairings: list[Pairing]) -> Scene:
+    def _scene(
+        self, number: int, measured: Measurement, pairings: list[Pairing], slots: dict[str, Slots]
+    ) -> Scene:
         run, replay = self._reference, self._port.replay
         groups, skipped = self._options.steps_of(run.values.paths)
         batch_norms = {}
         for layer in filter(is_tracking, run.loop.called):
             for name in ("running_mean", "running_var"):
                 batch_norms[f"{run.modules.get(layer)}.{name}"] = momentum_of(layer), run.loop.called[layer]
-        record = functools.partial(self._loops.record, run.loop.draws)
-        show_values = functools.partial(self._port.show_values, [*self._draws(number), run.loop.draws])
+        same_gradients = set()
+        for path, now in slots.items():
+            if now.agree() or now.decay_otherwise(self._earlier_slots.get(path, Slots({}, []))):
+                same_gradients.add(path)
         return Scene(
             step=number,
             differing=measured.differing,
@@ -197,10 +249,12 @@ class LoopLockstep:
             groups=groups,
             skipped=skipped,
             named=self._options.named(pairings),
+            same_gradients=same_gradients,
             batch_norms=batch_norms,
             complaints=list(replay.complaints),
             unused_draws=replay.unused(),
-            find_culprit=functools.partial(find_culprit, record, show_values),
+            find_culprit=functools.partial(find_culprit, self._record, self._run_port),
+            options_in_doubt=functools.partial(self._options.in_doubt, pairings),
             other_options=lambda: self._options.by_trial(pairings, lambda path: (math.inf, 1.0), again=True),
         )
 

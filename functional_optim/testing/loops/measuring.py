@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
+from collections.abc import Collection, Mapping
 
 import jax
 import numpy as np
 
 from functional_optim.interop.tensors import is_tensor, to_numpy
 from functional_optim.testing.loops.draws import Draw
-from functional_optim.testing.loops.gradients import matrix_steps
+from functional_optim.testing.loops.gradients import Slots, is_yielded, matrix_steps
+from functional_optim.testing.loops.signs import UnsettledSigns
 from functional_optim.testing.loops.torch_values import Values
 from functional_optim.testing.loops.twins import Follower, TorchLoops
 from functional_optim.testing.rounding import (
     FLOOR,
-    MARGIN,
     Rounding,
     distance,
     epsilon_of,
     magnitude,
     most_twins,
 )
-from functional_optim.testing.snapshot import Difference, Key, gaps, widened
+from functional_optim.testing.snapshot import Difference, Key
+
+# A step vouches for a gradient only if a slip of this share in it would move the weight beyond its last bits.
+_GRADIENT_SHARE = 0.01
 
 
 def pairs_of(found: Values, expected: Values) -> list[Difference]:
@@ -69,58 +72,50 @@ def expected_of(run: Follower, found: Values) -> Values:
 class Measurement:
     """One yield of the port, beside torch's.
 
+    Args:
+        matrices: The parameters whose steps may be Muon's.
+
     Attributes:
         before: The state that both had when they last yielded it.
         differing: The quantities that the rounding measured so far does not explain.
         dtypes: Those in which the twins have rounded.
     """
 
-    def __init__(self, before: Values, found: Values, expected: Values, rtol: float) -> None:
+    def __init__(
+        self, before: Values, found: Values, expected: Values, matrices: Collection[str], rtol: float
+    ) -> None:
         self.before, self.found, self.expected = before, found, expected
         self.rounding, self.dtypes = Rounding(rtol), set[str]()
+        self._matrices, self._signs = matrices, UnsettledSigns(before, expected)
         self._pairs = pairs_of(found, expected)
         for pair in self._pairs:
             if pair.kind in ("gradient", "state"):
                 self.rounding.observe_size(pair)
             elif pair.kind in ("update", "buffer"):
                 self.rounding.observe_size(pair, self._start_of(pair))
-        self.differing = [*self._pairs, *matrix_steps(before, found, expected)]
+        self.differing = [*self._pairs, *matrix_steps(before, found, expected, matrices)]
         self._drop_excused()
 
     def _start_of(self, pair: Difference) -> np.ndarray:
-        start, value = self.before.get(pair.key), pair.arrays[1]
+        start, value = self.before.get(pair.key), np.asarray(pair.expected)
         return value if start is None or start.shape != value.shape else start
 
     def _drop_excused(self) -> None:
-        self.differing = [pair for pair in self.differing if not self.rounding.excuses(self._unflipped(pair))]
-
-    def _unflipped(self, pair: Difference) -> Difference:
-        """An update without the elements whose first moments rounding has put on either side of 0.
-
-        Adam's first steps have their full size however small the gradient is. So rounding can reverse one
-        element's step, and no twin need reverse the same one.
-        """
-        ours, theirs = (run.get(("state", pair.path, "exp_avg")) for run in (self.found, self.expected))
-        if pair.name != "param" or not pair.is_comparable or ours is None or theirs is None:
-            return pair
-        found, expected = pair.arrays
-        if not ours.shape == theirs.shape == found.shape or np.iscomplexobj(ours):
-            return pair
-        longest = magnitude(widened(expected) - self._start_of(pair))
-        noise = self.rounding.noise(Difference("state", pair.path, "exp_avg", ours, theirs))
-        is_flipped = (np.sign(ours) * np.sign(theirs) < 0) & (gaps(ours, theirs) <= MARGIN * noise)
-        is_flipped &= gaps(found, expected) <= 3 * longest
-        return dataclasses.replace(pair, found=np.where(is_flipped, expected, found))
+        differing = []
+        for pair in self.differing:
+            if not self.rounding.excuses(self._signs.left_out_of(pair, self.found)):
+                differing.append(pair)
+        self.differing = differing
 
     def ask_twins(self, loops: TorchLoops, draws: list[Draw]) -> None:
         """Runs one twin, and then more for as long as something differs."""
         for seed in itertools.count():
             if (twin := loops.twin(seed, draws)) is not None and twin.jitter is not None:
                 values = values_of(twin)
-                for pair in (
-                    *pairs_of(values, self.expected),
-                    *matrix_steps(self.before, values, self.expected),
-                ):
+                self._signs.observe(values)
+                for pair in pairs_of(values, self.expected):
+                    self.rounding.observe(self._signs.left_out_of(pair, values))
+                for pair in matrix_steps(self.before, values, self.expected, self._matrices):
                     self.rounding.observe(pair)
                 self.dtypes |= twin.jitter.dtypes
             self._drop_excused()
@@ -140,7 +135,7 @@ class Measurement:
         """What counts as rounding in a parameter, and how far torch has moved it since its last yield."""
         value = self.expected["update", path, "param"]
         pair = Difference("update", path, "param", value, value)
-        return self.rounding.allowed(pair), distance(pair.arrays[1], self._start_of(pair))
+        return self.rounding.allowed(pair), distance(pair.arrays.expected, self._start_of(pair))
 
     def visible_steps(self) -> dict[str, bool]:
         """For each parameter that has moved, whether its step, moment or gradient exceeds its rounding."""
@@ -150,9 +145,36 @@ class Measurement:
             if moved:
                 # A tolerance beyond a weight's last bits has built up over many steps, and is less to be
                 # trusted.
-                is_last_bits = allowed <= 4 * FLOOR * epsilon_of(pair.arrays[1]) * magnitude(pair.arrays[1])
+                is_last_bits = allowed <= 4 * FLOOR * epsilon_of(pair.arrays.expected) * magnitude(
+                    pair.arrays.expected
+                )
                 visible[pair.path] = (2 if is_last_bits else 16) * allowed < moved
         for pair in self._pairs:
             if pair.kind in ("state", "gradient") and pair.name != "step" and pair.path in visible:
-                visible[pair.path] |= 16 * self.rounding.allowed(pair) < magnitude(pair.arrays[1])
+                visible[pair.path] |= 16 * self.rounding.allowed(pair) < magnitude(pair.arrays.expected)
         return visible
+
+    def shown_gradients(self, slots: Mapping[str, Slots]) -> dict[str, bool]:
+        """For each gradient that is more than rounding, whether anything compared would show a slip in it."""
+        sharp = set()
+        for pair in self._pairs:
+            if pair.kind == "state" and pair.name != "step" and pair.is_comparable:
+                sharp.add(pair.path)
+        values = [np.asarray(x.expected) for x in self._pairs if x.name == "value" and x.is_comparable]
+        shown = {}
+        for pair in self.weights():
+            gradient = self.expected.get(("gradient", pair.path, "grad"))
+            if gradient is None:
+                continue
+            noise = self.rounding.noise(Difference("gradient", pair.path, "grad", gradient, gradient))
+            if 16 * noise >= magnitude(gradient):  # as for a bias before a norm
+                continue
+            weight = np.asarray(pair.expected)
+            last_bits = FLOOR * epsilon_of(weight) * magnitude(weight)
+            is_long = last_bits < _GRADIENT_SHARE * distance(weight, self._start_of(pair))
+            # An adaptive optimizer's step is blind to the scale of the gradient, however long it is.
+            is_rescaled = pair.path in slots and slots[pair.path].are_rescaled()
+            shown[pair.path] = (
+                (is_long and not is_rescaled) or pair.path in sharp or is_yielded(gradient, values)
+            )
+        return shown

@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from functional_optim.base.dtypes import is_inexact
 from functional_optim.base.messages import describe
 from functional_optim.base.paths import flatten, unboxed
+from functional_optim.base.types import PyTree
 from functional_optim.engine.state import State
 from functional_optim.interop.layouts.tensor_mapping import Link
 from functional_optim.interop.state.param_groups import as_list, inner_optimizer
@@ -21,12 +23,14 @@ from functional_optim.interop.tensors import to_numpy
 from functional_optim.interop.torch_optimizers import SCALARS
 from functional_optim.interop.torch_types import LiveOptimizer, Tensor
 from functional_optim.testing.jax_port import adam_states
+from functional_optim.testing.loops.gradients import Slots
 from functional_optim.testing.loops.port_values import Holder, PortValues, is_nnx_module
 from functional_optim.testing.loops.torch_values import TorchValues, Values
-from functional_optim.testing.options import NamedOptions, slices_of
+from functional_optim.testing.options import NamedOptions, is_own_class, slices_of
 from functional_optim.testing.precision import is_array
 from functional_optim.testing.rounding import epsilon_of
 from functional_optim.testing.snapshot import sliced_snapshot
+from functional_optim.testing.torch_operations import tensors_in
 from functional_optim.testing.trials import PortOptimizer
 
 
@@ -109,6 +113,22 @@ class Pairing:
                 values["state", member.path, name] = np.array(slot)
         return values
 
+    def unnamed_slots(self) -> dict[str, Slots]:
+        """For each parameter, the arrays of its shape in both states, whatever they are called."""
+        if self.slices is not None and not is_own_class(self.optimizer):
+            return {}  # `state` has paired them all
+        trees = _trees_like(self.port.params, self.port.state)
+        slots = {}
+        for member in self.members:
+            ours = {}
+            for name, leaves in trees.items():
+                if leaves.keys() >= set(member.renamed.values()):
+                    ours[name] = np.array(member.read(leaves))
+            tensors = tensors_in(self.optimizer.state.get(member.tensor, {}))
+            theirs = [to_numpy(x) for x in tensors if x.shape == member.tensor.shape]
+            slots[member.path] = Slots(ours, theirs)
+        return slots
+
     def named_options(self, rtol: float, steps_back: int = 0) -> NamedOptions | None:
         """The options of the port's next step, or of its last one. `None` for an optax transformation."""
         if self.slices is None:
@@ -117,6 +137,19 @@ class Pairing:
         return NamedOptions(
             self.slices, self.port.earlier().state if steps_back else self.port.state, eps, rtol
         )
+
+
+def _trees_like(params: PyTree, state: PyTree) -> dict[str, dict[str, Any]]:
+    """The leaves of each part of a state that mirrors the parameters, under the path of that part."""
+    shapes = {path: np.shape(leaf) for path, leaf in flatten(params).by_path().items()}
+    trees: dict[str, dict[str, Any]] = {}
+    for path, leaf in flatten(state).by_path().items():
+        keys = path.split(".")
+        for cut in range(len(keys) + 1):
+            part, inner = ".".join(keys[:cut]), ".".join(keys[cut:])
+            if is_array(leaf) and is_inexact(leaf) and shapes.get(inner) == leaf.shape:
+                trees.setdefault(part, {})[inner] = leaf
+    return trees
 
 
 def _parameters(optimizer: LiveOptimizer) -> list[Tensor]:

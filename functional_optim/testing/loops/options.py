@@ -92,6 +92,20 @@ class LoopOptions:
                     return member.path, in_words(differing, group)
         return None
 
+    def in_doubt(self, pairings: Sequence[Pairing], path: str) -> str:
+        """How a parameter's options differ in only one of the two views, which counts once its step does."""
+        for pairing in pairings:
+            for member, group, _ in self._stepped(pairing):
+                if member.path != path:
+                    continue
+                named = pairing.named_options(self._rtol, steps_back=1)
+                first = self._first[pairing.optimizer].groups.get(id(member.tensor))
+                if path in self._upcoming and first and (other := _differing(*self._upcoming[path], first)):
+                    return in_words(other, first)
+                if named and (other := _differing(named, member.links, group)):
+                    return in_words(other, group)
+        return ""
+
     def by_trial(
         self,
         pairings: Sequence[Pairing],

@@ -13,7 +13,7 @@ from functional_optim.base.dtypes import is_inexact
 from functional_optim.jax_compat.stepping import Stepper, Watcher
 from functional_optim.testing.loops.draws import Draw
 from functional_optim.testing.loops.jax_random import replaying
-from functional_optim.testing.loops.replay import Replay
+from functional_optim.testing.loops.replay import Replay, Turns
 from functional_optim.testing.loops.running import Loop, Yielded
 from functional_optim.testing.loops.twins import TorchLoops
 
@@ -25,9 +25,11 @@ class Port:
         start: What it was called with: the first yield of a run of the torch loop.
     """
 
-    def __init__(self, function: Callable[[Yielded], Iterable[Yielded]], loops: TorchLoops) -> None:
-        self._function, self._loops = function, loops
-        self.start, self.replay = loops.start(), Replay()
+    def __init__(
+        self, function: Callable[[Yielded], Iterable[Yielded]], loops: TorchLoops, turns: Turns
+    ) -> None:
+        self._function, self._loops, self._turns = function, loops, turns
+        self.start, self.replay = loops.start(), Replay(turns)
         self._loop = Loop("jax_loop", functools.partial(function, self.start), loops.globals)
         self._has_started = False
 
@@ -47,15 +49,15 @@ class Port:
         watcher = Watcher()
         # NNX lets an object change only under the trace that it was made in, so one trace covers the whole
         # run.
-        with contextlib.closing(Port(self._function, self._loops)) as port, watcher.watching():
+        with contextlib.closing(Port(self._function, self._loops, self._turns)) as port, watcher.watching():
             for earlier in draws[:-1]:
                 port.step(earlier)
             vars(watcher).update(settings)
             port.step(draws[-1])
 
-    def show_values(self, draws: Sequence[Sequence[Draw]], see: Callable[[np.ndarray], None]) -> None:
-        """Calls `see` with every value of the last of the steps that draw `draws`."""
-        self._repeat(draws, stepper=Stepper(see))
+    def run_through(self, draws: Sequence[Sequence[Draw]], stepper: Stepper) -> None:
+        """Repeats the steps that draw `draws`, and runs the last through `stepper`."""
+        self._repeat(draws, stepper=stepper)
 
     def reads(self, draws: Sequence[Sequence[Draw]]) -> list[np.ndarray]:
         """The floating-point arrays that the last of those steps computes with."""

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -14,9 +16,19 @@ from functional_optim.testing.rounding import FLOOR, distance
 
 _CHANCE_ROUNDING = FLOOR * float(np.finfo(np.float32).eps)
 
+Turns: TypeAlias = Mapping[Shape, int]
+"""For torch's draws of a squeezed shape, the index of the port's order among their `axis_orders`."""
 
-def _squeezed(shape: Shape) -> Shape:
+
+def squeezed(shape: Shape) -> Shape:
+    """A shape without its axes of size 1."""
     return tuple(size for size in shape if size != 1)
+
+
+def axis_orders(shape: Shape, wanted: Shape) -> list[Shape]:
+    """The transposes that turn `shape` into `wanted`. The first keeps axes of one size in their order."""
+    orders = itertools.permutations(range(len(shape)))
+    return [order for order in orders if tuple(shape[axis] for axis in order) == wanted]
 
 
 def _digest(array: np.ndarray) -> bytes:
@@ -33,7 +45,8 @@ class Replay:
         faults: Those about draws that are wrong, whether or not this step's values show it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, turns: Turns | None = None) -> None:
+        self._turns = turns or {}
         self._earlier: dict[bytes, bytes] = {}
         self.begin_step(None)
 
@@ -103,24 +116,26 @@ class Replay:
 
     def _find(self, kind: str, shape: Shape) -> tuple[list[int], np.ndarray] | None:
         """The draws that make up one of `shape`, and the place of each of its elements among theirs."""
-        shapes = {
-            index: _squeezed(draw.values.shape) for index, draw in self._waiting.items() if draw.kind == kind
-        }
-        wanted, places = _squeezed(shape), np.arange(math.prod(shape))
-        for index, own in shapes.items():
-            if own == wanted:
-                return [index], places.reshape(shape)
-        for index, own in shapes.items():
-            if sorted(own) == sorted(wanted):  # as with channels last. Axes of one size keep their order.
-                order = np.argsort(own, kind="stable")[np.argsort(np.argsort(wanted, kind="stable"))]
-                return [index], places.reshape(own).transpose(order).reshape(shape)
+        shapes = {}
+        for index, draw in self._waiting.items():
+            if draw.kind == kind:
+                shapes[index] = squeezed(draw.values.shape)
+        wanted, places = squeezed(shape), np.arange(math.prod(shape))
+
+        same = [index for index, drawn in shapes.items() if drawn == wanted]
+        transposed = [index for index, drawn in shapes.items() if sorted(drawn) == sorted(wanted)]
+        if transposed:  # as with channels last
+            index = (same or transposed)[0]
+            drawn = shapes[index]
+            order = axis_orders(drawn, wanted)[self._turns.get(drawn, 0)]
+            return [index], places.reshape(drawn).transpose(order).reshape(shape)
         for lead in range(1, len(wanted) + 1):  # the port draws at once what torch draws in a loop
             count = math.prod(wanted[:lead])
-            parts = [index for index, own in shapes.items() if own == wanted[lead:]][:count]
+            parts = [index for index, drawn in shapes.items() if drawn == wanted[lead:]][:count]
             if len(parts) == count:
                 return parts, places.reshape(shape)
-        for index, own in shapes.items():
-            if math.prod(own) == places.size:
+        for index, drawn in shapes.items():
+            if math.prod(drawn) == places.size:
                 return [index], places.reshape(shape)
         return None
 

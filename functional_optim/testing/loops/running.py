@@ -17,7 +17,6 @@ from functional_optim.interop.torch_types import LiveOptimizer, Module, Tensor
 from functional_optim.interop.weights import class_names
 from functional_optim.testing.buffers import momentum_of
 from functional_optim.testing.loops.draws import Draw, TorchDraws
-from functional_optim.testing.options import may_orthogonalise
 from functional_optim.testing.torch_operations import Handler, handled_by
 
 Yielded: TypeAlias = Mapping[str, Any]
@@ -123,8 +122,7 @@ class TorchLoop(Loop):
         is_biased: Whether to make BatchNorm keep the biased variance, as Flax does.
 
     Attributes:
-        gradients: The last gradient of what Muon or a recipe's own class has stepped, under the parameter's
-            `id`.
+        gradients: The last gradient of each parameter that was stepped, under the parameter's `id`.
         called: The modules that ran, each with the number of its calls.
     """
 
@@ -165,8 +163,7 @@ class TorchLoop(Loop):
             group = TorchGroup(optimizer, copy.deepcopy({**options, "params": None}))
             for param in (param for param in options["params"] if param.grad is not None):
                 groups[id(param)] = group
-                if may_orthogonalise(group):
-                    self.gradients[id(param)] = param.grad.detach().clone()
+                self.gradients[id(param)] = param.grad.detach().clone()
         held = [param for options in optimizer.param_groups for param in options["params"]]
         self.optimizer_steps.append(OptimizerStep(optimizer, groups, held))
 

@@ -16,12 +16,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from functional_optim.base.types import Shape
 from functional_optim.interop.tensors import is_tensor, to_numpy, to_tensor
 from functional_optim.interop.torch_types import Module
+from functional_optim.jax_compat.stepping import Stepper
 from functional_optim.testing.jitter import Jitter
+from functional_optim.testing.modules.epsilons import PortSums, compare_epsilons
 from functional_optim.testing.modules.pool import Pool, size_of
 from functional_optim.testing.modules.recording import Arguments, Call, Node, Recording
-from functional_optim.testing.rounding import FLOOR, MARGIN, distance, epsilon_of
+from functional_optim.testing.rounding import allowed_by, distance
 from functional_optim.testing.torch_operations import tensors_in
 
 # A value of the port's that is this near, as a share of its size, is meant to be torch's. It is then a miss
@@ -38,55 +41,77 @@ class Culprit(NamedTuple):
         text: What was found, in words.
         is_forward: Whether some value of the forward pass was missed.
         is_order: Whether the port ran a module with its weights from before or after another update.
+        drawn: The shapes of torch's random draws in the code at fault, from which the port's miss may stem.
     """
 
     module: str | None = None
     text: str = ""
     is_forward: bool = False
     is_order: bool = False
+    drawn: tuple[Shape, ...] = ()
 
 
 def find_culprit(
     record: Callable[[Jitter | None], Recording],
-    run_port: Callable[[Callable[[np.ndarray], None]], object],
+    run_port: Callable[[Stepper], object],
     differing: np.ndarray | None = None,
 ) -> Culprit:
     """Runs both sides once more, and looks for the first of torch's values that the port lacks.
 
     Args:
         record: Runs the step in torch, as it is or jittered.
-        run_port: Runs the step in the port, and shows each of its values to the function that it is given.
+        run_port: Runs the step in the port, through the stepper that it is given.
         differing: torch's value of a quantity that differs, which need not be a loss.
     """
     try:
         recording = record(None)
         pool = Pool({node.value.size for node in recording.nodes if node.value is not None})
-        run_port(pool.add)
-        twins = [record(Jitter(seed)).nodes for seed in range(2)]
+        sums = PortSums()
+        run_port(Stepper(pool.add, see_sum=sums.add))
+        twins = [record(Jitter(seed)) for seed in range(2)]
     except Exception as error:  # the verdict stands, and is worth more than this search
         return Culprit(text=f"The search for the module at fault failed with {error!r}.", is_forward=True)
-    return _Search(recording, twins, pool).culprit(differing)
+    epsilons = compare_epsilons(recording, twins, sums)
+    if epsilons.wrong is not None:
+        return blamed(epsilons.wrong.call, epsilons.text)
+    return _Search(recording, twins, pool, differing).culprit()
 
 
 class _Search:
-    def __init__(self, recording: Recording, twins: list[list[Node]], pool: Pool) -> None:
+    def __init__(
+        self, recording: Recording, twins: list[Recording], pool: Pool, differing: np.ndarray | None
+    ) -> None:
         self.recording, self.nodes, self.pool = recording, recording.nodes, pool
         self.twins = twins
         self.is_found = functools.cache(self._is_found)
+        self._differing = differing
+        self._relevant: set[int] = set()  # the nodes that lead to a loss or to `differing`
+        self._suspects: set[int] = set()  # those of them that do so through values that the port lacks
+        self._reached: set[int] = set()  # what the suspects were computed from
+        self._trace_back()
 
     def allowed(self, index: int) -> float:
         value = self.nodes[index].value
         assert value is not None
-        noise = 0.0
-        for twin in self.twins:
-            other = twin[index].value if index < len(twin) else None
-            if (
-                other is not None
-                and other.shape == value.shape
-                and np.isfinite(gap := distance(other, value))
-            ):
-                noise = max(noise, gap)
-        return MARGIN * noise + FLOOR * epsilon_of(value) * size_of(value)
+        jittered = [twin.nodes[index].value for twin in self.twins if index < len(twin.nodes)]
+        return allowed_by(jittered, value, size_of(value))
+
+    def _blamed(self, call: Call | None, what: str) -> Culprit:
+        drawn = []
+        for draw in self.recording.draws:
+            is_inside = call is None or (draw.call is not None and draw.call.is_within(call))
+            if is_inside and self._feeds_a_suspect(draw.node):
+                drawn.append(draw.shape)
+        return blamed(call, what)._replace(drawn=tuple(drawn))
+
+    def _feeds_a_suspect(self, draw: int) -> bool:
+        """Whether a draw does, or something that is made of it alone, such as dropout's scaled mask."""
+        made_of_it = {draw}
+        for index in range(draw + 1, len(self.nodes)):
+            parents = self.nodes[index].parents
+            if parents and made_of_it.issuperset(parents):
+                made_of_it.add(index)
+        return not made_of_it.isdisjoint(self._reached | self._suspects)
 
     def _is_found(self, index: int) -> bool:
         value = self.nodes[index].value
@@ -104,43 +129,42 @@ class _Search:
             return False
         return self.allowed(index) < size_of(node.value) / 8 and self.is_found(index)
 
-    def _trace_back(self, differing: np.ndarray | None) -> tuple[set[int], set[int]]:
-        """The nodes that lead to a loss or to `differing`, and the suspects among them."""
-        relevant, reached, suspects = set[int](), set[int](), set[int]()
+    def _is_end(self, node: Node) -> bool:
+        return node.role in ("loss", "law") or (
+            node.role == "result" and _is_same(node.value, self._differing)
+        )
+
+    def _trace_back(self) -> None:
         for index in reversed(range(len(self.nodes))):
             node = self.nodes[index]
-            is_end = node.role in ("loss", "law") or (
-                node.role == "result" and _is_same(node.value, differing)
-            )
-            if not is_end and index not in relevant:
+            is_end = self._is_end(node)
+            if not is_end and index not in self._relevant:
                 continue
-            relevant.update((index, *node.parents))
+            self._relevant.update((index, *node.parents))
             # A layer that starts at zero hides its input from the loss, but not from its own gradient.
-            if (is_end or index in reached or self._is_blank(index)) and not self._settles(index):
-                suspects.add(index)
-                reached.update(node.parents)
-        return relevant, suspects
+            if (is_end or index in self._reached or self._is_blank(index)) and not self._settles(index):
+                self._suspects.add(index)
+                self._reached.update(node.parents)
 
-    def culprit(self, differing: np.ndarray | None) -> Culprit:
-        relevant, suspects = self._trace_back(differing)
+    def culprit(self) -> Culprit:
         last, missed_loss = "", None
         for index, node in enumerate(self.nodes):
             if node.role == "result" or node.value is None or self._is_blank(index):
                 continue
             is_data = node.role == "input" and not node.parents  # which the port may hold in any form
-            if is_data or (index not in relevant and relevant.isdisjoint(node.parents)):
+            if is_data or (index not in self._relevant and self._relevant.isdisjoint(node.parents)):
                 continue
             if self.is_found(index):
                 if node.role == "output" and node.call is not None:
                     last = f" The last output that it reproduces is that of {node.call.name!r}."
             elif node.role == "loss":
                 # The port may have only the sum of several losses, so a later miss says more.
-                if differing is not None and missed_loss is None:
-                    missed_loss = _blamed(node.call, f"The port does not reproduce a loss.{last}")
+                if self._differing is not None and missed_loss is None:
+                    missed_loss = self._blamed(node.call, f"The port does not reproduce a loss.{last}")
             elif node.role == "weight":
                 if node.old is not None and self.pool.near(node.old, self.allowed(index)):
                     return missed_loss or Culprit(text="The weights differ after an update within this step.")
-            elif not suspects.isdisjoint(node.parents) or self._is_nearly_found(node.value):
+            elif not self._suspects.isdisjoint(node.parents) or self._is_nearly_found(node.value):
                 return self._blame(index, last)
         return missed_loss or Culprit()
 
@@ -151,7 +175,7 @@ class _Search:
         call = self.nodes[index].call
         assert call is not None
         if self.nodes[index].role == "input":
-            return _blamed(call.caller, f"The port does not reproduce the input of {call.name!r}.{last}")
+            return self._blamed(call.caller, f"The port does not reproduce the input of {call.name!r}.{last}")
         if self._used_other_weights(call, index):
             text = (
                 f"The port runs {call.name!r} with its weights from before an update where torch has those "
@@ -160,19 +184,51 @@ class _Search:
             return Culprit(text=text, is_order=True)
         first = self._first_input(call)
         if first is None:
-            return _blamed(call, "The port does not reproduce its output.")
+            return self._blamed(call, "The port does not reproduce its output.")
         value = self.nodes[first].value
         assert value is not None
         if not self.nodes[first].parents and not self.is_found(first):
-            return _blamed(None, f"The port does not have the data that {call.name!r} is called with.")
+            return self._blamed(None, f"The port does not have the data that {call.name!r} is called with.")
         if self.pool.has_scrambled(value, self.allowed(first)):
-            return _blamed(
-                call.caller, f"The port has the input of {call.name!r} with its elements out of place."
-            )
+            text = f"The port has the input of {call.name!r} with its elements out of place."
+            return self._blamed(self._maker_of(first) or call.caller, text)
         if self._used_other_input(call, value, index):
             text = f"The port computes {call.name!r} as torch does, but from another input."
-            return _blamed(call.caller, text)
-        return _blamed(call, "The port has its input, and does not reproduce its output.")
+            return self._blamed(None if self._is_models_input(call, value) else call.caller, text)
+        if (peer := self._peer_in_its_place(call, index)) is not None:
+            text = f"For the input of {call.name!r}, the port has only what {peer!r} gives."
+            if self._is_updated(call.module):
+                return Culprit(text=f"{text} It may copy the weights sooner than torch.", is_order=True)
+            return self._blamed(_outermost(call), f"{text} It may use the other model's weights.")
+        return self._blamed(call, "The port has its input, and does not reproduce its output.")
+
+    def _maker_of(self, index: int) -> Call | None:
+        """The innermost call that has returned an input just as it is, as a `Flatten` does for a `Linear`."""
+        given = self.nodes[index]
+        for node in self.nodes[:index]:
+            if node.role == "output" and node.parents == given.parents and _is_same(node.value, given.value):
+                return node.call
+        return None
+
+    def _is_models_input(self, call: Call, value: np.ndarray) -> bool:
+        """Whether the loop itself has passed `value` to the model that makes this call."""
+        first = self._first_input(_outermost(call))
+        return first is not None and _is_same(self.nodes[first].value, value)
+
+    def _peer_in_its_place(self, call: Call, index: int) -> str | None:
+        """The same layer of another model, such as a target network's source, if the port runs that one."""
+        model = _outermost(call)
+        inner_name = call.name.removeprefix(model.name)
+        if not model.name or not list(call.module.parameters()):
+            return None
+        layers = {name: layer for layer, name in self.recording.modules.items()}
+        for name, other_model in layers.items():
+            if other_model is model.module or type(other_model) is not type(model.module):
+                continue
+            peer = layers.get(name + inner_name)
+            if type(peer) is type(call.module) and self._has_output(peer, call.arguments, index):
+                return name + inner_name
+        return None
 
     def _first_input(self, call: Call) -> int | None:
         for index, node in enumerate(self.nodes):
@@ -216,8 +272,10 @@ class _Search:
 
     def _used_other_weights(self, call: Call, index: int) -> bool:
         """Whether the port has what the module gives with weights that it had at another time."""
-        is_updated = any(id(weight) in self.recording.versions for weight in call.module.parameters())
-        return is_updated and self._has_output(call.module, call.arguments, index)
+        return self._is_updated(call.module) and self._has_output(call.module, call.arguments, index)
+
+    def _is_updated(self, module: Module) -> bool:
+        return any(id(weight) in self.recording.versions for weight in module.parameters())
 
     def _has_output(self, module: Module, arguments: Arguments, index: int) -> bool:
         """Whether the port has what the module gives for these, with any weights that it had in the step."""
@@ -236,6 +294,10 @@ class _Search:
         return False
 
 
+def _outermost(call: Call) -> Call:
+    return call if call.caller is None else _outermost(call.caller)
+
+
 def _is_same(value: np.ndarray | None, other: np.ndarray | None) -> bool:
     return (
         value is not None
@@ -245,7 +307,8 @@ def _is_same(value: np.ndarray | None, other: np.ndarray | None) -> bool:
     )
 
 
-def _blamed(call: Call | None, what: str) -> Culprit:
+def blamed(call: Call | None, what: str) -> Culprit:
+    """Blames a call, or with `None` the code outside all modules. `what` says why."""
     if call is None:
         return Culprit(None, f"The forward passes part outside any module's forward. {what}", True)
     where = f"{call.name!r}" if call.name else "the model itself"

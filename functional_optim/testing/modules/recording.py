@@ -6,13 +6,15 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from functional_optim.base.types import Shape
 from functional_optim.interop.tensors import to_numpy
 from functional_optim.interop.torch_types import Module, Tensor
 from functional_optim.testing.torch_operations import (
+    arguments_of,
     is_random,
     name_of,
     reads_only_shapes,
@@ -22,6 +24,8 @@ from functional_optim.testing.torch_operations import (
 )
 
 Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
+
+LARGEST_EPSILON = 1e-3
 
 
 @dataclasses.dataclass(eq=False)
@@ -38,6 +42,10 @@ class Call:
     module: Module
     caller: Call | None
     arguments: Arguments
+
+    def is_within(self, other: Call) -> bool:
+        """Whether it is `other`, or was made from it at any depth."""
+        return self is other or (self.caller is not None and self.caller.is_within(other))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,18 +68,40 @@ class Node:
     old: np.ndarray | None = None
 
 
+class Epsilon(NamedTuple):
+    """A small constant that a kernel has added, in `call`. `node` is the index of its first result."""
+
+    constant: float
+    added_to: np.ndarray
+    call: Call | None
+    node: int
+
+
+class Drawn(NamedTuple):
+    """A random tensor that was drawn in `call`, and the index of its node."""
+
+    shape: Shape
+    call: Call | None
+    node: int
+
+
 class Recording:
     """A handler of torch's operations, which must run inside `hooked()`.
 
     Attributes:
+        modules: Those whose calls are followed, with their names.
         nodes: The values, in the order in which they arose.
         versions: For each parameter under its `id`, the values that it has had.
+        epsilons: The small constants that were added, in that order too.
+        draws: The random tensors.
     """
 
     def __init__(self, modules: Mapping[Module, str]) -> None:
-        self._modules = modules
+        self.modules = modules
         self.nodes: list[Node] = []
         self.versions: dict[int, list[Tensor]] = {}
+        self.epsilons: list[Epsilon] = []
+        self.draws: list[Drawn] = []
         self._weights = {storage_of(p): p for module in modules for p in module.parameters(recurse=False)}
         self._writers: dict[Hashable, tuple[int, ...]] = {}
         self._views: dict[int, int] = {}
@@ -95,20 +125,30 @@ class Recording:
                 return function(*args, **(kwargs or {}))
 
         with contextlib.ExitStack() as stack:
-            for module in self._modules:
+            for module in self.modules:
                 if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
                     stack.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True))
                     stack.enter_context(module.register_forward_hook(self._leave))
             stack.enter_context(Backward())
             yield
 
+    def forward_pass(self) -> set[int]:
+        """The nodes that lead to a loss; or, if the backward pass comes later, to a module's output."""
+        last_role = "loss" if any(node.role == "loss" for node in self.nodes) else "output"
+        leading: set[int] = set()
+        for index, node in reversed(list(enumerate(self.nodes))):
+            if node.role == last_role or index in leading:
+                leading.update((index, *node.parents))
+        return leading
+
     def _enter(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._call = Call(self._modules[module], module, self._call, (args, kwargs))
+        self._call = Call(self.modules[module], module, self._call, (args, kwargs))
         self._note("input", [args, kwargs])
 
     def _leave(self, module: Module, args: tuple[Any, ...], output: object) -> None:
         self._note("output", vars(output) if dataclasses.is_dataclass(output) else output)
-        self._call = self._call and self._call.caller
+        if self._call is not None:
+            self._call = self._call.caller
 
     def _note(self, role: Literal["input", "output", "loss"], nest: object) -> None:
         self._is_paused = True
@@ -140,6 +180,10 @@ class Recording:
         is_source = is_random(operation) or reads_only_shapes(operation)
         parents = () if is_source else self._sources(tensors_in([args, kwargs]))
         result = operation(*args, **kwargs)
+        if is_random(operation):
+            for tensor in tensors_in(result)[:1]:
+                self.draws.append(Drawn(tuple(tensor.shape), self._call, len(self.nodes)))
+        self._note_epsilon(operation, arguments_of(operation, args, kwargs), result)
         given = set(map(storage_of, tensors_in(args)))
         for tensor in written or tensors_in(result):
             value = None if "empty" in name_of(operation) else _floats(tensor)
@@ -147,6 +191,26 @@ class Recording:
                 tensor, Node("result", value, parents), bool(written), is_view=storage_of(tensor) in given
             )
         return result
+
+    def _note_epsilon(self, operation: Any, arguments: dict[str, Any], result: Any) -> None:
+        """Keeps the constant of a plain addition, or the `eps` that a norm's kernel adds to the variance."""
+        name = name_of(operation)
+        is_sum = name in ("add", "add_")
+        constant = arguments.get("other" if is_sum else "eps")
+        if not isinstance(constant, float) or not 0 < constant <= LARGEST_EPSILON:
+            return
+        if is_sum:
+            total = _floats(result)
+        elif arguments.get("running_var") is not None and not arguments.get("training"):
+            total = to_numpy(arguments["running_var"]) + constant
+        elif "_norm" in name and isinstance(result, tuple):
+            # These return their output, the mean unless it is an RMS norm, and 1 / sqrt(variance + eps).
+            inverse_root = _floats(result[:3][-1])
+            total = None if inverse_root is None else inverse_root**-2
+        else:
+            return
+        if total is not None and not np.iscomplexobj(total):
+            self.epsilons.append(Epsilon(constant, total - constant, self._call, len(self.nodes)))
 
     def _note_result(self, tensor: Tensor, node: Node, is_written: bool, is_view: bool) -> None:
         storage = storage_of(tensor)

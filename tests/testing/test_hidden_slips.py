@@ -1,0 +1,215 @@
+"""Slips that float32's weights and losses do not show, and slips that could be taken for others."""
+
+import copy
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import functional_optim as fo
+from functional_optim import testing
+from tests.support import require
+
+torch = require("torch")
+nn = torch.nn
+pytestmark = pytest.mark.usefixtures("x32")
+
+X = np.random.default_rng(0).normal(size=(4, 4)).astype("float32")
+
+
+def arrays_of(model):
+    return {name: jnp.array(weight.detach().numpy()) for name, weight in model.named_parameters()}
+
+
+class OwnAdam(torch.optim.Optimizer):
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        for param in group["params"]:
+            state = self.state[param]
+            count = state["n"] = state.get("n", 0) + 1
+            state["a"] = 0.9 * state.get("a", 0) + 0.1 * param.grad
+            state["b"] = 0.999 * state.get("b", 0) + 0.001 * param.grad**2
+            root = (state["b"] / (1 - 0.999**count)).sqrt()
+            param.sub_(group["lr"] * state["a"] / (1 - 0.9**count) / (root + 1e-8))
+
+
+def compare_steps(make_optimizer, opt, factor=1.0, yields_gradients=False):
+    """Two steps, in which the port's gradient is `factor` times torch's."""
+
+    def theirs():
+        weight = nn.Parameter(torch.tensor(X))
+        run = {"weight": weight, "optimizer": make_optimizer([weight])}
+        yield run
+        for _ in range(2):
+            weight.grad = weight.detach().sin() + 2
+            run["optimizer"].step()
+            yield run | ({"grad": weight.grad} if yields_gradients else {})
+
+    @jax.jit
+    def step(params, state):
+        grad = factor * (jnp.sin(params["weight"]) + 2)
+        updates, state = opt.update({"weight": grad}, state, params)
+        return optax.apply_updates(params, updates), state, grad
+
+    def ours(start):
+        params = {"weight": jnp.array(X)}
+        state = opt.init(params)
+        yield params | {"optimizer": (params, opt, state)}
+        for _ in range(2):
+            params, state, grad = step(params, state)
+            yield params | {"optimizer": (params, opt, state)} | ({"grad": grad} if yields_gradients else {})
+
+    return testing.compare_loops(theirs, ours)
+
+
+def test_a_gradient_that_no_step_shows_is_unchecked_until_it_is_yielded():
+    compare = functools.partial(compare_steps, lambda params: torch.optim.SGD(params, 1e-5), fo.sgd(1e-5))
+    with pytest.raises(AssertionError, match="the gradients of 'weight'"):
+        compare(factor=1.02).check()
+    compare(yields_gradients=True).check()
+    assert compare(factor=1.02, yields_gradients=True).path == "grad"
+
+
+@pytest.mark.parametrize(
+    ("make_optimizer", "opt", "factor"),
+    [
+        (functools.partial(OwnAdam, lr=1e-2), optax.adam(1e-2), 2),
+        (functools.partial(torch.optim.SGD, lr=1e-6, momentum=0.9), optax.sgd(1e-6, 0.9), 1.02),
+        (torch.optim.RMSprop, optax.rmsprop(1e-2, 0.99, eps_in_sqrt=False), 2),
+    ],
+)
+def test_a_state_under_other_names_vouches_for_the_gradient(make_optimizer, opt, factor):
+    compare_steps(make_optimizer, opt).check()
+    with pytest.raises(AssertionError, match="a gradient 2 times torch's|the gradients of 'weight'"):
+        compare_steps(make_optimizer, opt, factor).check()
+
+
+def test_another_momentum_in_optax_is_named_as_an_option():
+    report = compare_steps(lambda params: torch.optim.SGD(params, 0.1, 0.9), optax.sgd(0.1, 0.99))
+    assert (report.step, report.cause) == (2, "hyperparameters"), report
+
+
+def standardised(x, epsilon):
+    centred = x - x.mean(-1, keepdims=True)
+    return centred * jax.lax.rsqrt(jnp.mean(centred**2, -1, keepdims=True) + epsilon)
+
+
+@pytest.mark.parametrize(("epsilon", "module"), [(1e-5, None), (1e-6, "2"), (0.0, None)])
+def test_one_norms_epsilon_is_compared_although_its_effect_is_below_rounding(epsilon, module):
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.RMSNorm(4, 1e-5, False), nn.Linear(4, 4, False), nn.GroupNorm(1, 4, affine=False)
+    )
+    model[1].weight.data *= 30
+
+    def ours(params, x):
+        x = x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-5)
+        return jnp.sin(standardised(x @ params["1.weight"].T, epsilon)).mean()
+
+    run = model, torch.optim.SGD(model.parameters()), lambda model, x: model(x).sin().mean()
+    report = testing.compare(*run, ours, fo.sgd(), [X])
+    assert (report.ok, report.module) == (module is None, module), report
+    assert ("waive='epsilon'" in report.message) == (epsilon == 0)
+
+
+def compare_losses(make_models, torch_loss, jax_loss):
+    """One yield of a loss, with no training."""
+
+    def theirs():
+        torch.manual_seed(0)
+        models = make_models()
+        yield models
+        loss = torch_loss(torch.tensor(X), **models)
+        loss.backward()
+        yield {"loss": loss}
+
+    def ours(start):
+        models = {name: arrays_of(model) for name, model in start.items()}
+        yield models
+        yield {"loss": jax.jit(jax_loss)(X, **models)}
+
+    return testing.compare_loops(theirs, ours)
+
+
+def test_an_epsilon_in_a_loop_is_compared_too():
+    report = compare_losses(
+        lambda: {"norm": nn.LayerNorm(4, bias=False)},
+        lambda x, norm: norm(30 * x).sin().mean(),
+        lambda x, norm: jnp.sin(standardised(30 * x, 1e-6) * norm["weight"]).mean(),
+    )
+    assert (report.step, report.cause, report.module) == (1, "forward", "norm"), report
+
+
+@pytest.mark.parametrize("scale", [2, 1])
+def test_a_mask_may_have_its_axes_of_equal_size_swapped(scale):
+    def ours(x, model):
+        mask = jax.random.bernoulli(jax.random.key(0, impl="rbg"), 0.5, (4, 4))
+        return jnp.sin(scale * mask * (model["0.weight"] @ x.T)).mean()
+
+    report = compare_losses(
+        lambda: {"model": nn.Sequential(nn.Linear(4, 4, False), nn.Dropout(0.5))},
+        lambda x, model: model(x).sin().mean(),
+        ours,
+    )
+    assert (report.ok, report.module) == ((True, None) if scale == 2 else (False, "model.1")), report
+
+
+def test_other_data_and_another_models_weights_are_not_blamed_on_a_layer():
+    def models():
+        online = nn.Sequential(nn.Linear(4, 3, False))
+        target = copy.deepcopy(online)
+        target[0].weight.data *= 0.7
+        return {"online": online, "target": target}
+
+    def compare(factor, name):
+        def ours(x, **models):
+            return jnp.sin(
+                factor * x @ models["online"]["0.weight"].T + x @ models[name]["0.weight"].T
+            ).mean()
+
+        return compare_losses(models, lambda x, online, target: (online(x) + target(x)).sin().mean(), ours)
+
+    assert compare(1, "online").module == "target"
+    report = compare(0.3, "target")
+    assert (report.cause, report.module) == ("forward", None), report
+
+
+def test_a_flatten_in_another_order_is_named():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Tanh(), nn.Flatten(), nn.Linear(6, 2, False))
+    run = model, torch.optim.SGD(model.parameters()), lambda model, x: model(x).sin().mean()
+
+    def ours(params, x):
+        return jnp.sin(jnp.tanh(x.mT).reshape(2, 6) @ params["2.weight"].T).mean()
+
+    assert testing.compare(*run, ours, fo.sgd(), [X[:3].reshape(2, 2, 3)]).module == "1"
+
+
+def test_a_sum_for_a_mean_and_an_early_copy_are_named_in_a_loop():
+    def theirs():
+        weight = nn.Parameter(torch.tensor(X))
+        run = {"weight": weight, "target": copy.deepcopy(weight), "optimizer": torch.optim.Adam([weight])}
+        yield run
+        loss = weight.sin().mean()
+        loss.backward()
+        run["optimizer"].step()
+        yield run | {"loss": loss}
+
+    def ours(start, reduce=jnp.mean, copies=False):
+        opt, params = fo.adam(), {"weight": jnp.array(X)}
+        state = opt.init(params)
+        yield params | {"target": X, "optimizer": (params, opt, state)}
+        loss, grads = jax.value_and_grad(lambda params: reduce(jnp.sin(params["weight"])))(params)
+        params, state = opt.step(params, grads, state)
+        target = params["weight"] if copies else X
+        yield params | {"target": target, "optimizer": (params, opt, state), "loss": loss}
+
+    assert testing.compare_loops(theirs, functools.partial(ours, reduce=jnp.sum)).cause == "scale"
+    assert testing.compare_loops(theirs, functools.partial(ours, copies=True)).cause == "average"
