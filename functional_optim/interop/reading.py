@@ -30,7 +30,7 @@ from functional_optim.interop.schedules.reading import (
     first_rate,
 )
 from functional_optim.interop.schedules.timetable import Timetable
-from functional_optim.interop.state.extras import check_idle_parameters_are_known, check_nothing_else_acts
+from functional_optim.interop.state.extras import check_nothing_else_acts
 from functional_optim.interop.state.optimizer_building import Blueprint
 from functional_optim.interop.state.optimizer_options import ENGINE_OPTIONS, translate
 from functional_optim.interop.state.optimizer_state import read_state
@@ -188,7 +188,6 @@ def from_torch(
         state = state._replace(scheduler=schedule.state(state.scheduler, unscheduled, state.count))
     if schedule.is_comparable:
         _check_rates(schedule, state, groups, mapping, slices)
-    check_idle_parameters_are_known(groups, options)
     return params, opt, state
 
 

@@ -47,16 +47,6 @@ def test_a_hook_is_dropped_only_on_request(name):
     assert interop.from_torch(*run, ignore="hooks")[1] == fo.adamw(0.1)
 
 
-def test_a_file_does_not_say_whether_a_parameter_that_never_stepped_is_frozen():
-    model, optimizer = adam()
-    model.first.requires_grad_(False)
-    tools.take_steps(model, [optimizer], [], 1)
-    file = runs.saved(model, optimizer)
-    with pytest.raises(ValueError, match="never stepped 'first.weight', 'first.bias'.*model=.*frozen="):
-        interop.from_checkpoint(file)
-    assert_goes_on_alike(interop.from_checkpoint(file, frozen="first.*"), model, optimizer)
-
-
 def test_a_scheduler_that_counts_the_batches_of_an_accumulation_is_not_taken_for_a_steps():
     model, optimizer = adam()
     scheduler = S.ExponentialLR(optimizer, 0.9)

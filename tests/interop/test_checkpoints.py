@@ -18,7 +18,7 @@ from tests.interop.runs import saved, trained  # noqa: E402
 
 def assert_reads_as(checkpoint, run, **arguments):
     (params, opt, state), expected = (
-        interop.from_checkpoint(checkpoint, frozen=None, **arguments),
+        interop.from_checkpoint(checkpoint, **arguments),
         interop.from_torch(*run),
     )
     assert opt == expected[1]
@@ -142,10 +142,9 @@ def test_a_lightning_checkpoint(tmp_path):
     torch.save(checkpoint, tmp_path / "last.ckpt")
     layout = interop.Layout({name: np.zeros(param.shape) for name, param in model.named_parameters()})
     assert_same_bits(
-        interop.from_checkpoint(checkpoint, frozen=None)[0]["net.first.bias"],
-        layout.read(model)["first.bias"],
+        interop.from_checkpoint(checkpoint)[0]["net.first.bias"], layout.read(model)["first.bias"]
     )
-    params, opt, state = interop.from_checkpoint(str(tmp_path / "last.ckpt"), layout=layout, frozen=None)
+    params, opt, state = interop.from_checkpoint(str(tmp_path / "last.ckpt"), layout=layout)
     runs.assert_moments(state, model, optimizer)
     assert opt.learning_rate(state) == pytest.approx(1e-4)
     again = interop.to_checkpoint(params, opt, state, checkpoint)

@@ -57,8 +57,8 @@ def test_sound_files_in_every_form_give_one_result(tmp_path):
     for index, content in enumerate(contents):
         (path := tmp_path / f"run {index}.pt").write_bytes(content)
         with torch.serialization.safe_globals([argparse.Namespace]):
-            found = interop.from_checkpoint(str(path), frozen=None)
+            found = interop.from_checkpoint(str(path))
             torch.save(interop.to_checkpoint(*found, path), path)  # no tensor may still be a view of it
             interop.save_checkpoint(path, *found, like=path)
-            assert_same_bits(interop.from_checkpoint(path, frozen=None)[::2], expected)
+            assert_same_bits(interop.from_checkpoint(path)[::2], expected)
         assert_same_bits(found[::2], expected)

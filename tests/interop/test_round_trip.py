@@ -64,7 +64,7 @@ def test_every_optimizer_continues_through_objects_and_through_state_dicts(kind,
     params, opt, state = interop.from_torch(model, optimizer, layout=layout)
     named = {"param_names": runs.names_by_id(model, optimizer)} if kind == "Muon" else {}
     saved_params, saved_opt, saved_state = interop.from_checkpoint(
-        tmp_path / "run.pt", layout=layout, frozen=None, **named
+        tmp_path / "run.pt", layout=layout, **named
     )
     assert saved_opt == opt
     assert_same_bits((saved_params, saved_state), (params, state))
@@ -189,9 +189,7 @@ def test_bfloat16_tensors_are_read_exactly_and_float32_moments_are_saved_whole()
 
     params, state = runs.train_jax(params, opt, state, range(3, 5))
     like = copy.deepcopy({"model": model.state_dict(), "optimizer": optimizer.state_dict()})
-    again, _, again_state = interop.from_checkpoint(
-        interop.to_checkpoint(params, opt, state, like), frozen=None
-    )
+    again, _, again_state = interop.from_checkpoint(interop.to_checkpoint(params, opt, state, like))
     assert_same_bits((again, again_state), (params, state))
     interop.to_torch(params, opt, state, model, optimizer)
     runs.train_torch(model, optimizer, [5])  # torch needs its moments in the parameters' dtype

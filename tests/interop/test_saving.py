@@ -196,11 +196,11 @@ def test_a_loss_scaler_is_left_behind_only_on_request():
     like = runs.saved(*runs.trained(steps=1)) | {"amp": torch.amp.GradScaler("cpu", 512.0).state_dict()}
     with pytest.raises(ValueError, match=r"loss scaler under 'amp', at the scale 512.*ignore=\['amp'\]"):
         interop.from_checkpoint(like)
-    run = interop.from_checkpoint(like, ignore=["amp"], frozen=None)
+    run = interop.from_checkpoint(like, ignore=["amp"])
     with pytest.raises(ValueError, match="loss scaler under 'amp'.*would stay"):
         interop.to_checkpoint(*run, like)
     assert interop.to_checkpoint(*run, like, ignore=["amp"])["amp"] == like["amp"]
-    assert isinstance(interop.from_checkpoint(like | {"amp": {}}, frozen=None)[1], fo.Optimizer)  # turned off
+    assert isinstance(interop.from_checkpoint(like | {"amp": {}})[1], fo.Optimizer)  # turned off
 
 
 @pytest.mark.parametrize("extra", ["optimizer.pt", "pytorch_model.bin", "adapter_model.bin"])

@@ -63,7 +63,7 @@ def test_each_optimizer_keeps_its_own_scheduler_or_none():
     file = saved(run)
     assert interop.from_torch(model, list(optimizers.values()), list(schedulers.values())[::-1])[1] == opt
     assert interop.from_torch(model, file["optimizers"], file["schedulers"], param_names=names)[1] == opt
-    assert interop.from_checkpoint(file, param_names=names, frozen=None)[1] == opt
+    assert interop.from_checkpoint(file, param_names=names)[1] == opt
 
     params, state = runs.train_jax(
         params, opt, state, range(3, 9), lambda step, state: opt.step_scheduler(state, 1.0 + step)

@@ -1,32 +1,10 @@
 """Finding what acts on a torch optimizer's step from outside its groups and its state."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-from functional_optim.base.messages import listing
 from functional_optim.interop.refusals import Ignore, check_ignored
-from functional_optim.interop.state.optimizer_state import steps_of
 from functional_optim.interop.state.param_groups import TorchGroup
 from functional_optim.interop.torch_optimizers import is_library_step
-
-
-def check_idle_parameters_are_known(groups: Sequence[TorchGroup], options: Mapping[str, Any]) -> None:
-    """Raises if the run has left a parameter out of every step, and nothing says whether that is frozen."""
-    if "frozen" in options or not any(any(steps_of(group)) for group in groups):
-        return
-    idle = []
-    for group in groups:
-        if not (group.record.keeps_steps or group.options.get("momentum")):
-            continue  # a step leaves no trace
-        for weight, steps in zip(group.weights, steps_of(group), strict=True):
-            if not steps and weight.requires_grad is None:
-                idle.append(weight.name)
-    if idle:
-        raise ValueError(
-            f"The optimizer has never stepped {listing(idle, most=4)}, and a state dict does not say whether "
-            "that is for requires_grad=False. Pass the module as model=, or frozen= those that must not "
-            "train, or frozen=None to train all."
-        )
 
 
 def check_nothing_else_acts(groups: Sequence[TorchGroup], ignore: Ignore) -> None:
