@@ -59,39 +59,41 @@ def is_adamw(optimizer: Any) -> bool:
     """Whether a live optimizer of bitsandbytes takes AdamW's step for every parameter."""
     arguments = vars(optimizer.args)
     overrides = [*optimizer.mng.pid2config.items()]
-    overrides += [(id(getattr(m, name)), own) for m, name, own in optimizer.mng.module_weight_config_triple]
+    overrides += [
+        (id(getattr(m, name)), config) for m, name, config in optimizer.mng.module_weight_config_triple
+    ]
     held = {id(param) for group in optimizer.param_groups for param in group["params"]}
     return (
         optimizer.optimizer_name == "adam"
         and all(arguments.get(name, neutral) == neutral for name, neutral in _NEUTRAL.items())
-        and all(own.keys() <= _STORAGE_ONLY for key, own in overrides if key in held)
+        and all(config.keys() <= _STORAGE_ONLY for key, config in overrides if key in held)
     )
 
 
 def as_torch_entry(entry: Mapping[str, Any], key: object) -> dict[str, Any]:
     """An entry under the names of torch's AdamW. What is not understood keeps its name, and is refused."""
-    own = unwrapped_entry(entry)
-    if "unorm_vec" in own:
+    renamed = unwrapped_entry(entry)
+    if "unorm_vec" in renamed:
         raise ValueError(
             f"The optimizer's state of id {key!r} holds 'unorm_vec', so bitsandbytes limits the norm of its "
             "updates, as in LAMB; expected its AdamW."
         )
     for name, suffix in _MOMENTS.items():
-        if (moment := own.pop(f"state{suffix}", None)) is None:
+        if (moment := renamed.pop(f"state{suffix}", None)) is None:
             continue
         if moment.is_floating_point():
-            own[name] = moment
+            renamed[name] = moment
             continue
-        levels, scales = own.pop(f"qmap{suffix}", None), own.pop(f"absmax{suffix}", None)
+        levels, scales = renamed.pop(f"qmap{suffix}", None), renamed.pop(f"absmax{suffix}", None)
         shapes = {(math.ceil(moment.numel() / size),): size for size in reversed(_BLOCK_SIZES)}
         if levels is None or scales is None or levels.shape != (256,) or tuple(scales.shape) not in shapes:
-            found = [None if each is None else tuple(each.shape) for each in (levels, scales)]
+            held_shapes = [None if each is None else tuple(each.shape) for each in (levels, scales)]
             raise ValueError(
                 f"In the optimizer's 8-bit state of id {key!r}, 'qmap{suffix}' and 'absmax{suffix}' have the "
-                f"shapes {found}; expected 256 levels, and a scale for each block of 256 elements."
+                f"shapes {held_shapes}; expected 256 levels, and a scale for each block of 256 elements."
             )
-        own[name] = Blockwise(moment, levels, scales, shapes[tuple(scales.shape)])
-    return own
+        renamed[name] = Blockwise(moment, levels, scales, shapes[tuple(scales.shape)])
+    return renamed
 
 
 def as_own_entry(entry: Mapping[str, Any], old: Mapping[str, Any]) -> dict[str, Any]:

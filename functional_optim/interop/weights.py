@@ -106,7 +106,9 @@ def unwrapped(names: list[str]) -> list[str]:
     def is_added(path: tuple[str, ...], depth: int) -> bool:
         return path[depth] in _WRAPPED or (depth < len(path) - 1 and children[path[:depth]] == {_OPACUS})
 
-    names = [".".join(key for depth, key in enumerate(path) if not is_added(path, depth)) for path in paths]
+    names = []
+    for path in paths:
+        names.append(".".join(key for depth, key in enumerate(path) if not is_added(path, depth)))
     while names and all(name.startswith("module.") for name in names):
         names = [name.removeprefix("module.") for name in names]
     return names
@@ -123,12 +125,12 @@ def by_any_name(weights: Sequence[Weight]) -> dict[str, Weight]:
     loose = collections.defaultdict(set)
     for key, weight in exact.items():
         loose[without_wrappers(key)].add(weight)
-    return {name: own.pop() for name, own in loose.items() if len(own) == 1} | exact
+    return {name: candidates.pop() for name, candidates in loose.items() if len(candidates) == 1} | exact
 
 
 def inner_module(module: Module) -> Module:
     """The module inside any wrappers."""
-    inner = next((child for own, child in module._modules.items() if _is_wrapped(module, own)), None)
+    inner = next((child for name, child in module._modules.items() if _is_wrapped(module, name)), None)
     return module if inner is None else inner_module(inner)
 
 
@@ -180,27 +182,27 @@ def outline(module: Module) -> list[Weight]:
 
 def _of_loaded(model: Loaded) -> list[Weight]:
     saved = by_any_name(read_weights(model.state_dict))
-    found = []
+    weights = []
     for weight in outline(model.module):
         names = list(weight.layers)
         if model.adapter_keys is not None and id(weight.tensor) in model.adapter_keys:
             names = [model.adapter_keys[id(weight.tensor)], *names]
-        own = [hit for name in names if (hit := saved.get(name) or saved.get(without_wrappers(name)))]
+        copies = [hit for name in names if (hit := saved.get(name) or saved.get(without_wrappers(name)))]
         is_base = model.adapter_keys is not None and id(weight.tensor) not in model.adapter_keys
-        if own and own[0].shape == weight.shape:
-            check_copies_agree(own)
-            keys = list(dict.fromkeys(key for other in own for key in other.keys))
-            found.append(dataclasses.replace(weight, tensor=own[0].tensor, keys=keys))
-        elif not own and (weight.name in model.never_saved or (is_base and not weight.requires_grad)):
+        if copies and copies[0].shape == weight.shape:
+            check_copies_agree(copies)
+            keys = list(dict.fromkeys(key for other in copies for key in other.keys))
+            weights.append(dataclasses.replace(weight, tensor=copies[0].tensor, keys=keys))
+        elif not copies and (weight.name in model.never_saved or (is_base and not weight.requires_grad)):
             _check_has_values(weight.name, weight.tensor)
-            found.append(weight)
-        elif weight.is_parameter or own:
+            weights.append(weight)
+        elif weight.is_parameter or copies:
             raise ValueError(
                 f"The checkpoint has no {weight.name!r} of shape {weight.shape}; "
-                + (f"its own has {own[0].shape}." if own else f"it has {listing(model.state_dict)}.")
+                + (f"its own has {copies[0].shape}." if copies else f"it has {listing(model.state_dict)}.")
                 + " Pass the model that it was saved from."
             )
-    return found
+    return weights
 
 
 def check_copies_agree(copies: list[Weight]) -> None:
@@ -222,12 +224,21 @@ def _of_state_dict(state_dict: StateDict) -> Iterator[_Entry]:
 
 
 def _of_module(module: Module, key: str, name: str) -> Iterator[_Entry]:
-    for own, tensor in module.named_parameters(recurse=False, remove_duplicate=False):
-        yield key + own, name + own, tensor, tensor.is_floating_point() or tensor.is_complex(), module
-    for own, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-        yield key + own, name + own, buffer, False, module
-    for own, child in module._modules.items():  # named_children() would drop a shared layer's second name
+    for attribute, tensor in module.named_parameters(recurse=False, remove_duplicate=False):
+        yield (
+            key + attribute,
+            name + attribute,
+            tensor,
+            tensor.is_floating_point() or tensor.is_complex(),
+            module,
+        )
+    for attribute, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+        yield key + attribute, name + attribute, buffer, False, module
+    for (
+        attribute,
+        child,
+    ) in module._modules.items():  # named_children() would drop a shared layer's second name
         if child is not None:
             yield from _of_module(
-                child, f"{key}{own}.", name if _is_wrapped(module, own) else f"{name}{own}."
+                child, f"{key}{attribute}.", name if _is_wrapped(module, attribute) else f"{name}{attribute}."
             )

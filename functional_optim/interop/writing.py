@@ -132,8 +132,8 @@ def to_torch(
             owner: Any = slices.owner(link)
             members[group.place].append(owner)
             rule = resolved.config.members[owner].rule
-            own = torch_options(rule, slices.options(link, options[owner]), group, link.label)
-            each.append((link.label, own))
+            its_options = torch_options(rule, slices.options(link, options[owner]), group, link.label)
+            each.append((link.label, its_options))
         current.append(_common(each, index))
         member = slices.member(links[0]) if links and schedulers[group.place] is not None else None
         first_rates.append(slices.options(links[0], member.options)["lr"] if member else None)

@@ -39,7 +39,7 @@ class AccelerateFolder(PartFolder):
 
     def part_of(self, name: str) -> str | None:
         hit = _PART.fullmatch(name)
-        return hit and next(filter(None, hit.groups()))
+        return None if hit is None else next(filter(None, hit.groups()))
 
     def read(self, mapped: bool) -> dict[str, Any]:
         self._new_random_states: dict[str, dict[str, Any]] = {}  # by file, where the count of batches moves

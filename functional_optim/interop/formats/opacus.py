@@ -90,18 +90,18 @@ def _check_history(accountant: Mapping[str, Any]) -> None:
 
 def find_accountant(checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
     """The state dict of Opacus' accountant, under any key and at any depth."""
-    found = {
+    accountants = {
         key: node
         for key, node in nodes_in(checkpoint)
         if isinstance(node, dict)
         and (node.keys() >= {"history", "mechanism"} or key.endswith("privacy_accountant_state_dict"))
     }
-    if len(found) > 1:
+    if len(accountants) > 1:
         raise ValueError(
-            f"The checkpoint records a privacy budget under each of {listing(found)}; expected one. Load the "
-            "file, and pass the dict of one private run."
+            f"The checkpoint records a privacy budget under each of {listing(accountants)}; expected one. "
+            "Load the file, and pass the dict of one private run."
         )
-    return next(iter(found.values()), None)
+    return next(iter(accountants.values()), None)
 
 
 def with_budget(

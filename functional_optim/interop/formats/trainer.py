@@ -57,7 +57,7 @@ class TrainerFolder(PartFolder):
 
     def part_of(self, name: str) -> str | None:
         hit = _PART.fullmatch(name)
-        return hit and hit[1]
+        return None if hit is None else hit[1]
 
     def rewrites(self, name: str) -> bool:
         return super().rewrites(name) or name == STATE
@@ -143,7 +143,7 @@ class TrainerFolder(PartFolder):
         start = "The scheduler is defined by a function, which torch does not save, and"
         if self._progress is None:
             raise ValueError(f"{start} its length is in {STATE}. {_OWN_SCHEDULE}")
-        if difference := is_optimizer_state(optimizer) and unlike_trainers(optimizer, arguments):
+        if is_optimizer_state(optimizer) and (difference := unlike_trainers(optimizer, arguments)):
             raise ValueError(
                 f"{start} the schedule in {_ARGUMENTS} may not have been used: Trainer did not make this "
                 f"optimizer, since {difference}. {_OWN_SCHEDULE}"

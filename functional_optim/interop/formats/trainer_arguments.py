@@ -70,20 +70,20 @@ def unlike_trainers(optimizer: Mapping[str, Any], arguments: Mapping[str, Any]) 
     if len(groups) != 2:
         return f"it has {len(groups)} param_groups and not two"
     for group, decays in zip(groups, (True, False), strict=True):
-        found = {"learning_rate": group.get("initial_lr"), "weight_decay": group.get("weight_decay")}
+        in_group = {"learning_rate": group.get("initial_lr"), "weight_decay": group.get("weight_decay")}
         expected = {**arguments} if decays else {**arguments, "weight_decay": 0.0}
         if "adamw" in name:
-            found |= zip(("adam_beta1", "adam_beta2"), group.get("betas", ()), strict=False)
-            found["adam_epsilon"] = group.get("eps")
+            in_group |= zip(("adam_beta1", "adam_beta2"), group.get("betas", ()), strict=False)
+            in_group["adam_epsilon"] = group.get("eps")
             if group.get("decoupled_weight_decay") is False:
                 return f"its decoupled_weight_decay is False for optim={name!r}"
         is_torchs = name in ("adamw_torch", "adamw_torch_fused")
         if is_torchs and bool(group.get("fused")) != name.endswith("fused"):
             return f"its fused is {group.get('fused')} for optim={name!r}"
-        for key, value in found.items():
+        for key, value in in_group.items():
             if value is not None and plain(value) != expected.get(key):
-                own = _IN_GROUPS.get(key, key)
-                return f"its {own} has {plain(value)!r} for {key}={expected.get(key)!r}"
+                torch_key = _IN_GROUPS.get(key, key)
+                return f"its {torch_key} has {plain(value)!r} for {key}={expected.get(key)!r}"
     return None
 
 

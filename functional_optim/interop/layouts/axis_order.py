@@ -59,11 +59,11 @@ def has_shape_of(leaf: Leaf, source: Source, known: TensorNames) -> bool:
     stack = stack_axes(leaf, [len(numbers) for numbers in source.numbers()])
     if stack is None:
         return False
-    weight, own = known.weights[source.first], one_slice(leaf, stack)
-    return any(
-        _squeezed(weight.shape[axis] for axis in order) == _squeezed(own.shape)
-        for order in usual_orders(own, source.first, weight)
-    )
+    weight, layer = known.weights[source.first], one_slice(leaf, stack)
+    for order in usual_orders(layer, source.first, weight):
+        if _squeezed(weight.shape[axis] for axis in order) == _squeezed(layer.shape):
+            return True
+    return False
 
 
 def _squeezed(shape: Iterable[int]) -> list[int]:

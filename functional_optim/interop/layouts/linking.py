@@ -29,10 +29,10 @@ def link(
 ) -> TensorMap:
     """Links every leaf, or raises. `Layout` describes `names` and `rearrange`."""
     known = TensorNames(weights)
-    found = partners(leaves, known, names)
-    _check_each_is_used_once(found, known)
+    partner_of = partners(leaves, known, names)
+    _check_each_is_used_once(partner_of, known)
     orders = _element_orders(rearrange, known)
-    links = {path: _links(leaves, path, found[path], known, orders) for path in leaves}
+    links = {path: _links(leaves, path, partner_of[path], known, orders) for path in leaves}
     mapping = TensorMap({path: leaf.shape for path, leaf in leaves.items()}, links)
     for weight, holders in mapping.holders.items():
         if len({link.axis for link, _ in holders}) > 1:
@@ -40,13 +40,13 @@ def link(
                 f"The leaves {listing(link.path for link, _ in holders)} would be cut out of torch's "
                 f"{weight.name!r} along different axes. Give their order with Layout(axes=...)."
             )
-    _check_squares(leaves, mapping, {path: partner.sources[0].first for path, partner in found.items()})
+    _check_squares(leaves, mapping, {path: partner.sources[0].first for path, partner in partner_of.items()})
     return mapping
 
 
-def _check_each_is_used_once(found: Mapping[str, Partner], known: TensorNames) -> None:
+def _check_each_is_used_once(partner_of: Mapping[str, Partner], known: TensorNames) -> None:
     owners: dict[Weight, tuple[str, str]] = {}
-    for path, partner in found.items():
+    for path, partner in partner_of.items():
         for name in (name for source in partner.sources for name in source.members.values()):
             other, other_name = owners.get(known.weights[name], (None, None))
             if other is not None and (other == path or other not in partner.sharers):
@@ -57,7 +57,7 @@ def _check_each_is_used_once(found: Mapping[str, Partner], known: TensorNames) -
                 )
             owners[known.weights[name]] = path, name
         for other in partner.sharers:
-            if other not in found or found[other] != partner:
+            if other not in partner_of or partner_of[other] != partner:
                 raise ValueError(
                     f"The leaf {path!r} is one part of torch's {partner.sources[0].name!r}; expected a leaf "
                     f"{other!r} for another part."
@@ -74,7 +74,7 @@ def _links(
     leaf, numbers = leaves[path], partner.sources[0].numbers()
     for source in partner.sources:
         _check_series(path, source, numbers, known)
-    axes = stack_axes(leaf, [len(own) for own in numbers])
+    axes = stack_axes(leaf, [len(along_axis) for along_axis in numbers])
     if axes is None:
         raise ValueError(
             f"The leaf {path!r} has shape {leaf.shape}, and stands for "
@@ -85,8 +85,8 @@ def _links(
     names = [source.first for source in partner.sources]
     choice = choose(one_slice(leaf, axes), names, known, _share(leaves, path, partner, known))
     links = []
-    for index in itertools.product(*(range(len(own)) for own in numbers)):
-        key = tuple(own[i] for own, i in zip(numbers, index, strict=True))
+    for index in itertools.product(*(range(len(along_axis)) for along_axis in numbers)):
+        key = tuple(along_axis[i] for along_axis, i in zip(numbers, index, strict=True))
         weights = [known.weights[source.members[key]] for source in partner.sources]
         pieces = tuple(Piece(weight, orders.get(weight), choice.part) for weight in weights)
         at = tuple(i for _, i in sorted(zip(axes, index, strict=True)))
@@ -174,7 +174,7 @@ def _check_squares(leaves: Mapping[str, Leaf], mapping: TensorMap, names: Mappin
 
     A wrong order of axes shows in the shape of any other matrix, but would go unnoticed in a square one.
     """
-    matrices = [own[0] for own in mapping.links.values() if len(own[0].form.source) == 2]
+    matrices = [links[0] for links in mapping.links.values() if len(links[0].form.source) == 2]
 
     def kind(link: Link) -> tuple[str, type]:
         return leaves[link.path].key, type(link.weights[0].layers[names[link.path]])

@@ -39,14 +39,14 @@ class Partner(NamedTuple):
 
 def partners(leaves: Mapping[str, Leaf], known: TensorNames, names: Names) -> dict[str, Partner]:
     """Pairs every leaf, or raises: as `names` states, or else by its own name, or else by shape."""
-    found = _stated(leaves, known, names)
-    taken = {name for partner in found.values() for s in partner.sources for name in s.members.values()}
+    partner_of = _stated(leaves, known, names)
+    taken = {name for partner in partner_of.values() for s in partner.sources for name in s.members.values()}
     for path, leaf in leaves.items():
-        if path not in found and (hit := _look_up(path, leaf, known)):
-            found[path] = _partner(path, hit)
-    rest = [leaf for path, leaf in leaves.items() if path not in found]
-    found |= _attention_by_shape(rest, known)
-    return found | _by_shape([leaf for leaf in rest if leaf.path not in found], known, taken)
+        if path not in partner_of and (hit := _look_up(path, leaf, known)):
+            partner_of[path] = _partner(path, hit)
+    rest = [leaf for path, leaf in leaves.items() if path not in partner_of]
+    partner_of |= _attention_by_shape(rest, known)
+    return partner_of | _by_shape([leaf for leaf in rest if leaf.path not in partner_of], known, taken)
 
 
 def _look_up(name: str, leaf: Leaf, known: TensorNames) -> Found | None:
@@ -104,7 +104,7 @@ def _joined(template: str, stars: Sequence[str], rest: str) -> str:
 
 def _stated(leaves: Mapping[str, Leaf], known: TensorNames, names: Names) -> dict[str, Partner]:
     entries = {key: (ours, theirs) for ours, theirs in names.items() for key in ours}
-    unused, found = dict.fromkeys(entries), {}
+    unused, partner_of = dict.fromkeys(entries), {}
     for path, hits in _hits(list(leaves), list(entries)):
         for key, _ in hits:
             unused.pop(key, None)
@@ -114,17 +114,20 @@ def _stated(leaves: Mapping[str, Leaf], known: TensorNames, names: Names) -> dic
         (ours, theirs), (collection, *stars, rest) = entries[key], hit.groups()
         results = [_named(path, _joined(name, stars, rest), known) for name in theirs]
         if len(ours) == len(theirs) == 1:
-            found[path] = _partner(path, results[0])
+            partner_of[path] = _partner(path, results[0])
         else:
             sharers = tuple(collection + _joined(other, stars, rest) for other in ours)
-            found[path] = Partner(tuple(result.source for result in results), sharers * (len(ours) > 1))
-    for key in unused:
+            partner_of[path] = Partner(tuple(result.source for result in results), sharers * (len(ours) > 1))
+    if unused:
+        key = next(iter(unused))
         raise ValueError(f"names has {key!r}, which starts no path. The paths are {listing(leaves)}.")
-    return found
+    return partner_of
 
 
 def _named(path: str, name: str, known: TensorNames) -> Found:
-    ranges = [slice(*(int(n) if n else None for n in hit.groups())) for hit in re.finditer(_RANGE, name)]
+    ranges = []
+    for written in re.finditer(_RANGE, name):
+        ranges.append(slice(*(int(end) if end else None for end in written.groups())))
     starred = re.sub(_RANGE, "*", name)
     hit = known.find(name, series=False) or known.find(starred, series=True)
     if hit is None or not (source := hit.source.limited(ranges)).members:
@@ -143,15 +146,15 @@ def _attention_by_shape(leaves: Sequence[Leaf], known: TensorNames) -> dict[str,
             prefixes[math.prod(weight.shape)].append(name.removesuffix("in_proj_weight"))
     queries, theirs = {layers[0] for layers in ATTENTION_LAYERS}, {}
     for leaf in leaves:
-        outer, own = _last_two_keys(leaf.path)
-        if own.partition(".")[0] in queries and len(fitting := prefixes[3 * math.prod(leaf.shape)]) == 1:
+        outer, inner = _last_two_keys(leaf.path)
+        if inner.partition(".")[0] in queries and len(fitting := prefixes[3 * math.prod(leaf.shape)]) == 1:
             theirs[outer] = fitting[0]
-    found = {}
+    partner_of = {}
     for leaf in leaves:
-        outer, own = _last_two_keys(leaf.path)
-        if outer in theirs and (hit := known.find(theirs[outer] + own, series=False)):
-            found[leaf.path] = _partner(leaf.path, hit)
-    return found
+        outer, inner = _last_two_keys(leaf.path)
+        if outer in theirs and (hit := known.find(theirs[outer] + inner, series=False)):
+            partner_of[leaf.path] = _partner(leaf.path, hit)
+    return partner_of
 
 
 def _last_two_keys(path: str) -> tuple[str, str]:
@@ -167,17 +170,19 @@ def _by_shape(leaves: Sequence[Leaf], known: TensorNames, taken: set[str]) -> di
     for leaf in leaves:
         layers[leaf.path.rpartition(".")[0]].append(leaf)
     pools = [_Pool(sources, known, taken) for sources in (known.singles, known.series)]
-    found = {}
-    for layer, own in layers.items():
-        candidates = pools[0].layers_like(own) or pools[1].layers_like(own)
+    partner_of = {}
+    for layer, its_leaves in layers.items():
+        candidates = pools[0].layers_like(its_leaves) or pools[1].layers_like(its_leaves)
         if len(candidates) != 1:
             raise ValueError(
-                f"The leaf {own[0].path!r} of shape {own[0].shape} "
-                f"{_why_unpaired(own[0], candidates, known)}. Say which it is with "
-                f"Layout(names={{{layer or own[0].path!r}: ...}})."
+                f"The leaf {its_leaves[0].path!r} of shape {its_leaves[0].shape} "
+                f"{_why_unpaired(its_leaves[0], candidates, known)}. Say which it is with "
+                f"Layout(names={{{layer or its_leaves[0].path!r}: ...}})."
             )
-        found.update({leaf.path: Partner((s,)) for leaf, s in zip(own, candidates[0], strict=True)})
-    return found
+        partner_of.update(
+            {leaf.path: Partner((s,)) for leaf, s in zip(its_leaves, candidates[0], strict=True)}
+        )
+    return partner_of
 
 
 def _why_unpaired(leaf: Leaf, candidates: Sequence[Sequence[Source]], known: TensorNames) -> str:
@@ -203,11 +208,11 @@ class _Pool:
         for name, source in self._sources.items():
             self._prefixes[known.size(source)]["".join(name.rpartition(".")[:2])] = None
 
-    def layers_like(self, own: Sequence[Leaf]) -> list[list[Source]]:
+    def layers_like(self, leaves: Sequence[Leaf]) -> list[list[Source]]:
         """Each distinct torch layer that has a tensor of the right key and shape for every leaf."""
         candidates = {}
-        for prefix in self._prefixes[math.prod(own[0].shape)]:
-            if len(sources := [s for leaf in own if (s := self._fitting(leaf, prefix))]) == len(own):
+        for prefix in self._prefixes[math.prod(leaves[0].shape)]:
+            if len(sources := [s for leaf in leaves if (s := self._fitting(leaf, prefix))]) == len(leaves):
                 candidates[tuple(self._known.weights[s.first] for s in sources)] = sources
         return list(candidates.values())
 

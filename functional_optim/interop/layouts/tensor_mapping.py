@@ -174,13 +174,13 @@ class TensorMap:
             for piece in link.pieces:
                 holders[piece.weight].append((link, piece))
         self.holders: dict[Weight, list[tuple[Link, Piece]]] = {
-            weight: sorted(own, key=lambda both: both[1].part.start if both[1].part else 0)
-            for weight, own in holders.items()
+            weight: sorted(pairs, key=lambda both: both[1].part.start if both[1].part else 0)
+            for weight, pairs in holders.items()
         }
 
     def all_links(self) -> list[Link]:
         """The links of every leaf."""
-        return [link for own in self.links.values() for link in own]
+        return [link for of_leaf in self.links.values() for link in of_leaf]
 
     def stack(self, path: str) -> Shape:
         """The axes along which a leaf is a stack of torch's tensors."""
@@ -221,7 +221,7 @@ class TensorMap:
 
     def slots(self, weight: Weight, slots: Mapping[str, Mapping[str, jax.Array]]) -> dict[str, np.ndarray]:
         """torch's state of `weight`, from our slots, each of which has its arrays under their paths."""
-        link = self.holders[weight][0][0]
+        link, _ = self.holders[weight][0]
         return {
             link.torch_name(name): (
                 link.factor(link.within(np.asarray(leaves[link.path])))

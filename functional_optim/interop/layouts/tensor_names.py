@@ -47,12 +47,13 @@ class Source(NamedTuple):
 
     def limited(self, ranges: Sequence[slice]) -> "Source":
         """The tensors whose leading numbers lie in `ranges`."""
-        allowed = [range(max(own) + 1)[limit] for own, limit in zip(self.numbers(), ranges, strict=False)]
-        members = {
-            index: name
-            for index, name in self.members.items()
-            if all(number in own for number, own in zip(index, allowed, strict=False))
-        }
+        allowed = [
+            range(max(numbers) + 1)[limit] for numbers, limit in zip(self.numbers(), ranges, strict=False)
+        ]
+        members = {}
+        for index, name in self.members.items():
+            if all(number in numbers for number, numbers in zip(index, allowed, strict=False)):
+                members[index] = name
         return self._replace(members=members)
 
 
@@ -124,7 +125,7 @@ class TensorNames:
                 for chosen in itertools.combinations(places, count):
                     starred = ".".join("*" if i in chosen else key for i, key in enumerate(keys))
                     members[starred][tuple(int(keys[i]) for i in chosen)] = name
-        return [Source(name, own) for name, own in members.items()]
+        return [Source(name, of_series) for name, of_series in members.items()]
 
     def size(self, source: Source) -> int:
         """The elements of all its tensors."""

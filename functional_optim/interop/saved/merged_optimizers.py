@@ -58,7 +58,10 @@ def unmerged(optimizer: StateDict, schedulers: Sequence[StateDict]) -> list[Stat
         shares += ways[0] if len(ways) == 1 else [run]
     if len(shares) < 2:
         return [optimizer]
-    return [{**optimizer, "state": _OwnState(optimizer["state"], own), "param_groups": own} for own in shares]
+    return [
+        {**optimizer, "state": _OwnState(optimizer["state"], share), "param_groups": share}
+        for share in shares
+    ]
 
 
 def _may_be_merged(optimizer: StateDict) -> bool:

@@ -128,7 +128,9 @@ def _trained_weights(models: Mapping[str, Mapping[str, Any]], content: Mapping[s
         )
     if len(usual := [key for key in keys if key in _USUAL_KEYS]) != 1:
         return list(models)
-    shapes = {key: collections.Counter(x.shape for x in tensors_in(models[key])) for key in keys}
+    shapes = {}
+    for key in keys:
+        shapes[key] = collections.Counter(tensor.shape for tensor in tensors_in(models[key]))
     return [key for key in keys if shapes[key] >= shapes[usual[0]]]
 
 

@@ -56,23 +56,23 @@ def of_live(source: Any, param_names: Sequence[str] | None) -> SavedAverage:
 def averages_in(content: Mapping[str, Any]) -> dict[str, Any]:
     """The dicts that count an average's updates, or else are named as one, under their dotted keys."""
     nodes = {key: node for key, node in nodes_in(content) if isinstance(node, Mapping)}
-    found = {key: node for key, node in nodes.items() if node.keys() & {"n_averaged", "shadow_params"}}
+    holders = {key: node for key, node in nodes.items() if node.keys() & {"n_averaged", "shadow_params"}}
     for key, node in nodes.items():
-        is_inside = any(key.startswith(f"{outer}.") for outer in found)
+        is_inside = any(key.startswith(f"{outer}.") for outer in holders)
         if AVERAGE_KEY.search(key) and is_model_state(node) and not is_inside:
-            found.setdefault(key, node)
-    return found
+            holders.setdefault(key, node)
+    return holders
 
 
 def of_checkpoint(
     content: Mapping[str, Any], key: str | None, param_names: Sequence[str] | None
 ) -> SavedAverage:
     """The average under `key`, or the only one."""
-    found = averages_in(content)
-    copies = {own: node for own, node in nodes_in(content) if is_model_state(node)}
-    if key is None and len(found) > 1:
-        raise ValueError(f"The checkpoint has an average under each of {listing(found)}. Choose with key=.")
-    holder = (copies | found).get(next(iter(found), "") if key is None else key)
+    holders = averages_in(content)
+    copies = {name: node for name, node in nodes_in(content) if is_model_state(node)}
+    if key is None and len(holders) > 1:
+        raise ValueError(f"The checkpoint has an average under each of {listing(holders)}. Choose with key=.")
+    holder = (copies | holders).get(next(iter(holders), "") if key is None else key)
     if holder is None:
         problem = "no average" if key is None else f"no average under {key!r}"
         raise ValueError(
@@ -87,17 +87,17 @@ def of_checkpoint(
     if "averaging_state" in content and holder is content["averaging_state"]:
         return SavedAverage(holder, content["state_dict"])
     if "n_averaged" in holder:
-        weights = {own.removeprefix(_PREFIX): x for own, x in holder.items() if own.startswith(_PREFIX)}
+        weights = {name.removeprefix(_PREFIX): x for name, x in holder.items() if name.startswith(_PREFIX)}
         return SavedAverage(holder, weights)
     return SavedAverage({}, holder)
 
 
 def _named_shadows(shadows: Sequence[Any], param_names: Sequence[str] | None) -> dict[str, Any]:
     if param_names is None or isinstance(param_names, str) or len(set(param_names)) != len(shadows):
-        found = "none" if param_names is None else len(set(param_names))
+        given = "none" if param_names is None else len(set(param_names))
         raise ValueError(
             f"The average's shadow_params are a list of {len(shadows)} tensors; expected as many names, and "
-            f"there are {found}. For one made from model.parameters(), pass param_names=[name for name, _ "
+            f"there are {given}. For one made from model.parameters(), pass param_names=[name for name, _ "
             "in model.named_parameters()], or the module as model= where you save a checkpoint."
         )
     return dict(zip(param_names, shadows, strict=True))

@@ -23,8 +23,8 @@ def check_target(path: Path, like: Storage) -> None:
     """Raises if saving to `path` would lose anything but an older checkpoint, or could not be read back."""
     path = located(path)
     if path.exists() and path.is_dir() != _is_folder(like):
-        found, expected = ("file", "folder") if _is_folder(like) else ("folder", "file")
-        raise FileExistsError(f"{path} is a {found}; expected the path of a {expected}, as like is one.")
+        other_kind, expected = ("file", "folder") if _is_folder(like) else ("folder", "file")
+        raise FileExistsError(f"{path} is a {other_kind}; expected the path of a {expected}, as like is one.")
     if not _is_folder(like) and path.suffix == ".safetensors":
         raise ValueError(
             f"{path} has the name of a safetensors file, which cannot hold an optimizer's state dict; "

@@ -34,14 +34,14 @@ def adapter_keys(module: Module, saved: Mapping[str, Tensor]) -> dict[int, str] 
         return None
     from peft import get_peft_model_state_dict
 
-    own = module.state_dict(keep_vars=True)
-    if own.keys() <= set(unwrapped(list(saved))):
+    in_module = module.state_dict(keep_vars=True)
+    if in_module.keys() <= set(unwrapped(list(saved))):
         return None
-    ids = {identity(tensor): id(tensor) for tensor in own.values()}
-    trainable = [tensor for tensor in own.values() if tensor.requires_grad]
+    ids = {identity(tensor): id(tensor) for tensor in in_module.values()}
+    trainable = [tensor for tensor in in_module.values() if tensor.requires_grad]
     keys = {}
     for adapter in module.peft_config:
-        tensors = get_peft_model_state_dict(module, dict(own), adapter, save_embedding_layers=False)
+        tensors = get_peft_model_state_dict(module, dict(in_module), adapter, save_embedding_layers=False)
         for key, tensor in tensors.items():
             # A named adapter has a subfolder, and transformers' own add_adapter saves with a prefix.
             forms = [
@@ -76,12 +76,12 @@ def restore_names(module: Module, saved: dict[str, Tensor], is_pretrained_format
         from transformers.core_model_loading import revert_weight_conversion as as_saved
     except ImportError:  # before transformers 5, nothing was converted
         return False
-    own = {name: tensor.to("meta") for name, tensor in module.state_dict().items()}
-    if not is_pretrained_format and own.keys() <= saved.keys():
+    in_module = {name: tensor.to("meta") for name, tensor in module.state_dict().items()}
+    if not is_pretrained_format and in_module.keys() <= saved.keys():
         return False
-    names, theirs = {id(tensor): name for name, tensor in own.items()}, as_saved(module, own)
-    had_legacy_names = _rename_legacy(saved, {*own, *theirs})
-    if len(theirs.keys() & saved.keys()) < len(own.keys() & saved.keys()):  # it has the module's names
+    names, theirs = {id(tensor): name for name, tensor in in_module.items()}, as_saved(module, in_module)
+    had_legacy_names = _rename_legacy(saved, {*in_module, *theirs})
+    if len(theirs.keys() & saved.keys()) < len(in_module.keys() & saved.keys()):  # it has the module's names
         return had_legacy_names
     renamed = {key: names[id(tensor)] for key, tensor in theirs.items() if id(tensor) in names}
     converted = {key: tensor for key, tensor in theirs.items() if key not in renamed}
@@ -89,8 +89,10 @@ def restore_names(module: Module, saved: dict[str, Tensor], is_pretrained_format
     if all(key in saved and saved[key].shape == tensor.shape for key, tensor in converted.items()):
         # One layer at a time, since _reassembled allocates an integer for each element.
         layers: dict[str, dict[str, Tensor]] = collections.defaultdict(dict)
-        for name in own.keys() - renamed.values():
-            layers[re.split(r"(?<=\d)\.", name)[0] if re.search(r"\d\.", name) else ""][name] = own[name]
+        for name in in_module.keys() - renamed.values():
+            layers[re.split(r"(?<=\d)\.", name)[0] if re.search(r"\d\.", name) else ""][name] = in_module[
+                name
+            ]
         for layer in layers.values():
             restored |= _reassembled(layer, saved, lambda tensors: as_saved(module, tensors))
     restored |= {name: saved.pop(key) for key, name in renamed.items() if key != name and key in saved}
@@ -134,10 +136,10 @@ def _reassembled(
     dtypes = {saved[key].dtype for key in positions}
     is_filled = torch.zeros(sum(sizes), dtype=torch.bool)
     flat = torch.empty(sum(sizes), dtype=dtypes.pop())
-    for key, own in positions.items():
-        if not (dtypes or own.is_floating_point()):
+    for key, places in positions.items():
+        if not (dtypes or places.is_floating_point()):
             part = saved.pop(key)
-            flat[own.flatten()], is_filled[own.flatten()] = part.flatten(), True
+            flat[places.flatten()], is_filled[places.flatten()] = part.flatten(), True
             release(part)
     if not is_filled.all():
         raise ValueError(
@@ -156,7 +158,8 @@ def trainer_param_names(module: Module, optimizer: Mapping[str, Any]) -> Sequenc
     names = {id(weight.tensor): weight.name for weight in outline(module)}
     trainable = {name: param for name, param in module.named_parameters() if param.requires_grad}
     expected = [
-        [p for name, p in trainable.items() if (name in decayed) is decays] for decays in (True, False)
+        [param for name, param in trainable.items() if name in decayed],
+        [param for name, param in trainable.items() if name not in decayed],
     ]
     if [len(group["params"]) for group in optimizer["param_groups"]] != list(map(len, expected)):
         return None

@@ -83,7 +83,11 @@ def pair_saved(schedulers: Mapping[str, StateDict], optimizers: Mapping[str, Sta
         )
     rivals: dict[tuple[str, ...], list[str]] = {}
     for key, scheduler in schedulers.items():
-        fitting = tuple(own for own, optimizer in optimizers.items() if fits_rates(scheduler, optimizer))
+        fitting = tuple(
+            optimizer_key
+            for optimizer_key, optimizer in optimizers.items()
+            if fits_rates(scheduler, optimizer)
+        )
         rivals.setdefault(fitting, []).append(key)
     paired: dict[str, str] = {}
     for fitting, keys in rivals.items():

@@ -113,7 +113,11 @@ class ReadSchedules:
         largest = max(step for group in groups for step in steps_of(group))
         steps = _Steps(largest, any(group.record.keeps_steps for group in groups))
         self._parts = _part_of_each_group(requests, groups)
-        owners = tuple(_one_part({self._parts[index] for index in origin}) for origin in origins)
+
+        def owner_of(origin: Sequence[int]) -> int:
+            return _one_part({self._parts[index] for index in origin})
+
+        owners = tuple(map(owner_of, origins))
         self._schedules: dict[int, _Schedule] = {}
         for part in sorted(set(owners)):
             indices = [index for index, group_part in enumerate(self._parts) if group_part == part]

@@ -113,24 +113,24 @@ def is_swalr(scheduler: AnyScheduler | None) -> bool:
 
 def class_name(scheduler: SchedulerSource) -> str:
     """The name of the class of torch's that a scheduler is. Raises for any other."""
-    own = fields(scheduler)
+    saved = fields(scheduler)
     if not isinstance(scheduler, dict):
         for kind in type(_inner(scheduler)).__mro__:
             if kind.__module__ in _MODULES and hasattr(schedulers, kind.__name__):
                 return kind.__name__
             if vars(kind).keys() & {"get_lr", "step", "_update_lr"}:
                 break
-        found = type(_inner(scheduler)).__name__
-        raise ValueError(f"The scheduler is a {found}; expected one of torch's own. {ADVICE}")
-    if own.keys() - _BOOKKEEPING == set(_POSITION):
+        live_name = type(_inner(scheduler)).__name__
+        raise ValueError(f"The scheduler is a {live_name}; expected one of torch's own. {ADVICE}")
+    if saved.keys() - _BOOKKEEPING == set(_POSITION):
         return "LambdaLR"  # torch.distributed.checkpoint drops the empty dict that stands for a function
 
     def extra(name: str) -> set[str]:
-        return own.keys() - _KEYS[name] - _OPTIONAL.get(name, set()) - _BOOKKEEPING
+        return saved.keys() - _KEYS[name] - _OPTIONAL.get(name, set()) - _BOOKKEEPING
 
-    name = min(_KEYS, key=lambda name: (len(extra(name)), len(_KEYS[name] - own.keys())))
+    name = min(_KEYS, key=lambda name: (len(extra(name)), len(_KEYS[name] - saved.keys())))
     problems = []
-    if missing := sorted(_KEYS[name] - own.keys()):
+    if missing := sorted(_KEYS[name] - saved.keys()):
         problems.append(f"lacks {listing(missing)}")
     if extra(name):
         problems.append(f"also holds {listing(sorted(extra(name), key=str))}")
@@ -144,17 +144,17 @@ def class_name(scheduler: SchedulerSource) -> str:
 
 def position(scheduler: SchedulerSource) -> int:
     """How often a torch scheduler has been stepped."""
-    own = fields(scheduler)
-    if "last_epoch" not in own and own.get("_schedulers"):
-        return position(own["_schedulers"][0])
+    saved = fields(scheduler)
+    if "last_epoch" not in saved and saved.get("_schedulers"):
+        return position(saved["_schedulers"][0])
     # SWALR follows _step_count, and Lightning gives it an unrelated last_epoch.
-    key, first = ("_step_count", 1) if is_swalr(own) else ("last_epoch", 0)
-    if not isinstance(own.get(key), int) or own[key] < first:
+    key, first = ("_step_count", 1) if is_swalr(saved) else ("last_epoch", 0)
+    if not isinstance(saved.get(key), int) or saved[key] < first:
         raise ValueError(
-            f"The scheduler's {key} is {own.get(key)!r}; expected a count. Pass scheduler=None to keep the "
+            f"The scheduler's {key} is {saved.get(key)!r}; expected a count. Pass scheduler=None to keep the "
             "current rate, or count= with a schedule from fo.schedulers."
         )
-    return own[key] - first
+    return saved[key] - first
 
 
 class Counters(NamedTuple):
@@ -176,24 +176,24 @@ def counters_at(
         lead: How far torch's index is ahead, for a `SequentialLR` that is the first part of another.
         is_running: Whether it is this scheduler's turn.
     """
-    own = fields(scheduler)
+    saved = fields(scheduler)
     expected: dict[str, Any] = {}
-    if "_milestones" in own:
+    if "_milestones" in saved:
         expected["last_epoch"] = index + lead
-        starts = [0, *(max(milestone - lead, 0) for milestone in own["_milestones"]), math.inf]
-        first = bisect.bisect_right(own["_milestones"], lead)
-        for i, part in enumerate(own["_schedulers"]):
+        starts = [0, *(max(milestone - lead, 0) for milestone in saved["_milestones"]), math.inf]
+        first = bisect.bisect_right(saved["_milestones"], lead)
+        for i, part in enumerate(saved["_schedulers"]):
             reached = int(max(min(index, starts[i + 1] - 1) - starts[i], -1))
             has_turn = is_running and starts[i] <= index < starts[i + 1]
             yield from counters_at(part, reached, lead + 1 if i == first else 0, has_turn)
-    elif "_schedulers" in own:
-        for part in own["_schedulers"]:
+    elif "_schedulers" in saved:
+        for part in saved["_schedulers"]:
             yield from counters_at(part, index, lead, is_running)
     else:
         expected |= {"last_epoch": index, "_step_count": max(index, 0) + 1}
-        if "T_cur" in own:
-            length, within = own["T_0"], max(index, 0)
-            while own["T_mult"] > 1 and within >= length:
-                length, within = length * own["T_mult"], within - length
+        if "T_cur" in saved:
+            length, within = saved["T_0"], max(index, 0)
+            while saved["T_mult"] > 1 and within >= length:
+                length, within = length * saved["T_mult"], within - length
             expected |= {"T_i": length, "T_cur": within % length}
-    yield Counters(own, expected, is_running)
+    yield Counters(saved, expected, is_running)

@@ -38,7 +38,8 @@ class Running(NamedTuple):
         if not isinstance(self.scheduler, GroupSchedulers):
             return self
         shares = [self.scheduler.share(part) for part in sorted(set(map(self.scheduler.part_of, members)))]
-        if len(schedulers := {share and share.scheduler for share in shares}) > 1:
+        schedulers = {None if share is None else share.scheduler for share in shares}
+        if len(schedulers) > 1:
             raise ValueError(
                 f"The groups of one torch optimizer have the schedulers {schedulers} in JAX; expected one. "
                 "Make a torch optimizer for each, or pass scheduler=None to write only the current rates."

@@ -85,11 +85,11 @@ class Blueprint:
 
     def build(self, kinds: Sequence[Translated], scheduler: Scheduler | None) -> Optimizer:
         """The optimizer, given the constructor and the options of each torch group."""
-        *others, (_, constructor, own) = [(part, *_options(part, kinds)) for part in self.parts]
+        *others, (_, constructor, defaults) = [(part, *_options(part, kinds)) for part in self.parts]
         groups = []
         for part, theirs, options in others:
-            base, other = own, None
-            if theirs is not constructor or options.keys() != own.keys():
+            base, other = defaults, None
+            if theirs is not constructor or options.keys() != defaults.keys():
                 base = _options(part._replace(slices=np.array(part.origins[0])), kinds)[1]
                 other = theirs(**base)
             changes = {name: x for name, x in options.items() if fingerprint(x) != fingerprint(base[name])}
@@ -99,7 +99,7 @@ class Blueprint:
             engine["frozen"] = self._frozen
         if self._stacked:
             engine["stacked"] = {tuple(paths): axes for axes, paths in self._stacked.items()}
-        return constructor(**own, groups=groups, scheduler=scheduler, **engine)
+        return constructor(**defaults, groups=groups, scheduler=scheduler, **engine)
 
 
 def is_trained(links: Sequence[Link], held: Mapping[Weight, int]) -> bool:
@@ -149,7 +149,10 @@ def _options(part: Part, kinds: Sequence[Translated]) -> Translated:
         return np.array(values, float).reshape(part.slices.shape)
 
     constructor, first = kinds[part.origins[0]]
-    options = {name: merged([kinds[origin][1][name] for origin in part.slices.flat]) for name in first}
+    by_slice = [options for _, options in map(kinds.__getitem__, part.slices.flat)]
+    options = {}
+    for name in first:
+        options[name] = merged([of_slice[name] for of_slice in by_slice])
     if by_constructor(constructor).has_transposed:  # the layout knows, whatever the leaves are called
         options["transposed"] = part.transposed or options.get("transposed") or False
     return constructor, options

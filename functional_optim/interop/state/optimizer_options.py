@@ -87,7 +87,8 @@ def translate(
     for name in overrides.keys() - ENGINE_OPTIONS:
         takers = [name in _options_of(chosen) for chosen, _ in results]
         if not any(takers):
-            results[0][0](**{name: overrides[name]})  # raises, and lists the options that there are
+            first_constructor, _ = results[0]
+            first_constructor(**{name: overrides[name]})  # raises, and lists the options that there are
         values = _for_each_group(name, overrides[name], groups)
         for (_, options), takes_it, value in zip(results, takers, values, strict=True):
             if takes_it:
@@ -160,14 +161,14 @@ def _rule_of(constructor: Constructor) -> type[Rule]:
 def _recognized(group: TorchGroup, decays: bool, is_decoupled: bool, overrides: Options) -> Constructor:
     constructor = (by_class(group.source) if group.is_live else group.record).constructor
     if constructor is None:
-        found = (
+        description = (
             f"is a {type(group.source).__name__}"
             if group.is_live
             else f"has the options {listing(name for name in group.options if name not in BOOKKEEPING)} "
             f"and the state {listing(sorted(group.state_keys))}{_missing_mark(group)}"
         )
         raise ValueError(
-            f"The optimizer {found}; expected one that functional_optim has: "
+            f"The optimizer {description}; expected one that functional_optim has: "
             f"{listing((record.name for record in (*RECORDS, BITSANDBYTES)), most=20)}. "
             "If its step is the same as one of these, name that with constructor=."
         )

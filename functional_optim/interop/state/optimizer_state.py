@@ -53,7 +53,8 @@ def steps_of(group: TorchGroup) -> list[int]:
     """Each parameter's step count. Where torch keeps none, it is 1 once there is state."""
     steps = []
     for place, entry in enumerate(group.entries()):
-        step = plain(entry.get("step", group.options.get("step", len(entry) and 1)))  # Apex's is in the group
+        of_group = group.options.get("step", 1 if entry else 0)  # Apex keeps its count there
+        step = plain(entry.get("step", of_group))
         if not (isinstance(step, int | float) and 0 <= step < np.inf and step == int(step)):
             name = group.weights[place].name if group.weights else group.options["params"][place]
             raise ValueError(f"The step of {name!r} is {step!r}; expected a whole number, 0 or more.")
@@ -122,14 +123,14 @@ def _check_entry(weight: Weight, entry: _Entry, slots: Sequence[str], scalars: S
     if not entry.items:
         return
     record = entry.group.record
-    if (found := sorted(entry.items.keys() - {"step"})) != (expected := sorted({*slots, *scalars})):
+    if (held := sorted(entry.items.keys() - {"step"})) != (expected := sorted({*slots, *scalars})):
         options = [f"{key}={entry.group.options[key]}" for key in _ADD_SLOTS if key in entry.group.options]
         cause = f", for {' and '.join(options)}" if options else ""
         for other in RECORDS:
             if other is not record and entry.items.keys() & other.scalars:
                 cause = f", since its group lacks the {other.mark!r} of {other.name}"
         raise ValueError(
-            f"torch's state of {weight.name!r} holds {listing(found)}; expected {listing(expected)}{cause}."
+            f"torch's state of {weight.name!r} holds {listing(held)}; expected {listing(expected)}{cause}."
         )
     if "step" not in {*entry.items, *entry.group.options} and record is not UNKNOWN and record.keeps_steps:
         raise ValueError(f"torch's state of {weight.name!r} has no step; expected a step count.")
@@ -143,15 +144,14 @@ def _check_entry(weight: Weight, entry: _Entry, slots: Sequence[str], scalars: S
 
 def _common_numbers(link: Link, entries: Sequence[_Entry], member: Member) -> dict[str, float]:
     """The count and the scalars, which the tensors that are fused into one leaf must share."""
-    each = [
-        {
-            "step": entry.step if entry.items or member.rule.counts_absent_steps(member.options) else 0,
-            **{name: plain(entry.items[name]) for name in _scalar_names(member) if entry.items},
-        }
-        for entry in entries
-    ]
+    each = []
+    for entry in entries:
+        is_counted = bool(entry.items) or member.rule.counts_absent_steps(member.options)
+        scalars = {name: plain(entry.items[name]) for name in _scalar_names(member) if entry.items}
+        each.append({"step": entry.step if is_counted else 0, **scalars})
     for weight, numbers in zip(link.weights, each, strict=True):
-        for name in (name for name in numbers if numbers[name] != each[0].get(name)):
+        name = next((name for name in numbers if numbers[name] != each[0].get(name)), None)
+        if name is not None:
             raise ValueError(
                 f"The leaf {link.label!r} fuses {link.weights[0].name!r} and {weight.name!r}, whose {name} "
                 f"is {each[0].get(name)} and {numbers[name]}; expected one value. Give them separate leaves."
@@ -162,7 +162,10 @@ def _common_numbers(link: Link, entries: Sequence[_Entry], member: Member) -> di
 def _filled_slot(
     name: str, fresh: jax.Array, links: Sequence[Link], entries: Mapping[Weight, _Entry]
 ) -> jax.Array:
-    stepped = [link for link in links if all(entries[weight].items for weight in link.weights)]
+    def has_stepped(link: Link) -> bool:
+        return all(entries[weight].items for weight in link.weights)
+
+    stepped = list(filter(has_stepped, links))
     if not stepped:
         return fresh
     slot = aligned_empty(fresh.shape, fresh.dtype)

@@ -148,16 +148,16 @@ def groups_of(optimizer: OptimizerSources) -> list[TorchGroup]:
     groups = []
     for place, source in enumerate(map(inner_optimizer, by_key(optimizer).values())):
         if is_optimizer_state(source):
-            own = source["param_groups"]
-            if not all(isinstance(group, Mapping) and "params" in group for group in own):
+            param_groups = source["param_groups"]
+            if not all(isinstance(group, Mapping) and "params" in group for group in param_groups):
                 raise ValueError("One of the optimizer's param_groups has no 'params'; expected its ids.")
-            if stray := source["state"].keys() - {key for group in own for key in group["params"]}:
+            if stray := source["state"].keys() - {key for group in param_groups for key in group["params"]}:
                 raise ValueError(
                     f"The optimizer has state for {listing(stray)}, which no group lists; expected each id "
                     "in the 'params' of one of its param_groups."
                 )
         elif hasattr(source, "param_groups") and hasattr(source, "state"):
-            own = source.param_groups
+            param_groups = source.param_groups
         else:
             raise TypeError(
                 f"The optimizer is {describe(source)}; expected a torch.optim.Optimizer or its state_dict(). "
@@ -165,7 +165,7 @@ def groups_of(optimizer: OptimizerSources) -> list[TorchGroup]:
             )
         state = source["state"] if is_optimizer_state(source) else source.state
         keys = frozenset(unwrapped_entry(next(filter(None, state.values()), {})))
-        groups += [TorchGroup(source, options, keys, place) for options in own]
+        groups += [TorchGroup(source, options, keys, place) for options in param_groups]
     if not any(group.options["params"] for group in groups):
         raise ValueError("The optimizer trains no parameter; expected at least one.")
     return groups
@@ -235,7 +235,7 @@ def _in_order(groups: Sequence[TorchGroup], weights: Sequence[Weight]) -> list[W
         return by_shapes([list(map(shape_of, group.entries())) for group in groups], weights)
     if all(group.is_live for group in groups):
         known = {identity(weight.tensor): weight for weight in weights}
-        found = []
+        in_order = []
         for index, group in enumerate(groups):
             for position, param in enumerate(group.options["params"]):
                 if identity(param) not in known:
@@ -245,6 +245,6 @@ def _in_order(groups: Sequence[TorchGroup], weights: Sequence[Weight]) -> list[W
                         "is not in the model. Pass the model that the optimizer was made for, or a "
                         "torch.nn.ModuleDict of all that it trains."
                     )
-                found.append(known[identity(param)])
-        return found
+                in_order.append(known[identity(param)])
+        return in_order
     return by_names([name for group in groups for name in names_in(group.options) or ()], weights)

@@ -24,11 +24,10 @@ def by_names(names: Sequence[str], weights: Sequence[Weight]) -> list[Weight]:
         return [known[name] for name in names]
     names = [name if name in known else without_wrappers(name) for name in unwrapped(list(names))]
     prefixes = {"", *(key.removesuffix(names[0]) for key in known if key.endswith(f".{names[0]}"))}
-    readings = {
-        tuple(known[prefix + name] for name in names)
-        for prefix in prefixes
-        if all(prefix + name in known for name in names)
-    }
+    readings = set()
+    for prefix in prefixes:
+        if all(prefix + name in known for name in names):
+            readings.add(tuple(known[prefix + name] for name in names))
     if len(readings) > 1:
         raise ValueError(f"The optimizer's {listing(names)} fit several parts of the model. {ADVICE}")
     if not readings:

@@ -19,10 +19,10 @@ class SliceEntries:
     def __init__(self, resolved: Resolved) -> None:
         self.resolved = resolved
         self._leaves = {path: i for i, path in enumerate(resolved.params.paths)}
-        self._grids = [
-            np.arange(stack.size).reshape([n if a in stack.axes else 1 for a, n in enumerate(np.shape(leaf))])
-            for stack, leaf in zip(resolved.stacks, resolved.params.leaves, strict=True)
-        ]
+        self._grids = []
+        for stack, leaf in zip(resolved.stacks, resolved.params.leaves, strict=True):
+            shape = [size if axis in stack.axes else 1 for axis, size in enumerate(np.shape(leaf))]
+            self._grids.append(np.arange(stack.size).reshape(shape))
 
     def owner(self, link: Link) -> int | None:
         """The index of the member that governs the link's leaf, or `None` if that is frozen."""
