@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,13 @@ BIASED_VARIANCE = (
     "BatchNorm's running variance takes in the biased variance of a batch in JAX, as Flax's does, and the "
     "unbiased one in torch. That changes evaluation slightly, and training not at all."
 )
+
+
+class BatchNormCalls(NamedTuple):
+    """A BatchNorm's momentum, and how often it has run in one step."""
+
+    momentum: float
+    calls: int
 
 
 class Buffers:
@@ -58,11 +66,11 @@ class Buffers:
 
     def values(self, twin: TorchRun | None = None) -> dict[str, np.ndarray]:
         """The buffers of the reference or of a twin, under the links' labels and in the JAX tree's layout."""
-        own = dict(zip(self._weights, self._weights if twin is None else twin.weights, strict=True))
-        return {
-            label: link.to_jax([to_numpy(own[weight].current()) for weight in link.weights])
-            for label, link in self._links.items()
-        }
+        copies = dict(zip(self._weights, self._weights if twin is None else twin.weights, strict=True))
+        values = {}
+        for label, link in self._links.items():
+            values[label] = link.to_jax([to_numpy(copies[weight].current()) for weight in link.weights])
+        return values
 
     def tree(self, values: dict[str, np.ndarray]) -> PyTree:
         """The port's tree, with `values`."""
@@ -73,31 +81,33 @@ class Buffers:
         leaves = {path: np.asarray(leaf) for path, leaf in flatten(tree).by_path().items()}
         return {label: link.within(leaves[link.path]) for label, link in self._links.items()}
 
-    def differences(self, found: dict[str, np.ndarray]) -> list[Difference]:
+    def differences(self, other: dict[str, np.ndarray]) -> list[Difference]:
         """Another run's values beside the reference's."""
-        return [Difference("buffer", label, "buffer", found[label], x) for label, x in self.values().items()]
+        return [Difference("buffer", label, "buffer", other[label], x) for label, x in self.values().items()]
 
-    def _batch_norm(self, label: str) -> tuple[float, list[int]] | None:
-        """The momentum of the BatchNorm that has updated this buffer, and the sample size of each call."""
-        layer = next(iter(self._links[label].weights[0].layers.values()))
-        if layer is None or not (samples := self._samples.get(layer)):
+    def _layer_of(self, label: str) -> Module | None:
+        return next(iter(self._links[label].weights[0].layers.values()))
+
+    def _batch_norm(self, label: str) -> BatchNormCalls | None:
+        """The BatchNorm that has updated this buffer in the last pass, if one has."""
+        layer = self._layer_of(label)
+        if layer is None or not self._samples.get(layer):
             return None
-        return momentum_of(layer), samples
+        return BatchNormCalls(momentum_of(layer), len(self._samples[layer]))
 
     def is_biased_variance(self, pair: Difference, before: np.ndarray, allowed: float) -> bool:
         """Whether the port's buffer is torch's but for Bessel's correction, which Flax leaves out."""
-        known = self._batch_norm(pair.path)
-        if known is None or not self._links[pair.path].weights[0].name.endswith("running_var"):
+        batch_norm = self._batch_norm(pair.path)
+        if batch_norm is None or not self._links[pair.path].weights[0].name.endswith("running_var"):
             return False
-        momentum, samples = known
-        kept = (1 - momentum) ** len(samples) * before
-        found, expected = pair.arrays
-        return distance(found, kept + (expected - kept) * (1 - 1 / samples[0])) <= allowed
+        sample_size = self._samples[self._layer_of(pair.path)][0]
+        kept = (1 - batch_norm.momentum) ** batch_norm.calls * before
+        ours, theirs = pair.arrays
+        return distance(ours, kept + (theirs - kept) * (1 - 1 / sample_size)) <= allowed
 
     def diagnose(self, pair: Difference, before: np.ndarray, allowed: float) -> Diagnosis:
         """`diagnose_buffer`, with what the last pass has shown of the layer."""
-        known = self._batch_norm(pair.path)
-        return diagnose_buffer(pair, before, allowed, known and (known[0], len(known[1])))
+        return diagnose_buffer(pair, before, allowed, self._batch_norm(pair.path))
 
 
 def momentum_of(layer: Module) -> float:
@@ -106,27 +116,29 @@ def momentum_of(layer: Module) -> float:
 
 
 def diagnose_buffer(
-    pair: Difference, before: np.ndarray, allowed: float, batch_norm: tuple[float, int] | None
+    pair: Difference, before: np.ndarray, allowed: float, batch_norm: BatchNormCalls | None
 ) -> Diagnosis:
     """The cause of a difference in a buffer that was `before` on both sides.
 
-    `batch_norm` is the momentum and the number of calls of the BatchNorm that it belongs to, if any.
+    `batch_norm` describes the BatchNorm that it belongs to, if any.
     """
-    found, expected = pair.arrays
-    if not distance(found, before):
-        return "stale-buffer", "torch updates it and JAX does not, as if the layer were in evaluation mode."
-    if not distance(expected, before):
-        return (
-            "stale-buffer",
-            "JAX updates it and torch does not, as if torch's layer were in evaluation mode.",
+    ours, theirs = pair.arrays
+    if not distance(ours, before):
+        return Diagnosis(
+            "stale-buffer", "torch updates it and JAX does not, as if the layer were in evaluation mode."
         )
-    ratio = factor_between(found - before, expected - before, allowed)
+    if not distance(theirs, before):
+        return Diagnosis(
+            "stale-buffer", "JAX updates it and torch does not, as if torch's layer were in evaluation mode."
+        )
+    ratio = factor_between(ours - before, theirs - before, allowed)
     if batch_norm is None or ratio is None:
-        return "unknown", "The losses agree, so the rule that updates this buffer differs."
+        return Diagnosis("unknown", "The losses agree, so the rule that updates this buffer differs.")
     momentum, calls = batch_norm
     acts_as = 1 - math.pow(max(1 - ratio * (1 - (1 - momentum) ** calls), 0), 1 / calls)
-    return "batch-norm-momentum", (
+    return Diagnosis(
+        "batch-norm-momentum",
         f"BatchNorm's momentum differs: JAX gives the batch a weight of {acts_as:.4g}, and torch "
         f"{momentum:.4g}. torch's momentum is that weight, and Flax's is 1 minus it, so Flax needs "
-        f"momentum={1 - momentum:.4g}."
+        f"momentum={1 - momentum:.4g}.",
     )

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from jax.typing import ArrayLike
@@ -33,7 +33,14 @@ Cause: TypeAlias = Literal[
     "shape",
     "unknown",
 ]
-Diagnosis: TypeAlias = tuple[Cause, str]
+
+
+class Diagnosis(NamedTuple):
+    """A cause, and a sentence or two about it."""
+
+    cause: Cause
+    text: str
+
 
 _BACKWARD = (
     "The losses agree, so look in the backward pass for a detach, a custom derivative, or a kink: at 0, abs, "
@@ -50,7 +57,7 @@ class Evidence:
     Attributes:
         before: torch's run before the step.
         expected: torch's run after it.
-        found: The port's run after it.
+        ours: The port's run after it.
         allowed: The distance that rounding explains in the quantity that differs.
         options: The torch group of each leaf, as the step found it.
         other_options: Says how the port's options for a leaf differ from torch's, as far as it can tell.
@@ -61,7 +68,7 @@ class Evidence:
 
     before: Snapshot
     expected: Snapshot
-    found: Snapshot
+    ours: Snapshot
     allowed: float = 0.0
     options: Mapping[str, Options] = dataclasses.field(default_factory=dict)
     other_options: Callable[[str], str] = lambda path: ""
@@ -71,7 +78,7 @@ class Evidence:
 
 
 def diagnose(pair: Difference, evidence: Evidence) -> Diagnosis:
-    """Returns the cause of a difference, and a sentence or two about it."""
+    """Explains a difference by what its kind of quantity usually suffers from."""
     by_kind = {"start": _of_start, "loss": _of_loss, "presence": _of_presence, "gradient": _of_gradient}
     return by_kind.get(pair.kind, _of_optimizer)(pair, evidence)
 
@@ -80,14 +87,14 @@ def _is_square(array: np.ndarray) -> bool:
     return array.ndim == 2 and array.shape[0] == array.shape[1] > 1
 
 
-def factor_between(found: ArrayLike, basis: ArrayLike, allowed: float) -> float | None:
-    """The number `c` for which `found` is `c * basis`, if there is one."""
-    found, basis = widened(found).ravel(), widened(basis).ravel()
-    if not (np.isfinite(found).all() and np.isfinite(basis).all() and basis.any()):
+def factor_between(array: ArrayLike, basis: ArrayLike, allowed: float) -> float | None:
+    """The number `c` for which `array` is `c * basis`, if there is one."""
+    array, basis = widened(array).ravel(), widened(basis).ravel()
+    if not (np.isfinite(array).all() and np.isfinite(basis).all() and basis.any()):
         return None
-    factor = float(np.vdot(basis, found).real / np.vdot(basis, basis).real)
-    residue = distance(found, factor * basis)
-    return factor if residue <= min(allowed * max(1, abs(factor)), magnitude(found) / 4) else None
+    factor = float(np.vdot(basis, array).real / np.vdot(basis, basis).real)
+    residue = distance(array, factor * basis)
+    return factor if residue <= min(allowed * max(1, abs(factor)), magnitude(array) / 4) else None
 
 
 def common_factor(
@@ -103,93 +110,109 @@ def common_factor(
 def _of_start(pair: Difference, evidence: Evidence) -> Diagnosis:
     ours, theirs = pair.arrays
     if _is_square(ours) and distance(ours.T, theirs) <= evidence.allowed:
-        return (
-            "transpose",
-            "It starts transposed. torch's Linear is (out, in), and Flax's Dense is (in, out).",
+        return Diagnosis(
+            "transpose", "It starts transposed. torch's Linear is (out, in), and Flax's Dense is (in, out)."
         )
     for path, leaf in evidence.expected.items():
         if leaf.param.shape == ours.shape and distance(ours, leaf.param) <= evidence.allowed:
-            return "swap", f"It starts with the values that belong to {path!r}."
-    return "unknown", "The runs start from other values. Leave out params=, and torch's are copied."
+            return Diagnosis("swap", f"It starts with the values that belong to {path!r}.")
+    return Diagnosis(
+        "unknown", "The runs start from other values. Leave out params=, and torch's are copied."
+    )
 
 
 def _of_loss(pair: Difference, evidence: Evidence) -> Diagnosis:
     our_loss, their_loss = pair.arrays
     squares = {path: leaf.param.T for path, leaf in evidence.before.items() if _is_square(leaf.param)}
     trials = [{path: value} for path, value in squares.items()][:_MOST_TRIALS]
-    for trial in [*trials, squares] if len(squares) > 1 else trials:
+    if len(squares) > 1:  # a port that has one matrix the wrong way round often has all of them so
+        trials.append(squares)
+    for trial in trials:
         if distance(evidence.loss_with(trial), their_loss) <= evidence.allowed:
-            return "transpose", (
+            return Diagnosis(
+                "transpose",
                 f"The loss is right once {listing(trial)} is transposed. Correct the model, or give the "
-                "layout axes=."
+                "layout axes=.",
             )
     our_grads, their_grads = [], []
     for path, leaf in evidence.expected.items():
-        if leaf.grad is not None and (grad := evidence.found[path].grad) is not None:
+        if leaf.grad is not None and (grad := evidence.ours[path].grad) is not None:
             our_grads.append(grad.ravel())
             their_grads.append(leaf.grad.ravel())
     if our_grads:
         factor = common_factor(our_loss, their_loss, np.concatenate(our_grads), np.concatenate(their_grads))
         if factor is not None:
-            return "scale", f"The loss and its gradients are {factor:.6g} times torch's. Is a mean a sum?"
-    return "unknown", "Both had the same parameters and batch, so the forward passes differ."
+            return Diagnosis(
+                "scale", f"The loss and its gradients are {factor:.6g} times torch's. Is a mean a sum?"
+            )
+    return Diagnosis("unknown", "Both had the same parameters and batch, so the forward passes differ.")
 
 
 def _of_presence(pair: Difference, evidence: Evidence) -> Diagnosis:
     if pair.found is None:
         if np.any(pair.arrays.expected):
-            return "frozen", "torch trains it, and in JAX it is frozen, cut off by stop_gradient, or unused."
-        return "none-for-zeros", (
+            return Diagnosis(
+                "frozen", "torch trains it, and in JAX it is frozen, cut off by stop_gradient, or unused."
+            )
+        return Diagnosis(
+            "none-for-zeros",
             "JAX has None where torch has zeros. torch takes a real step on zeros: it decays the weight and "
-            "the moments, and counts the step."
+            "the moments, and counts the step.",
         )
     if np.any(pair.found):
-        return "frozen", "In torch it is frozen or detached. Use fo.freeze or jax.lax.stop_gradient."
-    return "zeros-for-none", (
+        return Diagnosis(
+            "frozen", "In torch it is frozen or detached. Use fo.freeze or jax.lax.stop_gradient."
+        )
+    return Diagnosis(
+        "zeros-for-none",
         "JAX has zeros where torch has None. torch skips such a parameter: no weight decay, no moment decay, "
-        f"and no step counted. {evidence.advice_on_zeros(pair.path)}"
+        f"and no step counted. {evidence.advice_on_zeros(pair.path)}",
     )
 
 
 def _of_gradient(pair: Difference, evidence: Evidence) -> Diagnosis:
     ours, theirs = pair.arrays
     if distance(np.conj(ours), theirs) <= evidence.allowed:
-        return "conjugate", (
+        return Diagnosis(
+            "conjugate",
             "It is the conjugate of torch's. Apply jnp.conj to a gradient of jax.grad, and leave one of "
-            "fo.grad as it is."
+            "fo.grad as it is.",
         )
     if _is_square(ours) and distance(ours.T, theirs) <= evidence.allowed:
-        return "transpose", "It is the transpose of torch's."
+        return Diagnosis("transpose", "It is the transpose of torch's.")
     if ours.size > 1 and (factor := factor_between(ours, theirs, evidence.allowed)):
-        return "scale", f"It is {factor:.6g} times torch's."
-    return "unknown", _BACKWARD
+        return Diagnosis("scale", f"It is {factor:.6g} times torch's.")
+    return Diagnosis("unknown", _BACKWARD)
 
 
 def _of_optimizer(pair: Difference, evidence: Evidence) -> Diagnosis:
     if pair.path not in evidence.options:
-        return "frozen", "The torch optimizer does not hold this parameter, and the JAX one moves it."
+        return Diagnosis(
+            "frozen", "The torch optimizer does not hold this parameter, and the JAX one moves it."
+        )
     if others := evidence.other_options(pair.path):
-        return "hyperparameters", others
-    options = {name: plain(value) for name, value in evidence.options[pair.path].items()}
+        return Diagnosis("hyperparameters", others)
     if pair.name == "step":
         is_under_way = any(leaf.step for leaf in evidence.before.values()) and not evidence.has_state
         advice = " If torch has already trained, pass its state as state=." if is_under_way else ""
-        return "unknown", f"The step counts differ.{advice}"
-    shown = {
-        name: value
-        for name, value in options.items()
-        if isinstance(value, float | tuple) and name != "param_names"
-    }
-    return fitted_options(pair, evidence) or (
-        "hyperparameters",
-        "Both optimizers had the same gradients, so their options, clipping or formulas differ. "
-        f"torch has {shown}.",
-    )
+        return Diagnosis("unknown", f"The step counts differ.{advice}")
+    if (fitted := fitted_options(pair, evidence)) is not None:
+        return fitted
+    shown = {}
+    for name, value in _torch_options(pair, evidence).items():
+        if isinstance(value, float | tuple) and name != "param_names":
+            shown[name] = value
+    text = "Both optimizers had the same gradients, so their options, clipping or formulas differ."
+    return Diagnosis("hyperparameters", f"{text} torch has {shown}.")
+
+
+def _torch_options(pair: Difference, evidence: Evidence) -> Options:
+    return {name: plain(value) for name, value in evidence.options[pair.path].items()}
 
 
 def fitted_options(pair: Difference, evidence: Evidence) -> Diagnosis | None:
     """The option or the clipping that accounts for a difference in an update or in Adam's moments."""
-    options = {name: plain(value) for name, value in evidence.options[pair.path].items()}
+    options = _torch_options(pair, evidence)
     ours, theirs = pair.arrays
     if ours.shape != theirs.shape or ours.size < 2:
         return None
@@ -202,37 +225,42 @@ def fitted_options(pair: Difference, evidence: Evidence) -> Diagnosis | None:
 
 def _of_moments(pair: Difference, evidence: Evidence, options: Options) -> Diagnosis | None:
     ours, theirs = pair.arrays
-    before, expected, found = (run[pair.path] for run in (evidence.before, evidence.expected, evidence.found))
+    before, expected = evidence.before[pair.path], evidence.expected[pair.path]
+    port_slots = evidence.ours[pair.path].slots
 
     def intake(name: str, kept: float) -> float | None:
         """How much the port added to `kept` times the old moment, as a multiple of what torch added."""
-        if name not in found.slots or name not in expected.slots:
+        if name not in port_slots or name not in expected.slots:
             return None
         old = kept * before.slots.get(name, np.zeros(()))
         allowed = evidence.allowed * magnitude(expected.slots[name]) / (magnitude(theirs) or 1)
-        return factor_between(found.slots[name] - old, expected.slots[name] - old, allowed)
+        return factor_between(port_slots[name] - old, expected.slots[name] - old, allowed)
 
-    first, second = intake("exp_avg", options["betas"][0]), intake("exp_avg_sq", options["betas"][1])
+    beta1, beta2 = options["betas"][:2]
+    first, second = intake("exp_avg", beta1), intake("exp_avg_sq", beta2)
+    # A factor on the gradient shows in the first moment, and its square in the second.
     if first and second and np.isclose(first * first, second, rtol=1e-3):
         if abs(first - 1) < 1e-4:
-            return "clipping", (
+            return Diagnosis(
+                "clipping",
                 f"The gradient reaches the moments 1{first - 1:+.2g} times as large as in torch. torch's "
-                "clipping adds 1e-6 to the norm, as fo.clip_grad_norm does, and optax's does not."
+                "clipping adds 1e-6 to the norm, as fo.clip_grad_norm does, and optax's does not.",
             )
-        return "clipping", (
-            f"The gradient reaches the moments {first:.6g} times as large as in torch: the clipping differs."
+        return Diagnosis(
+            "clipping",
+            f"The gradient reaches the moments {first:.6g} times as large as in torch: the clipping differs.",
         )
     index = ("exp_avg", "exp_avg_sq").index(pair.name)
     beta = options["betas"][index]
     if ratio := intake(pair.name, 1.0):
-        return (
-            "hyperparameters",
-            f"betas[{index}] acts as {1 - ratio * (1 - beta):.6g}; torch has {beta:.6g}.",
+        return Diagnosis(
+            "hyperparameters", f"betas[{index}] acts as {1 - ratio * (1 - beta):.6g}; torch has {beta:.6g}."
         )
     if index == 0 and (extra := factor_between(ours - theirs, before.param, evidence.allowed)):
-        return "hyperparameters", (
+        return Diagnosis(
+            "hyperparameters",
             f"The L2 penalty in the gradient is {extra / (1 - beta):+.4g} from torch's. "
-            "Adam adds weight_decay to the gradient; AdamW does not."
+            "Adam adds weight_decay to the gradient; AdamW does not.",
         )
     return None
 
@@ -241,15 +269,17 @@ def _of_update(pair: Difference, evidence: Evidence, options: Options) -> Diagno
     ours, theirs = pair.arrays
     start, lr = widened(evidence.before[pair.path].param), options["lr"]
     if not np.any(ours - start):
-        return (
-            "hyperparameters",
-            f"JAX does not move it, as if it were masked or lr were 0; torch has {lr:.6g}.",
+        return Diagnosis(
+            "hyperparameters", f"JAX does not move it, as if it were masked or lr were 0; torch has {lr:.6g}."
         )
     if ratio := factor_between(ours - start, theirs - start, evidence.allowed):
-        return "hyperparameters", (
-            f"The update is {ratio:.6g} times torch's, as if lr were {ratio * lr:.6g} and not {lr:.6g}."
+        return Diagnosis(
+            "hyperparameters",
+            f"The update is {ratio:.6g} times torch's, as if lr were {ratio * lr:.6g} and not {lr:.6g}.",
         )
     if lr and (shrink := factor_between(widened(theirs) - ours, start, evidence.allowed)):
         decay = options.get("weight_decay", 0.0)
-        return "hyperparameters", f"weight_decay acts as {decay + shrink / lr:.2g}; torch has {decay:.6g}."
+        return Diagnosis(
+            "hyperparameters", f"weight_decay acts as {decay + shrink / lr:.2g}; torch has {decay:.6g}."
+        )
     return None

@@ -24,7 +24,7 @@ from functional_optim.testing.jax_port import JaxPort, Loss, ValueAndGrad
 from functional_optim.testing.jitter import Jitter
 from functional_optim.testing.lockstep import Lockstep
 from functional_optim.testing.precision import exact_products, in_full_precision, plain_batch, precision_of
-from functional_optim.testing.report import Finding, Report, report_of
+from functional_optim.testing.report import Distances, Finding, Report, report_of
 from functional_optim.testing.rounding import Rounding, distance
 from functional_optim.testing.torch_run import TorchLoss, TorchModel, TorchRun
 from functional_optim.testing.twins import TorchRuns
@@ -101,7 +101,9 @@ def compare(
         raise TypeError(f"opt is {describe(opt)}; expected an fo.Optimizer or an optax transformation.")
     weights, groups = read_weights(model), groups_of(optimizer)
     held = identify(groups, weights)
-    layout = Layout(params) if layout is None and params is not None else layout_or_flat(layout, weights)
+    if layout is None and params is not None:
+        layout = Layout(params)
+    layout = layout_or_flat(layout, weights)
     mapping = mapping_of(layout, weights)
     mapping.check_covers(held)
     params = filled(layout, mapping) if params is None else params
@@ -117,7 +119,10 @@ def compare(
     are_scheduled = [any(have_had_one(groups_of(each))) for each in as_list(optimizer)]
     gaps = Gaps(runs.reference, port, tracked, half, are_scheduled)
     lockstep = Lockstep(
-        *(runs, tracked, port, params),
+        runs=runs,
+        buffers=tracked,
+        port=port,
+        params=params,
         state=opt.init(params) if state is None else state,
         has_state=state is not None,
         is_widened=half is not None,
@@ -129,24 +134,24 @@ def compare(
         finding, curves = _run(lockstep, runs.copy(), (plain_batch(batch, real) for batch in batches))
     lockstep.finish(is_complete=finding is None)
     ending = (
-        f"After {len(curves) - 1} steps the parameters are {curves[-1][0]:.2g} apart, and other rounding "
-        f"moves torch's by {curves[-1][1]:.2g}."
+        f"After {len(curves) - 1} steps the parameters are {curves[-1].port:.2g} apart, and other rounding "
+        f"moves torch's by {curves[-1].twin:.2g}."
     )
     return report_of(finding, curves, coverage, ending)
 
 
 def _run(
     lockstep: Lockstep, free_twin: TorchRun, batches: Iterable[PyTree]
-) -> tuple[Finding | None, list[tuple[float, float]]]:
+) -> tuple[Finding | None, list[Distances]]:
     """Judges each step until one differs. The port and a twin also train on their own, for the curves."""
     runs, port, params, state = lockstep.runs, lockstep.port, lockstep.params, lockstep.state
     buffers = lockstep.buffers.start if lockstep.buffers else None
 
-    def measure() -> tuple[float, float]:
-        expected, ours, own = runs.reference.values(), port.snapshot(params), free_twin.values()
-        return (
+    def measure() -> Distances:
+        expected, ours, twin = runs.reference.values(), port.snapshot(params), free_twin.values()
+        return Distances(
             max(distance(ours[label].param, value) for label, value in expected.items()),
-            max(distance(own[label], value) for label, value in expected.items()),
+            max(distance(twin[label], value) for label, value in expected.items()),
         )
 
     finding, curves = lockstep.start(), [measure()]
@@ -158,7 +163,8 @@ def _run(
         runs.train(free_twin, batch, Jitter(number))
         inputs = (batch, buffers) if lockstep.buffers else batch
         buffers = port.next_buffers(params, inputs) if lockstep.buffers else None
-        params, state = port.step(params, port.backward(params, inputs)[1], state)
+        _, grads = port.backward(params, inputs)
+        params, state = port.step(params, grads, state)
         curves.append(measure())
     if len(curves) == 1:
         raise ValueError("batches is empty; expected at least one.")

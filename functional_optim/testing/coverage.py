@@ -44,7 +44,8 @@ class Coverage:
     """
 
     def __init__(self, waive: str | Iterable[str]) -> None:
-        self._waive = list(waive) if isinstance(waive, Iterable) and not isinstance(waive, str) else [waive]
+        is_list = isinstance(waive, Iterable) and not isinstance(waive, str)
+        self._waive: list[Any] = list(waive) if is_list else [waive]
         if not all(isinstance(name, str) for name in self._waive):
             raise TypeError(f"waive is {waive!r}; expected names, such as ['buffers', 'teacher.*'].")
         self._gaps: list[_Gap] = []
@@ -103,7 +104,8 @@ def holds_values(arrays: Iterable[Any], values: np.ndarray) -> bool:
     wanted = widened(values).ravel()
     for array in arrays:
         if getattr(array, "size", 0) >= wanted.size and is_inexact(array):
-            own = widened(np.asarray(array).astype(values.dtype))
-            if (own == wanted[:1]).any() and np.isin(wanted, own).all():
+            held = widened(np.asarray(array).astype(values.dtype))
+            # The first test is quick, and spares most arrays the sorting in the second.
+            if (held == wanted[:1]).any() and np.isin(wanted, held).all():
                 return True
     return False

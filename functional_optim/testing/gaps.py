@@ -79,9 +79,8 @@ class Gaps:
         except TypeError:  # it holds something that is no array
             return False
         for expected in theirs:
-            allowed = np.sqrt(
-                epsilon_of(expected.astype(self._reference.real) if expected.dtype.kind == "f" else expected)
-            ) * magnitude(expected)
+            in_run = expected.astype(self._reference.real) if expected.dtype.kind == "f" else expected
+            allowed = np.sqrt(epsilon_of(in_run)) * magnitude(expected)
             if not any(x.shape == expected.shape and distance(x, expected) <= allowed for x in ours):
                 return False
         return True
@@ -104,7 +103,9 @@ class Gaps:
                     "aux", "what torch_loss returns besides its value, which jax_loss does not match"
                 )
         coverage.lacks(
-            "dropout", "dropout, which is off in {}. compare_loops can replay it", reference.dropouts(False)
+            "dropout",
+            "dropout, which is off in {}. compare_loops can replay it",
+            reference.dropouts(training=False),
         )
         scheduled = [getattr(scheduler, "optimizer", None) for scheduler in reference.schedulers]
         for optimizer, has_scheduler in zip(reference.optimizers, self._are_scheduled, strict=True):

@@ -105,12 +105,15 @@ class JaxPort:
             self.has_aux |= isinstance(result, tuple) and not takes_buffers
             return result[0] if isinstance(result, tuple) else result
 
+        def next_buffers(params: PyTree, inputs: PyTree) -> PyTree:
+            batch, buffers = inputs
+            return self._buffers_in(loss(params, batch, buffers), buffers)
+
         default = jax.value_and_grad if self.slices is None else differentiation.value_and_grad
-        self._backward = _Compiled((value_and_grad or default)(only_loss))
+        differentiate = default if value_and_grad is None else value_and_grad
+        self._backward = _Compiled(differentiate(only_loss))
         self._our_backward = _Compiled(differentiation.value_and_grad(only_loss))
-        self.next_buffers = _Compiled(
-            lambda params, inputs: self._buffers_in(loss(params, *inputs), inputs[1])
-        )
+        self.next_buffers = _Compiled(next_buffers)
         self.aux = _Compiled(lambda params, inputs: whole_loss(params, inputs)[1:])
         self.step = jax.jit(functools.partial(take_step, opt))
 
@@ -122,14 +125,14 @@ class JaxPort:
             return flatten(node).paths == paths
 
         parts = jax.tree.leaves(list(result[1:]), is_leaf=is_buffers) if isinstance(result, tuple) else []
-        found = list(filter(is_buffers, parts))
-        if len(found) != 1:
+        trees = list(filter(is_buffers, parts))
+        if len(trees) != 1:
             raise TypeError(
-                f"jax_loss returned {len(found)} trees like buffers=; expected (loss, aux), where aux is or "
+                f"jax_loss returned {len(trees)} trees like buffers=; expected (loss, aux), where aux is or "
                 "holds the new buffers once."
             )
         self.has_aux |= len(parts) > 1
-        return jax.tree.unflatten(jax.tree.structure(buffers), jax.tree.leaves(found[0]))
+        return jax.tree.unflatten(jax.tree.structure(buffers), jax.tree.leaves(trees[0]))
 
     def backward(self, params: PyTree, inputs: PyTree) -> tuple[np.ndarray, PyTree]:
         """The loss and its gradients."""
@@ -162,7 +165,8 @@ class JaxPort:
         """The steps that the port has not yet taken towards skipping the parameter at `label`."""
         link = next(link for link in self.mapping.all_links() if link.label == label)
         steps = []
-        if self.snapshot(params, self._our_backward(params, inputs)[1])[label].grad is None:
+        _, our_grads = self._our_backward(params, inputs)
+        if self.snapshot(params, our_grads)[label].grad is None:
             steps.append("take gradients with fo.value_and_grad, and leave them as they are")
         elif link.stack:
             steps.append("give each slice of this leaf a flag with fo.mask")
@@ -180,20 +184,23 @@ class JaxPort:
         for link in self.mapping.all_links():
             if self.slices and self.slices.owner(link) is None:  # a frozen leaf's gradient is ignored
                 snapshot[link.label] = dataclasses.replace(snapshot[link.label], grad=None)
-        for adam in adam_states(state):
-            moments = {"exp_avg": flatten(adam.mu).by_path(), "exp_avg_sq": flatten(adam.nu).by_path()}
-            for path in moments["exp_avg"].keys() & self.mapping.links.keys():
-                arrays = {name: np.array(leaves[path]) for name, leaves in moments.items()}
-                for link in self.mapping.links[path]:
-                    slots = {name: link.within(array) for name, array in arrays.items()}
-                    snapshot[link.label] = dataclasses.replace(snapshot[link.label], slots=slots)
+        moments = adam_moments(state)
+        for path in moments.get("exp_avg", {}).keys() & self.mapping.links.keys():
+            arrays = {name: np.array(leaves[path]) for name, leaves in moments.items()}
+            for link in self.mapping.links[path]:
+                slots = {name: link.within(array) for name, array in arrays.items()}
+                snapshot[link.label] = dataclasses.replace(snapshot[link.label], slots=slots)
         return snapshot
 
 
-def adam_states(state: optax.OptState | None) -> list[optax.ScaleByAdamState]:
-    """The states of `optax.scale_by_adam` inside an optax state."""
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, optax.ScaleByAdamState))
-    return [node for node in nodes if isinstance(node, optax.ScaleByAdamState)]
+def adam_moments(state: optax.OptState | None) -> dict[str, dict[str, Any]]:
+    """The leaves of each moment of `optax.scale_by_adam` inside a state, under torch's name for it."""
+    moments: dict[str, dict[str, Any]] = {}
+    for node in jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, optax.ScaleByAdamState)):
+        if isinstance(node, optax.ScaleByAdamState):
+            moments.setdefault("exp_avg", {}).update(flatten(node.mu).by_path())
+            moments.setdefault("exp_avg_sq", {}).update(flatten(node.nu).by_path())
+    return moments
 
 
 def with_values(tree: PyTree, mapping: TensorMap, values: Mapping[str, np.ndarray | None]) -> PyTree:
@@ -203,14 +210,17 @@ def with_values(tree: PyTree, mapping: TensorMap, values: Mapping[str, np.ndarra
     """
 
     def replace(path: str, leaf: Any) -> Any:
-        given = [(link, values.get(link.label)) for link in mapping.links.get(path, ())]
-        known = [(link, value) for link, value in given if value is not None]
+        known = {}
+        for link in mapping.links.get(path, ()):
+            if (value := values.get(link.label)) is not None:
+                known[link.label] = value
         if leaf is None or not known:
             return leaf
-        old, dtype = value_of(leaf), known[0][1].dtype
+        old, dtype = value_of(leaf), next(iter(known.values())).dtype
         array = np.zeros(mapping.shapes[path], dtype) if isinstance(old, Rows) else np.array(old, dtype)
-        for link, value in known:
-            link.within(array)[...] = value
+        for link in mapping.links[path]:
+            if link.label in known:
+                link.within(array)[...] = known[link.label]
         if isinstance(old, Rows):
             new: Rows | jax.Array = _rows_of(array, old)
         else:

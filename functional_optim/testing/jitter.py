@@ -54,8 +54,9 @@ class Jitter:
             # updates its statistics in them without declaring it.
             args = (*map(self._copied, args[:3]), *args[3:])
         result = operation(*args, **kwargs)
-        new = [tensor for tensor in tensors_in(result) if not any(tensor is given for given in args)]
-        for tensor in written or new:
+        given = set(map(id, args))
+        new = [tensor for tensor in tensors_in(result) if id(tensor) not in given]
+        for tensor in written if written else new:
             if not tensor.is_floating_point() and not tensor.is_complex():
                 continue
             if name in _ABSOLUTE_ERROR:
@@ -91,10 +92,12 @@ class Jitter:
         bits = tensor.detach().view(getattr(torch, f"int{8 * size}"))
         if bits.is_cpu:  # where NumPy's small operations are ten times as fast
             bits = bits.numpy()[None]
+        # Multiply-shift hashing: the top `count` bits of the product with a random odd number.
         hashed = ((bits >> count) * self._multipliers[size]) >> (8 * size - count)
         is_rounded = (bits & (2 ** _EXACT_BITS[size] - 1)) != 0
         if (dtype := str(tensor.dtype).removeprefix("torch.")) not in self.dtypes and is_rounded.any():
             self.dtypes.add(dtype)
+        # Puts the hash in place of the last `count` bits, wherever the value is not exact.
         bits ^= ((bits ^ hashed) & (2**count - 1)) * is_rounded
 
 

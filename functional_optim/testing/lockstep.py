@@ -6,7 +6,7 @@ only by rounding, so comparing single steps reveals faults that are far smaller 
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import jax
 import numpy as np
@@ -73,16 +73,16 @@ class Lockstep:
 
     def start(self) -> Finding | None:
         """Compares the starting values."""
-        expected, found = self.runs.reference.snapshot(), self.port.snapshot(self.params)
+        expected, ours = self.runs.reference.snapshot(), self.port.snapshot(self.params)
         for path, leaf in expected.items():
-            pair = Difference("start", path, "param", found[path].param, leaf.param)
+            pair = Difference("start", path, "param", ours[path].param, leaf.param)
             if not self.rounding.excuses(pair):
-                return self._finding(0, pair, Evidence(expected, expected, found))
+                return self._finding(0, pair, Evidence(expected, expected, ours))
         return None
 
     def finish(self, is_complete: bool) -> None:
         """Tells `coverage` what was accepted, and what was not checked."""
-        paths = [path for path, found in self.harmless.items() if found.kind == "presence"]
+        paths = [path for path, finding in self.harmless.items() if finding.kind == "presence"]
         if paths and is_complete:
             self.coverage.notes["presence"] = (
                 f"The gradients of {listing(paths)} differed in presence, with no effect in these steps."
@@ -98,37 +98,43 @@ class Lockstep:
         params = with_values(self.params, mapping, {path: leaf.param for path, leaf in before.items()})
         inputs = (batch, buffers.tree(old_buffers)) if buffers else batch
 
-        found_loss, grads = self.port.backward(params, inputs)
+        our_loss, grads = self.port.backward(params, inputs)
         next_buffers = self.port.next_buffers(params, inputs) if buffers else None
-        ours = Pass(found_loss, self.port.snapshot(params, grads))
+        ours = Pass(our_loss, self.port.snapshot(params, grads))
         theirs = self._pass_torch(batch, params, inputs)
         passes = self._measured(number, ours, theirs, batch, params, inputs)
 
         expected, twin = self._step_torch(number, before, theirs.snapshot)
         fed = with_values(grads, mapping, {path: leaf.grad for path, leaf in expected.items()})
         stepped, self.state = self.port.step(params, fed, state)
-        found = self.port.snapshot(stepped, grads, self.state)
+        port_run = self.port.snapshot(stepped, grads, self.state)
 
         named = self._named_options(state)
         evidence = Evidence(
             before,
             expected,
-            found,
+            port_run,
             options={path: group.options for path, group in groups.items()},
             other_options=lambda path: named.explain(reference.links[path], groups[path]) if named else "",
-            loss_with=lambda values: self.port.backward(with_values(params, mapping, values), inputs)[0],
+            loss_with=functools.partial(self._loss_with, params, inputs),
             advice_on_zeros=functools.partial(self.port.advice_on_zeros, params, inputs),
             has_state=self.has_state,
         )
-        quantities = self._quantities(passes, found, expected, groups)
+        quantities = self._quantities(passes, port_run, expected, groups)
         finding = self._judge(number, [*quantities, *self._matrix_steps(evidence, twin, groups)], evidence)
         record = functools.partial(self.runs.record, batch)
         run_port = functools.partial(self.port.run_through, params, inputs)
         if finding is not None and finding.kind in ("loss", "gradient"):
             differing = theirs.loss if finding.kind == "loss" else None
             finding = finding.with_culprit(find_culprit(record, run_port, differing))
-        if buffers and (finding is None or (finding.kind != "loss" and finding.step == number)):
-            finding = self._judge_buffers(number, buffers, next_buffers, old_buffers) or finding
+        # Other statistics can explain this step's gradients, but not its loss or an earlier difference.
+        may_be_buffers = finding is None or (finding.kind != "loss" and finding.step == number)
+        if (
+            buffers
+            and may_be_buffers
+            and (of_buffers := self._judge_buffers(number, buffers, next_buffers, old_buffers))
+        ):
+            finding = of_buffers
         if finding is None:
             port = PortOptimizer(stepped, self.port.opt, self.state)
             finding = self._judge_options(number, port, named, groups, evidence)
@@ -141,19 +147,23 @@ class Lockstep:
         self.runs.end_step(batch, theirs, expected, self.rounding)
         return finding
 
+    def _loss_with(self, params: PyTree, inputs: PyTree, values: Mapping[str, np.ndarray]) -> np.ndarray:
+        loss, _ = self.port.backward(with_values(params, self.port.mapping, values), inputs)
+        return loss
+
     def _reaches_new_layers(self, expected: Snapshot) -> bool:
         return any(leaf.grad is not None and path not in self._trained for path, leaf in expected.items())
 
     def _quantities(
-        self, passes: list[Difference], found: Snapshot, expected: Snapshot, groups: dict[str, TorchGroup]
+        self, passes: list[Difference], ours: Snapshot, expected: Snapshot, groups: dict[str, TorchGroup]
     ) -> list[Difference]:
         """What there is to judge, causes before effects. A recipe's own class is judged by its updates."""
-        own = {path for path, group in groups.items() if is_own_class(group.source)}
+        by_own_class = {path for path, group in groups.items() if is_own_class(group.source)}
         kinds: dict[str, list[Difference]] = {
             kind: [] for kind in ("loss", "presence", "gradient", "state", "update")
         }
-        for pair in pairs(found, expected):
-            if pair.kind != "gradient" and not (pair.kind == "state" and pair.path in own):
+        for pair in pairs(ours, expected):
+            if pair.kind != "gradient" and not (pair.kind == "state" and pair.path in by_own_class):
                 kinds[pair.kind].append(pair)
         for pair in passes:
             kinds[pair.kind].append(pair)
@@ -166,15 +176,11 @@ class Lockstep:
         for path, group in groups.items():
             leaf = evidence.expected[path]
             if may_orthogonalise(group) and leaf.grad is not None and leaf.grad.ndim == 2:
-                updates = (
-                    Difference("update", path, "param", run[path].param, leaf.param)
-                    for run in (twin, evidence.found)
-                )
-                own, ours = (
-                    along_gradient(update, evidence.before[path].param, leaf.grad) for update in updates
-                )
-                self.rounding.observe(own)
-                yield ours
+                start = evidence.before[path].param
+                twin_update = Difference("update", path, "param", twin[path].param, leaf.param)
+                our_update = Difference("update", path, "param", evidence.ours[path].param, leaf.param)
+                self.rounding.observe(along_gradient(twin_update, start, leaf.grad))
+                yield along_gradient(our_update, start, leaf.grad)
 
     def _pass_torch(self, batch: PyTree, params: PyTree, inputs: PyTree) -> Pass:
         """Begins the step, and returns the reference's pass."""
@@ -192,11 +198,13 @@ class Lockstep:
         """Measures rounding until it explains the port's loss and gradients. Returns those that it cannot."""
         runs, doubtful, twins = self.runs, pass_pairs(ours, theirs), 0
         while True:
-            jitter, twin = Jitter(100 * number + twins), runs.copy() if twins else runs.twin
+            jitter = Jitter(100 * number + twins)
+            twin = runs.copy() if twins else runs.twin
             for pair in pass_pairs(runs.backward(twin, batch, jitter), theirs):
                 self.rounding.observe(pair)
-            for pair in self.buffers.differences(self.buffers.values(twin)) if self.buffers else ():
-                self.rounding.observe(pair)
+            if self.buffers:
+                for pair in self.buffers.differences(self.buffers.values(twin)):
+                    self.rounding.observe(pair)
             self._dtypes |= jitter.dtypes
             if "autocast" not in self.coverage.notes:
                 self.coverage.note_precision(runs.reference.real, jitter.dtypes, "torch_loss")
@@ -206,11 +214,14 @@ class Lockstep:
                 break
         if doubtful and self.is_widened and (wide := self.port.backward_without_half(params, inputs)):
             # torch's casts went with its parameters' dtype. The port's stay, so their rounding is measured.
-            for pair in pass_pairs(Pass(wide[0], self.port.snapshot(params, wide[1])), ours):
+            wide_loss, wide_grads = wide
+            for pair in pass_pairs(Pass(wide_loss, self.port.snapshot(params, wide_grads)), ours):
                 self.rounding.observe(pair)
             self.coverage.notes["half"] = f"jax_loss computes in half precision, {_WIDENED}."
             doubtful = [pair for pair in doubtful if not self.rounding.excuses(pair)]
-        return [] if doubtful and self._agrees_in_float64(doubtful, theirs, batch, inputs) else doubtful
+        if doubtful and self._agrees_in_float64(doubtful, theirs, batch, inputs):
+            return []
+        return doubtful
 
     def _step_torch(self, number: int, before: Snapshot, backward: Snapshot) -> tuple[Snapshot, Snapshot]:
         """Returns the stepped reference, with its gradients from before clipping, and the stepped twin."""
@@ -221,18 +232,18 @@ class Lockstep:
             self.rounding.observe(pair)
             self.rounding.observe_size(pair, before[pair.path].param if pair.kind == "update" else 0)
         self.coverage.note_precision(self.runs.reference.real, jitter.dtypes, "torch's optimizer")
-        return {
-            path: dataclasses.replace(leaf, grad=backward[path].grad) for path, leaf in expected.items()
-        }, twin
+        for path, leaf in expected.items():
+            expected[path] = dataclasses.replace(leaf, grad=backward[path].grad)
+        return expected, twin
 
     def _note_autocast(self, dtype: str) -> None:
         if self.runs.reference.real == np.float32:  # autocast leaves float64 alone
             self.coverage.notes["autocast"] = f"torch_loss runs under autocast to {dtype}, {_WIDENED}."
 
     def _judge_buffers(
-        self, number: int, buffers: Buffers, found: PyTree, before: dict[str, np.ndarray]
+        self, number: int, buffers: Buffers, next_buffers: PyTree, before: dict[str, np.ndarray]
     ) -> Finding | None:
-        for pair in buffers.differences(buffers.sliced(found)):
+        for pair in buffers.differences(buffers.sliced(next_buffers)):
             self.rounding.observe_size(pair, before[pair.path])
             if self.rounding.excuses(pair):
                 continue
@@ -294,12 +305,15 @@ class Lockstep:
                 moved = distance(leaf.param, evidence.before[path].param)
                 options = named.differing(link, group) if named else None
                 trained.append(Trained(path, link.weights[0].tensor, read, allowed, moved, group, options))
-            if found := self.option_check.difference(optimizer, port, trained):
-                message = f"The update of {found[0]!r} is within rounding, but its options are not torch's."
-                return Finding(number, "update", found[0], "hyperparameters", f"{message}\nCause: {found[1]}")
+            if (other := self.option_check.difference(optimizer, port, trained)) is not None:
+                message = f"The update of {other.path!r} is within rounding, but its options are not torch's."
+                return Finding(
+                    number, "update", other.path, "hyperparameters", f"{message}\nCause: {other.text}"
+                )
         return None
 
     def _judge(self, number: int, quantities: list[Difference], evidence: Evidence) -> Finding | None:
+        """The first difference that counts. One in presence or in an optax state waits for an effect."""
         is_foreign = self.port.slices is None
         effects = []
         for pair in quantities:
@@ -312,10 +326,16 @@ class Lockstep:
                 effects.append(pair)
             elif pair.path not in self.harmless:
                 self.harmless[pair.path] = self._finding(number, pair, evidence)
-        if traced := [(self.harmless[pair.path], pair) for pair in effects if pair.path in self.harmless]:
-            origin, effect = min(traced, key=lambda both: (both[0].step, both[0].kind != "presence"))
+        if traced := [pair for pair in effects if pair.path in self.harmless]:
+            effect = min(traced, key=self._age_of_origin)
+            origin = self.harmless[effect.path]
             return origin._replace(message=f"{origin.message}\nEffect, at step {number}: {effect}")
         return self._finding(number, effects[0], evidence) if effects else None
+
+    def _age_of_origin(self, effect: Difference) -> tuple[int, bool]:
+        """Sorts the earliest origin first. Within a step, a gradient's presence precedes the state."""
+        origin = self.harmless[effect.path]
+        return origin.step, origin.kind != "presence"
 
     def _finding(self, step: int, pair: Difference, evidence: Evidence) -> Finding:
         evidence = dataclasses.replace(

@@ -63,17 +63,15 @@ class NamedOptions:
         """The port's options for a leaf that differ from torch's, or `None` if there is an obstacle."""
         if self.obstacle(link, group):
             return None
-        found = {}
+        other_options, initial_lr = {}, plain(group.options.get("initial_lr", 0))
         for name, ours in self._of(link, group).items():
-            if name not in group.options or (
-                name == "decoupled_weight_decay" and not group.options["weight_decay"]
-            ):
+            if name not in group.options:
                 continue
-            if self._differ(
-                name, ours, plain(group.options[name]), plain(group.options.get("initial_lr", 0))
-            ):
-                found[name] = ours
-        return found
+            if name == "decoupled_weight_decay" and not group.options["weight_decay"]:
+                continue  # with no decay, its kind does not matter
+            if self._differ(name, ours, plain(group.options[name]), initial_lr):
+                other_options[name] = ours
+        return other_options
 
     def _differ(self, name: str, ours: Any, theirs: Any, initial_lr: float) -> bool:
         if isinstance(ours, tuple) and isinstance(theirs, tuple) and len(ours) == len(theirs):
@@ -86,10 +84,13 @@ class NamedOptions:
 
     def explain(self, link: Link, group: TorchGroup) -> str:
         """Says what in the port's options can make the leaf's update differ, if anything can."""
-        if text := self.obstacle(link, group) or in_words(self.differing(link, group) or {}, group):
-            return text
-        member = self._slices.member(link)
-        dtype = member and self._slices.resolved.config.storage_of(member).moment_dtype
+        if obstacle := self.obstacle(link, group):
+            return obstacle
+        if differing := self.differing(link, group):
+            return in_words(differing, group)
+        if (member := self._slices.member(link)) is None:
+            return ""
+        dtype = self._slices.resolved.config.storage_of(member).moment_dtype
         if dtype is not None:
             return f"The options agree, but moment_dtype={dtype} rounds the moments. Compare without it."
         return ""

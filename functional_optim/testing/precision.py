@@ -49,19 +49,20 @@ def precision_of(mapping: TensorMap, leaves: Mapping[str, jax.Array]) -> tuple[n
         )
         if jnp.result_type(leaf) not in allowed or np.shape(leaf) != mapping.shapes[path]:
             lacks_x64 = jax.dtypes.canonicalize_dtype(dtype) != dtype
+            advice = " JAX has float64 only under jax_enable_x64." if lacks_x64 else ""
             raise TypeError(
                 f"The parameter {path!r} is {describe(leaf)}; expected {dtype}{list(mapping.shapes[path])}, "
-                f"like torch's.{' JAX has float64 only under jax_enable_x64.' * lacks_x64}"
+                f"like torch's.{advice}"
             )
         if not jnp.issubdtype(dtype, jnp.inexact):
             continue
         half = dtype if dtype.itemsize < 4 else half
-        own = np.zeros((), working_dtype(dtype)).real.dtype
-        if real is not None and own != real:
+        working = np.zeros((), working_dtype(dtype)).real.dtype
+        if real is not None and working != real:
             raise TypeError(
                 f"torch's {weight.name!r} is {dtype}; expected all parameters in float64, or none of them."
             )
-        real = own
+        real = working
     assert real is not None
     return real, half
 
@@ -70,7 +71,7 @@ def in_full_precision(tree: PyTree) -> PyTree:
     """Parameters or a state, with float32 for half precision. Master copies then have no more use."""
     if isinstance(tree, State):
         return tree._replace(
-            slots={name: own for name, own in tree.slots.items() if name not in MASTER_NAMES}
+            slots={name: slot for name, slot in tree.slots.items() if name not in MASTER_NAMES}
         )
 
     def widen(leaf: Any) -> Any:
@@ -88,7 +89,9 @@ def exact_products() -> Iterator[None]:
     kinds = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
     kinds += [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
     with contextlib.ExitStack() as stack:
-        for kind in (kind for kind in kinds if kind.fp32_precision not in ("none", "ieee")):
+        for kind in kinds:
+            if kind.fp32_precision in ("none", "ieee"):
+                continue
             stack.callback(setattr, kind, "fp32_precision", kind.fp32_precision)
             kind.fp32_precision = "ieee"
         stack.enter_context(jax.default_matmul_precision("highest"))

@@ -99,6 +99,13 @@ class Report:
         return ax
 
 
+class Distances(NamedTuple):
+    """How far the port's parameters are from torch's after one step, and how far a twin's are."""
+
+    port: float
+    twin: float
+
+
 class Finding(NamedTuple):
     """A difference beyond rounding, with its step and cause. `drawn` is that of the `Culprit`."""
 
@@ -125,6 +132,10 @@ def finding_of_epsilons(verdict: Verdict, step: int, coverage: Coverage) -> Find
         culprit = blamed(verdict.wrong.call, verdict.text)
         message = f"The values agree up to rounding, but an epsilon is not torch's.\nCause: {culprit.text}"
         return Finding(step, "value", None, "forward", message, culprit.module)
+    if verdict.obstacle:
+        coverage.lacks(
+            "epsilon", f"the epsilons of step {step}, since repeating it raised {verdict.obstacle}"
+        )
     for epsilon in verdict.unseen:
         coverage.lacks_epsilon(epsilon.constant, "" if epsilon.call is None else epsilon.call.name)
     return None
@@ -140,7 +151,7 @@ _WHAT = {
 
 
 def report_of(
-    finding: Finding | None, curves: Sequence[tuple[float, float]], coverage: Coverage, ending: str
+    finding: Finding | None, curves: Sequence[Distances], coverage: Coverage, ending: str
 ) -> Report:
     """Puts a report together. `ending` is a sentence about the `curves`."""
     distances, noise = zip(*curves, strict=True)
@@ -153,11 +164,11 @@ def report_of(
         lines = ["The runs agree up to rounding, but not everything could be checked."]
     else:
         lines = ["The runs agree: every step is torch's, up to rounding."]
-    lines += [
-        *filter(None, [ending]),
-        *notes,
-        *(f"Not checked: {what}. To accept that, pass waive={name!r}." for what, name in unchecked.items()),
-    ]
+    if ending:
+        lines.append(ending)
+    lines += notes
+    for what, subject in unchecked.items():
+        lines.append(f"Not checked: {what}. To accept that, pass waive={subject!r}.")
     report = Report(
         distances, noise, message="\n".join(lines), notes=tuple(notes), unchecked=tuple(unchecked)
     )

@@ -18,9 +18,9 @@ _OPTIMIZER_SLACK = 1024
 ALONG_GRADIENT = "step times the gradient"
 
 
-def distance(found: ArrayLike, expected: ArrayLike) -> float:
+def distance(array: ArrayLike, other: ArrayLike) -> float:
     """The largest distance between two arrays' elements."""
-    return float(np.max(gaps(found, expected), initial=0.0))
+    return float(np.max(gaps(array, other), initial=0.0))
 
 
 def magnitude(array: ArrayLike) -> float:
@@ -58,13 +58,14 @@ def along_gradient(update: Difference, start: np.ndarray, gradient: np.ndarray) 
     rounding. Two right steps can then be a quarter of their size apart. In this product those directions
     count for little.
     """
-    steps = [widened(array) - start for array in update.arrays]
-    is_wide = gradient.shape[0] <= gradient.shape[1]
-    found, expected = (
-        step @ widened(gradient).T if is_wide else widened(gradient).T @ step for step in steps
-    )
     dtype = np.promote_types(gradient.dtype, np.float32)
-    return Difference("update", update.path, ALONG_GRADIENT, found.astype(dtype), expected.astype(dtype))
+
+    def product(weight: np.ndarray) -> np.ndarray:
+        step, transposed = widened(weight) - start, widened(gradient).T
+        rows, columns = gradient.shape
+        return (step @ transposed if rows <= columns else transposed @ step).astype(dtype)  # the smaller one
+
+    return Difference("update", update.path, ALONG_GRADIENT, *map(product, update.arrays))
 
 
 def most_twins(dtypes: Iterable[str]) -> int:
@@ -91,8 +92,9 @@ class Rounding:
     def forget(self, *names: str) -> None:
         """Drops what was measured under these names, which says nothing about the next step."""
         for table in (self._noise, self._sizes):
-            for key in [key for key in table if key[2] in names]:
-                del table[key]
+            for kind, path, name in list(table):
+                if name in names:
+                    del table[kind, path, name]
 
     def observe(self, pair: Difference) -> None:
         """Takes in a twin's value of one quantity, beside torch's."""

@@ -107,16 +107,15 @@ class Difference:
     def __str__(self) -> str:
         start = "The loss" if self.name == "loss" else f"The {self.name} of {self.path!r}"
         if self.found is None or self.expected is None:
-            found, expected = ("absent" if x is None else "present" for x in (self.found, self.expected))
-            return f"{start} is {found}; expected it to be {expected}."
+            ours, theirs = ("absent" if x is None else "present" for x in (self.found, self.expected))
+            return f"{start} is {ours}; expected it to be {theirs}."
         if np.shape(self.found) != np.shape(self.expected):
             return f"{start} has shape {np.shape(self.found)}; expected {np.shape(self.expected)}."
         gap = gaps(self.found, self.expected)
         at = tuple(map(int, np.unravel_index(np.argmax(gap), gap.shape)))
-        found, expected = (str(x[at]) for x in self.arrays)
-        return (
-            f"{start} is {found}{f' at {list(at)}' if at else ''}; expected {expected} ({gap[at]:.2g} away)."
-        )
+        ours, theirs = (str(x[at]) for x in self.arrays)
+        where = f" at {list(at)}" if at else ""
+        return f"{start} is {ours}{where}; expected {theirs} ({gap[at]:.2g} away)."
 
 
 def torch_snapshot(
@@ -142,10 +141,15 @@ def torch_snapshot(
         group = owners.get(id(param))
         state = {} if group is None else group.state.get(param, {})
         counts = any(each.record.keeps_steps for each in (groups[:1] if group is None else [group]))
+        step = None
+        if "step" in state:
+            step = int(state["step"])
+        elif counts and not state:  # torch makes the state at the first step
+            step = 0
         snapshot[name] = Leaf(
             to_numpy(param),
             grad=None if param.grad is None else to_numpy(param.grad),
-            step=int(state["step"]) if "step" in state else 0 if counts and not state else None,
+            step=step,
             slots={key: to_numpy(x) for key, x in state.items() if key != "step" and x is not None},
         )
     return snapshot
@@ -188,9 +192,14 @@ def sliced_snapshot(
     for i, (path, grad) in enumerate(zip(flat.paths, align(grads, flat), strict=True)):
         param, stack = np.array(flat.leaves[i]), stacks[i]
         dense, present = _dense(grad, param, 0 in stack.axes)
-        axes = cuts[path] if cuts is not None else varying_axes(present) if state is None else stack.axes
-        own = {name: leaves[path] for name, leaves in stored.items() if path in leaves}
-        decoded = recognised(path, flat.leaves[i], stack, own).encoding.decode(own) if own else {}
+        if cuts is not None:
+            axes = cuts[path]
+        elif state is None:
+            axes = varying_axes(present)
+        else:
+            axes = stack.axes
+        encoded = {name: leaves[path] for name, leaves in stored.items() if path in leaves}
+        decoded = recognised(path, flat.leaves[i], stack, encoded).encoding.decode(encoded) if encoded else {}
         slots = {name: np.array(slot) for name, slot in decoded.items()}
         spread = [size if axis in stack.axes else 1 for axis, size in enumerate(param.shape)]
         for index in np.ndindex(*(param.shape[axis] for axis in axes)):
@@ -233,23 +242,23 @@ def widened(array: ArrayLike) -> np.ndarray:
     return np.asarray(array, np.complex128 if np.iscomplexobj(array) else np.float64)
 
 
-def gaps(found: ArrayLike, expected: ArrayLike) -> np.ndarray:
+def gaps(array: ArrayLike, other: ArrayLike) -> np.ndarray:
     """Each element's distance. Equal infinities and two NaNs are 0 apart; a lone NaN is infinitely far."""
-    found, expected = widened(found), widened(expected)
+    array, other = widened(array), widened(other)
     with np.errstate(invalid="ignore", over="ignore"):
-        gap = np.abs(found - expected)
-    same = (found == expected) | (np.isnan(found) & np.isnan(expected))
+        gap = np.abs(array - other)
+    same = (array == other) | (np.isnan(array) & np.isnan(other))
     return np.where(same, 0.0, np.where(np.isnan(gap), np.inf, gap))
 
 
-def pairs(found: Snapshot, expected: Snapshot) -> Iterator[Difference]:
+def pairs(run: Snapshot, expected: Snapshot) -> Iterator[Difference]:
     """Yields every quantity that both runs should agree on, whether they do or not, causes before effects."""
-    if found.keys() != expected.keys():
+    if run.keys() != expected.keys():
         raise ValueError(
-            f"The runs have different parameters. Only found: {listing(sorted(found.keys() - expected))}. "
-            f"Only expected: {listing(sorted(expected.keys() - found))}."
+            f"The runs have different parameters. Only found: {listing(sorted(run.keys() - expected))}. "
+            f"Only expected: {listing(sorted(expected.keys() - run))}."
         )
-    leaves = [(path, found[path], theirs) for path, theirs in expected.items()]
+    leaves = [(path, run[path], theirs) for path, theirs in expected.items()]
     for path, ours, theirs in leaves:
         if (ours.grad is None) != (theirs.grad is None):
             yield Difference("presence", path, "grad", ours.grad, theirs.grad)

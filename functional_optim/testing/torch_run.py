@@ -41,10 +41,11 @@ def copy_of(objects: Objects) -> Objects:
     memo: dict[int, Any] = {}
     members = jax.tree.leaves(objects)
     # The older weight norm leaves a weight with a history in its module, which torch refuses to copy.
-    for layer in (layer for member in members if is_module(member) for layer in member.modules()):
-        for value in vars(layer).values():
-            if is_tensor(value) and not value.is_leaf:
-                memo[id(value)] = value.detach().clone()
+    for model in filter(is_module, members):
+        for layer in model.modules():
+            for value in vars(layer).values():
+                if is_tensor(value) and not value.is_leaf:
+                    memo[id(value)] = value.detach().clone()
     copied = copy.deepcopy(objects, memo)
     # torch copies only an optimizer's groups and state, and a recipe's own class may have more.
     for optimizer in (member for member in members if isinstance(member, torch.optim.Optimizer)):
@@ -84,7 +85,9 @@ class TorchRun:
             tensor.grad, tensor.data = None, self._cast(tensor.data)
         for optimizer in self.optimizers:
             # A recipe's own class may have chosen a narrower dtype for its state.
-            for entry in optimizer.state.values() if is_cast or not is_own_class(optimizer) else ():
+            if is_own_class(optimizer) and not is_cast:
+                continue
+            for entry in optimizer.state.values():
                 entry.update(
                     {name: self._cast(x) for name, x in entry.items() if name != "step" and is_tensor(x)}
                 )
@@ -111,8 +114,10 @@ class TorchRun:
     def _generator_states(self) -> tuple[object, ...]:
         import torch
 
-        own = torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else torch.get_rng_state()
-        return own.numpy().tobytes(), pickle.dumps(np.random.get_state()), random.getstate()
+        of_torch = (
+            torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else torch.get_rng_state()
+        )
+        return of_torch.numpy().tobytes(), pickle.dumps(np.random.get_state()), random.getstate()
 
     def backward(self, loss_fn: TorchLoss[Module], batch: PyTree, *handlers: Handler | None) -> np.ndarray:
         """Replaces the gradients with those of `batch`, computed through `handlers`. Returns the loss."""
@@ -129,7 +134,11 @@ class TorchRun:
             if loss.requires_grad:
                 loss.backward()
         if seeds != self._generator_states():
-            advice = "Turn dropout off, and put any other noise" if self.dropouts(True) else "Put the noise"
+            advice = (
+                "Turn dropout off, and put any other noise"
+                if self.dropouts(training=True)
+                else "Put the noise"
+            )
             raise ValueError(
                 f"torch_loss draws random numbers, which JAX cannot repeat. {advice} in the batches, or "
                 "use compare_loops, which replays the draws."
@@ -180,10 +189,10 @@ class TorchRun:
 
     def values(self) -> dict[str, np.ndarray]:
         """The parameters, under the links' labels and in the JAX tree's layout."""
-        return {
-            label: link.to_jax([to_numpy(w.tensor) for w in link.weights])
-            for label, link in self.links.items()
-        }
+        values = {}
+        for label, link in self.links.items():
+            values[label] = link.to_jax([to_numpy(weight.tensor) for weight in link.weights])
+        return values
 
     def snapshot(self) -> Snapshot:
         """The run in the JAX tree's layout, by the links' labels, without the state of a recipe's class."""
@@ -193,10 +202,10 @@ class TorchRun:
             group = self._groups.get(id(weight.tensor))
             if group is None or group.source not in known:
                 leaves[weight.name] = dataclasses.replace(leaves[weight.name], step=None)
-        return {
-            label: _laid_out(link, [leaves[weight.name] for weight in link.weights])
-            for label, link in self.links.items()
-        }
+        snapshot = {}
+        for label, link in self.links.items():
+            snapshot[label] = _laid_out(link, [leaves[weight.name] for weight in link.weights])
+        return snapshot
 
 
 def has_dropout(layer: Module) -> bool:
@@ -214,9 +223,8 @@ def _laid_out(link: Link, leaves: list[Leaf]) -> Leaf:
         )
     slots = {}
     for name, slot in first.slots.items():
-        if name in SCALARS or (
-            slot.shape != first.param.shape and not (name in FACTORS and link.keeps_matrix)
-        ):
+        is_laid_out = slot.shape == first.param.shape or (name in FACTORS and link.keeps_matrix)
+        if name in SCALARS or not is_laid_out:
             slots[name] = slot
         else:
             slots[link.torch_name(name)] = link.slot_to_jax(name, [leaf.slots[name] for leaf in leaves])

@@ -25,7 +25,7 @@ from functional_optim.engine.state import State
 from functional_optim.interop.state.param_groups import TorchGroup
 from functional_optim.interop.tensors import is_tensor, to_numpy
 from functional_optim.interop.torch_types import LiveOptimizer, Tensor
-from functional_optim.testing.jax_port import adam_states, take_step
+from functional_optim.testing.jax_port import adam_moments, take_step
 from functional_optim.testing.jitter import Jitter
 from functional_optim.testing.options import in_words, is_own_class
 from functional_optim.testing.precision import in_full_precision, is_array
@@ -105,6 +105,13 @@ class Trained(NamedTuple):
     options: Mapping[str, Any] | None
 
 
+class OtherOptions(NamedTuple):
+    """A parameter whose options differ, and a sentence on how they do."""
+
+    path: str
+    text: str
+
+
 class OptionCheck:
     """Compares the options of each torch optimizer with the port's, after a step whose results agreed.
 
@@ -123,14 +130,14 @@ class OptionCheck:
 
     def difference(
         self, optimizer: LiveOptimizer, port: PortOptimizer, trained: Sequence[Trained]
-    ) -> tuple[str, str] | None:
-        """The path of a parameter whose options differ, and how they do."""
+    ) -> OtherOptions | None:
+        """The first of `trained` whose options differ, by name or in a trial."""
         is_own = is_own_class(optimizer)
         untried, settings = [], port.settings()
         for each in trained:
-            if each.options and not is_own:
-                return each.path, in_words(each.options, each.group)
-            if not is_own and each.options is not None:
+            if not is_own and each.options is not None:  # the names settle it
+                if each.options:
+                    return OtherOptions(each.path, in_words(each.options, each.group))
                 continue
             # A trial holds until either side's options change, unless the weight is zero or has not moved.
             options = settings, repr({**each.group.options, "params": None}), repr(each.options)
@@ -153,6 +160,10 @@ class _Trial(NamedTuple):
     updates: list[np.ndarray]
     moments: list[np.ndarray | None]
 
+    def size(self, index: int) -> float:
+        """The size of one parameter's update."""
+        return magnitude(self.updates[index])
+
 
 class _Trials:
     """Steps copies of a torch optimizer and of the port's, with the gradient `size * sign(parameter)`."""
@@ -168,8 +179,11 @@ class _Trials:
         self._optimizer, self._ours, self._step = optimizer, port, step
         self._trained, self._rtol = trained, rtol
 
-    def difference(self) -> tuple[str, str] | None:
-        return self._of_names() or self._of_decay() or self._of_epsilon() or self._of_size()
+    def difference(self) -> OtherOptions | None:
+        for trial in (self._of_names, self._of_decay, self._of_epsilon, self._of_size):
+            if (other := trial()) is not None:
+                return other
+        return None
 
     def _torch(
         self,
@@ -187,7 +201,10 @@ class _Trials:
         last = {id(tensor): each.group.options for tensor, each in zip(tensors, self._trained, strict=True)}
         for group in optimizer.param_groups:
             used = next((last[id(param)] for param in group["params"] if id(param) in last), {})
-            group.update({**({} if is_next else used), **(options or {}), "params": group["params"]})
+            params = group["params"]
+            if not is_next:
+                group.update(used)
+            group.update(options or {}, params=params)
             for param in group["params"]:
                 wide = torch.complex128 if param.is_complex() else torch.float64
                 signs = param.data.to(wide).sgn() + (param.data == 0)
@@ -222,116 +239,124 @@ class _Trials:
             while any(window.mini_step for window in _windows(state)):
                 stepped, state = self._step(params, grads, state)
         old, new = flatten(params).by_path(), flatten(stepped).by_path()
-        first: dict[str, Any] = {}
-        for adam in adam_states(state):
-            first |= flatten(adam.mu).by_path()
+        first = adam_moments(state).get("exp_avg", {})
         return _Trial(
             [each.read(new) - each.read(old) for each in self._trained],
             [each.read(first) if first.keys() >= old.keys() else None for each in self._trained],
         )
 
-    def _of_decay(self) -> tuple[str, str] | None:
-        sides = [(side(1, _GRADIENT), side(_GROWTH, _GRADIENT)) for side in (self._port, self._torch)]
+    def _of_decay(self) -> OtherOptions | None:
+        our_plain, our_grown = self._port(1, _GRADIENT), self._port(_GROWTH, _GRADIENT)
+        their_plain, their_grown = self._torch(1, _GRADIENT), self._torch(_GROWTH, _GRADIENT)
         for index, each in enumerate(self._trained):
             weight = widened(to_numpy(each.tensor))
-            ours, theirs = (
-                _decay(weight, plain.updates[index], grown.updates[index]) for plain, grown in sides
-            )
+            ours = _decay(weight, our_plain.updates[index], our_grown.updates[index])
+            theirs = _decay(weight, their_plain.updates[index], their_grown.updates[index])
             if ours is None or theirs is None:
                 continue
             gap = abs(ours.share - theirs.share)
-            if gap <= 5 * (ours.error + theirs.error) + 1e-14 or gap * magnitude(weight) > 2 * each.allowed:
+            is_within_error = gap <= 5 * (ours.error + theirs.error) + 1e-14
+            would_have_shown = gap * magnitude(weight) > 2 * each.allowed
+            if is_within_error or would_have_shown or not _differ(ours.share, theirs.share):
                 continue
             # A rate that the loop sets between the steps scales both parts of an update alike.
-            if _differ(ours.share, theirs.share) and _differ(
-                ours.share / ours.rest, theirs.share / theirs.rest
-            ):
-                return each.path, (
+            if _differ(ours.share / ours.rest, theirs.share / theirs.rest):
+                text = (
                     f"weight_decay differs: in a trial step in float64, the port shrinks the weight by "
                     f"{_shown(ours)} of itself, and torch by {_shown(theirs)}."
                 )
+                return OtherOptions(each.path, text)
         return None
 
-    def _of_epsilon(self) -> tuple[str, str] | None:
-        if not adam_states(self._ours.state):
+    def _of_epsilon(self) -> OtherOptions | None:
+        """Adam's epsilon, which shortens the step of a gradient that is as small as itself."""
+        if not adam_moments(self._ours.state):
             return None
-        sides = [
-            (side(0, _TINY_GRADIENT, True), side(0, _GRADIENT, True)) for side in (self._port, self._torch)
-        ]
+        our_tiny, our_usual = (
+            self._port(0, _TINY_GRADIENT, afresh=True),
+            self._port(0, _GRADIENT, afresh=True),
+        )
+        their_tiny = self._torch(0, _TINY_GRADIENT, afresh=True)
+        their_usual = self._torch(0, _GRADIENT, afresh=True)
         for index, each in enumerate(self._trained):
-            moments = [tiny.moments[index] for tiny, _ in sides]
-            if (
-                moments[0] is None
-                or moments[1] is None
-                or _differ(magnitude(moments[0]), magnitude(moments[1]))
-            ):
+            our_moment, their_moment = our_tiny.moments[index], their_tiny.moments[index]
+            if our_moment is None or their_moment is None:
+                continue
+            if _differ(magnitude(our_moment), magnitude(their_moment)):
                 continue  # the gradient is scaled on its way to one of them
-            sizes = [[magnitude(trial.updates[index]) for trial in side] for side in sides]
-            if all(usual for _, usual in sizes):
-                ours, theirs = (tiny / usual for tiny, usual in sizes)
-                if _differ(ours, theirs):
-                    return each.path, (
-                        f"eps differs: in a trial step, a gradient of {_TINY_GRADIENT} gives the port "
-                        f"{ours:.2g} of the update that {_GRADIENT} gives, and torch {theirs:.2g}."
-                    )
+            if not our_usual.size(index) or not their_usual.size(index):
+                continue
+            ours = our_tiny.size(index) / our_usual.size(index)
+            theirs = their_tiny.size(index) / their_usual.size(index)
+            if _differ(ours, theirs):
+                text = (
+                    f"eps differs: in a trial step, a gradient of {_TINY_GRADIENT} gives the port "
+                    f"{ours:.2g} of the update that {_GRADIENT} gives, and torch {theirs:.2g}."
+                )
+                return OtherOptions(each.path, text)
         return None
 
-    def _of_size(self) -> tuple[str, str] | None:
+    def _of_size(self) -> OtherOptions | None:
         """The size of an update, where the real step is too near the weight's last bits to show it.
 
         The moments cannot vouch for the rate, and at the start of a warm-up the weights may not move at all.
         """
         if isinstance(self._ours.state, State):
             return None
-        blurred = [
-            (index, each)
-            for index, each in enumerate(self._trained)
-            if _SIZE_SHARE * each.moved < each.allowed < math.inf and each.tensor.ndim
-        ]
-        # Clipping spares the tiny gradient, and Adam does not mind a scale on the usual one.
-        other_ways = [(_TINY_GRADIENT, False)]
+        # Each trial is taken at most once, and only if some parameter needs it.
+        port = functools.cache(functools.partial(self._port, 0, afresh=True))
+        torch = functools.cache(functools.partial(self._torch, 0, afresh=True))
+        twin = functools.cache(lambda: self._torch(0, _GRADIENT, afresh=True, jitter=Jitter(0)))
+
+        def agree(index: int, size: float, is_next: bool) -> bool:
+            ours, theirs = port(size, is_next=is_next), torch(size, is_next=is_next)
+            return not _differ(ours.size(index), theirs.size(index), _SIZE_SHARE / 10)
+
         # The last step cannot be repeated if the loop has since injected a rate, or if torch's class keeps
         # its schedule to itself. Then the next steps agree.
-        if is_own_class(self._optimizer) or not self._ours.schedule_counts():
-            other_ways.append((_GRADIENT, True))
-
-        @functools.cache
-        def updates(size: float, is_next: bool) -> list[list[np.ndarray]]:
-            return [side(0, size, True, is_next).updates for side in (self._port, self._torch)]
-
-        @functools.cache
-        def twin() -> list[np.ndarray]:
-            return self._torch(0, _GRADIENT, True, jitter=Jitter(0)).updates
-
-        for index, each in blurred:
-            found, expected = (side[index] for side in updates(_GRADIENT, False))
-            ours, theirs = magnitude(found), magnitude(expected)
+        may_have_moved_on = is_own_class(self._optimizer) or not self._ours.schedule_counts()
+        for index, each in enumerate(self._trained):
+            is_blurred = _SIZE_SHARE * each.moved < each.allowed < math.inf
+            if not is_blurred or not each.tensor.ndim:
+                continue
+            ours, theirs = port(_GRADIENT).size(index), torch(_GRADIENT).size(index)
             if not _differ(ours, theirs, _SIZE_SHARE + self._rtol):
                 continue
-            sizes = ([magnitude(side[index]) for side in updates(*way)] for way in other_ways)
-            if not all(_differ(first, second, _SIZE_SHARE / 10) for first, second in sizes):
+            # Clipping spares the tiny gradient, and Adam does not mind a scale on the usual one.
+            if agree(index, _TINY_GRADIENT, is_next=False):
+                continue
+            if may_have_moved_on and agree(index, _GRADIENT, is_next=True):
                 continue
             gap = abs(ours - theirs)
             real_gap = gap * max(1, each.moved / theirs) if theirs else gap
-            if real_gap <= 2 * each.allowed and gap > MARGIN * distance(twin()[index], expected) + 1e-14:
-                return each.path, (
+            if real_gap > 2 * each.allowed:  # which the real step would have shown
+                continue
+            if gap > MARGIN * distance(twin().updates[index], torch(_GRADIENT).updates[index]) + 1e-14:
+                text = (
                     f"lr, its schedule or the betas differ: in a trial step in float64, the port moves the "
                     f"weight by {ours:.4g}, and torch by {theirs:.4g}."
                 )
+                return OtherOptions(each.path, text)
         return None
 
-    def _of_names(self) -> tuple[str, str] | None:
+    def _of_names(self) -> OtherOptions | None:
         """An option that has another value under the same name in a recipe's own class.
 
         If the port's value would have moved torch's step beyond rounding, the class means another thing by
         it.
         """
-        trial = functools.cache(lambda *option: self._torch(1, _GRADIENT, options=dict(option)).updates)
+
+        @functools.cache
+        def updates_with(**options: Any) -> list[np.ndarray]:
+            return self._torch(1, _GRADIENT, options=options).updates
+
         for index, each in enumerate(self._trained):
-            for name, value in (each.options or {}).items() if each.moved else ():
-                usual, other = trial()[index], trial((name, value))[index]
+            if not each.moved or not each.options:
+                continue
+            for name, value in each.options.items():
+                usual, other = updates_with()[index], updates_with(**{name: value})[index]
                 if distance(other, usual) * each.moved <= 2 * each.allowed * magnitude(usual):
-                    return each.path, in_words({name: value}, each.group)
+                    return OtherOptions(each.path, in_words({name: value}, each.group))
         return None
 
 

@@ -26,10 +26,10 @@ class Pass(NamedTuple):
     snapshot: Snapshot
 
 
-def pass_pairs(found: Pass, expected: Pass) -> list[Difference]:
+def pass_pairs(other: Pass, expected: Pass) -> list[Difference]:
     """The loss, and the gradients that both have."""
-    gradients = [pair for pair in pairs(found.snapshot, expected.snapshot) if pair.kind == "gradient"]
-    return [Difference("loss", "", "loss", found.loss, expected.loss), *gradients]
+    gradients = [pair for pair in pairs(other.snapshot, expected.snapshot) if pair.kind == "gradient"]
+    return [Difference("loss", "", "loss", other.loss, expected.loss), *gradients]
 
 
 class TorchRuns:

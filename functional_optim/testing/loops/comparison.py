@@ -20,7 +20,7 @@ from functional_optim.testing.loops.replay import Turns, axis_orders, squeezed
 from functional_optim.testing.loops.running import Yielded
 from functional_optim.testing.loops.twins import TorchLoops
 from functional_optim.testing.precision import exact_products
-from functional_optim.testing.report import Report, report_of
+from functional_optim.testing.report import Distances, Report, report_of
 
 
 def compare_loops(
@@ -107,7 +107,8 @@ def _attempt(
         port = stack.enter_context(contextlib.closing(Port(jax_loop, loops, turns)))
         lockstep = LoopLockstep(loops, port, Linker(layouts), rtol, coverage)
         finding = lockstep.run()
-    report = report_of(finding, lockstep.curves or [(0.0, 0.0)], coverage, "")
+    curves = lockstep.curves if lockstep.curves else [Distances(0.0, 0.0)]  # the first yields may not fit
+    report = report_of(finding, curves, coverage, ending="")
     return _Outcome(report, [] if finding is None else [squeezed(shape) for shape in finding.drawn])
 
 

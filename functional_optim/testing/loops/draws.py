@@ -20,6 +20,14 @@ class Cut(NamedTuple):
     keeps_lower: bool
 
 
+class _Shifted(NamedTuple):
+    """The uniform draw with that index, plus `shift`."""
+
+    tensor: Tensor
+    index_of_draw: int
+    shift: float
+
+
 class Draw(NamedTuple):
     """One call's random numbers.
 
@@ -48,7 +56,7 @@ class TorchDraws:
     def __init__(self, forced: Sequence[Draw] = ()) -> None:
         self.draws: list[Draw] = []
         self._forced = forced
-        self._shifted: tuple[Tensor, int, float] | None = None
+        self._shifted: _Shifted | None = None
 
     def __call__(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = name_of(operation).removesuffix("_")
@@ -57,12 +65,11 @@ class TorchDraws:
             source = self._uniform_draw_in(args[0])
         result = operation(*args, **kwargs)
         if source is not None and name == "add":  # stochastic depth is often `(keep + rand).floor()`
-            self._shifted = result, source, args[1]
+            self._shifted = _Shifted(result, source, args[1])
         elif source is not None:
             self._note_cut(source, Cut(args[1], keeps_lower=name in ("lt", "le")))
-        elif name == "floor" and self._shifted is not None and args[0] is self._shifted[0]:
-            _, source, shift = self._shifted
-            self._note_cut(source, Cut(1 - shift, keeps_lower=False))
+        elif name == "floor" and self._shifted is not None and args[0] is self._shifted.tensor:
+            self._note_cut(self._shifted.index_of_draw, Cut(1 - self._shifted.shift, keeps_lower=False))
         if not is_random(operation) or (draw := _draw_of(operation, args, kwargs, result)) is None:
             return result
         place = len(self.draws)
@@ -88,7 +95,8 @@ def _draw_of(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], resu
     name = name_of(operation).removesuffix("_").removesuffix("_like")
     given = arguments_of(operation, args, kwargs)
     if name == "native_dropout":
-        return _bernoulli(to_numpy(result[1]), 1 - given["p"]) if given["train"] is not False else None
+        _, mask = result
+        return _bernoulli(to_numpy(mask), 1 - given["p"]) if given["train"] is not False else None
     values = to_numpy(result[0] if isinstance(result, tuple) else result)
     if name in ("randn", "normal"):
         return Draw("normal", _standardised(values, given.get("mean", 0), given.get("std", 1)))
@@ -102,10 +110,10 @@ def _draw_of(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], resu
     if name == "randperm":
         return Draw("permutation", values)
     if name in ("randint", "random"):
-        bounds = given.get("low", given.get("from", 0)), given.get("high", given.get("to"))
-        if bounds[1] is None:
+        low, high = given.get("low", given.get("from", 0)), given.get("high", given.get("to"))
+        if high is None:
             return None  # a seed, such as a DataLoader draws
-        return Draw("randint", values, np.broadcast_to(np.array(bounds, np.float64), (*values.shape, 2)))
+        return Draw("randint", values, np.broadcast_to(np.array([low, high], np.float64), (*values.shape, 2)))
     if name == "multinomial" and (given["replacement"] or given["num_samples"] == 1):
         weights = to_numpy(given["self"])
         chances = (weights / weights.sum(-1, keepdims=True))[..., None, :]

@@ -12,6 +12,7 @@ from functional_optim.interop.torch_types import LiveOptimizer, Module, Tensor
 from functional_optim.interop.weights import is_module
 from functional_optim.testing.coverage import NAN, Coverage
 from functional_optim.testing.loops.gradients import Slots
+from functional_optim.testing.loops.running import parameters_of
 from functional_optim.testing.loops.twins import Follower
 from functional_optim.testing.torch_operations import storage_of
 from functional_optim.testing.torch_run import has_dropout
@@ -31,16 +32,21 @@ class LoopGaps:
     def __init__(self) -> None:
         self._layers: dict[Module, str] = {}
         self._optimizers: dict[LiveOptimizer, None] = {}
-        self._first: dict[Hashable, bytes] = {}
-        self._alive: list[Tensor] = []  # so that no other tensor gets the same id
+        self._names: dict[int, str] = {}  # of the tensors outside any module
+        self._undropped: dict[Module, bool] = {}  # whether a dropout has only run in evaluation mode
+        # By place, which is a layer and an attribute, since a loop may put a new tensor there.
+        self._first: dict[Hashable, bytes] = {}  # a digest of the first value
         self._compared: set[Hashable] = set()
+        # By the `id` of a parameter.
         self._stepped: set[int] = set()
-        self._paired: set[int] = set()
-        self._undropped: dict[Module, bool] = {}
-        self._visible: dict[str, dict[str, bool]] = {}
-        self._shown: dict[str, bool] = {}
-        self._agreeing: dict[str, bool] = {}
-        self._names: dict[int, str] = {}
+        self._paired: set[int] = set()  # stepped by an optimizer that was compared
+        self._alive: list[Tensor] = []  # so that no other tensor gets the same id
+        # By the path of a parameter.
+        self._visible: dict[
+            str, dict[str, bool]
+        ] = {}  # under its model: whether a step has exceeded rounding
+        self._shown: dict[str, bool] = {}  # whether a slip in its gradient would have shown
+        self._agreeing: dict[str, bool] = {}  # whether its two unnamed states share an array
         self._frozen: dict[str, tuple[Hashable, Tensor]] = {}
         self.frozen_step = 0
 
@@ -54,7 +60,7 @@ class LoopGaps:
                         seen.add(id(tensor))
                         yield (layer, name), f"{prefix}.{name}", tensor, is_parameter
         for optimizer in self._optimizers:
-            for tensor in (param for group in optimizer.param_groups for param in group["params"]):
+            for tensor in parameters_of(optimizer):
                 if id(tensor) not in seen:
                     unnamed = f"a parameter of shape {list(tensor.shape)} in {type(optimizer).__name__}"
                     yield id(tensor), self._names.get(id(tensor), unnamed), tensor, True
@@ -110,7 +116,9 @@ class LoopGaps:
         roots = [(name, value) for name, value in variables.items() if is_module(value)]
         roots += [(type(layer).__name__, layer) for layer in run.loop.called]
         for name, root in roots:
-            for inner, layer in () if root in self._layers else root.named_modules(prefix=name):
+            if root in self._layers:
+                continue
+            for inner, layer in root.named_modules(prefix=name):
                 self._layers.setdefault(layer, inner)
         self._names |= {id(value): name for name, value in variables.items() if is_tensor(value)}
         self._names |= run.values.paths
@@ -143,7 +151,7 @@ class LoopGaps:
 
     def record(self, coverage: Coverage) -> None:
         """Tells `coverage` what was not checked, after a run in which all steps agreed."""
-        held = {id(p) for each in self._optimizers for group in each.param_groups for p in group["params"]}
+        held = {id(param) for each in self._optimizers for param in parameters_of(each)}
         names: dict[str, list[str]] = {subject: [] for subject in ("unyielded", "buffers", "options", "idle")}
         nonfinite = []
         for place, name, tensor, is_parameter in self._tensors():

@@ -73,12 +73,12 @@ def is_yielded(gradient: np.ndarray, values: Iterable[np.ndarray]) -> bool:
     return any(_factor(value, gradient) is not None for value in values)
 
 
-def matrix_steps(before: Values, found: Values, expected: Values, paths: Iterable[str]) -> list[Difference]:
+def matrix_steps(before: Values, run: Values, expected: Values, paths: Iterable[str]) -> list[Difference]:
     """The step of each matrix among `paths`, multiplied by torch's gradient."""
     steps = []
     for path in paths:
         key: Key = "update", path, "param"
-        update = Difference(*key, found.get(key), expected.get(key))
+        update = Difference(*key, run.get(key), expected.get(key))
         start, gradient = before.get(update.key), expected.get(("gradient", path, "grad"))
         if start is None or gradient is None or gradient.ndim != 2 or not update.is_comparable:
             continue

@@ -41,19 +41,24 @@ def _serve(kind: str, outlines: list[jax.ShapeDtypeStruct], *buffers: jax.Array)
     arrays = [
         np.array(x).view(like.dtype).reshape(like.shape) for x, like in zip(buffers, outlines, strict=True)
     ]
-    served = np.ascontiguousarray(_replays[-1].serve(kind, *arrays))
-    return served.view(np.uint8).reshape(buffers[1].shape)
+    key, jax_draw, law = arrays
+    _, draw_bytes, _ = buffers
+    served = np.ascontiguousarray(_replays[-1].serve(kind, key, jax_draw, law))
+    return served.view(np.uint8).reshape(draw_bytes.shape)
 
 
-def _replayed(kind: str, key: jax.Array, own: jax.Array, law: jax.Array | None = None) -> jax.Array:
+def _replayed(kind: str, key: jax.Array, jax_draw: jax.Array, law: jax.Array | None = None) -> jax.Array:
+    """torch's numbers in place of `jax_draw`. Under `vmap`, the whole batch is asked for at once."""
+
     @jax.custom_batching.custom_vmap
-    def ask(key: jax.Array, own: jax.Array, law: jax.Array) -> jax.Array:
+    def ask(key: jax.Array, jax_draw: jax.Array, law: jax.Array) -> jax.Array:
         serve = functools.partial(
-            _serve, kind, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (key, own, law)]
+            _serve, kind, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (key, jax_draw, law)]
         )
-        buffers = [_as_bytes(x) for x in (key, own, law)]
-        served = io_callback(serve, jax.ShapeDtypeStruct(buffers[1].shape, jnp.uint8), *buffers, ordered=True)
-        return served.view(own.dtype).reshape(own.shape)
+        draw_bytes = _as_bytes(jax_draw)
+        outline = jax.ShapeDtypeStruct(draw_bytes.shape, jnp.uint8)
+        served = io_callback(serve, outline, _as_bytes(key), draw_bytes, _as_bytes(law), ordered=True)
+        return served.view(jax_draw.dtype).reshape(jax_draw.shape)
 
     @ask.def_vmap
     def ask_for_all(size: int, is_mapped: list[bool], *arrays: jax.Array) -> tuple[jax.Array, bool]:
@@ -61,61 +66,64 @@ def _replayed(kind: str, key: jax.Array, own: jax.Array, law: jax.Array | None =
         return ask(*(x if mapped else jnp.broadcast_to(x, (size, *x.shape)) for x, mapped in pairs)), True
 
     law = jnp.zeros(0, jnp.uint8) if law is None else law
-    law = jnp.broadcast_to(jax.lax.stop_gradient(law), (*own.shape, law.shape[-1]))
-    arrays = jax.random.key_data(key), jax.lax.stop_gradient(own), law
+    law = jnp.broadcast_to(jax.lax.stop_gradient(law), (*jax_draw.shape, law.shape[-1]))
+    arrays = jax.random.key_data(key), jax.lax.stop_gradient(jax_draw), law
     if any(isinstance(array, jax.core.Tracer) for array in arrays):
         return ask(*arrays)
-    return jnp.asarray(
-        _replays[-1].serve(kind, *map(np.asarray, arrays))
-    )  # a callback would be compiled each time
+    # Outside a trace, a callback would be compiled each time.
+    return jnp.asarray(_replays[-1].serve(kind, *map(np.asarray, arrays)))
 
 
-def _normal(own: jax.Array, key: jax.Array, **_: Any) -> jax.Array:
-    return _replayed("normal", key, own)
+def _normal(jax_draw: jax.Array, key: jax.Array, **_: Any) -> jax.Array:
+    return _replayed("normal", key, jax_draw)
 
 
-def _exponential(own: jax.Array, key: jax.Array, **_: Any) -> jax.Array:
-    return _replayed("exponential", key, own)
+def _exponential(jax_draw: jax.Array, key: jax.Array, **_: Any) -> jax.Array:
+    return _replayed("exponential", key, jax_draw)
 
 
-def _gumbel(own: jax.Array, key: jax.Array, **_: Any) -> jax.Array:
-    return -jnp.log(_replayed("exponential", key, jnp.exp(-own)))
+def _gumbel(jax_draw: jax.Array, key: jax.Array, **_: Any) -> jax.Array:
+    return -jnp.log(_replayed("exponential", key, jnp.exp(-jax_draw)))
 
 
-def _uniform(own: jax.Array, key: jax.Array, minval: Any, maxval: Any, **_: Any) -> jax.Array:
-    low, width = jnp.asarray(minval, own.dtype), jnp.asarray(maxval - minval, own.dtype)
-    return low + width * _replayed("uniform", key, (own - low) / jnp.where(width == 0, 1, width))
+def _uniform(jax_draw: jax.Array, key: jax.Array, minval: Any, maxval: Any, **_: Any) -> jax.Array:
+    low, width = jnp.asarray(minval, jax_draw.dtype), jnp.asarray(maxval - minval, jax_draw.dtype)
+    return low + width * _replayed("uniform", key, (jax_draw - low) / jnp.where(width == 0, 1, width))
 
 
-def _bernoulli(own: jax.Array, key: jax.Array, p: Any, **_: Any) -> jax.Array:
-    return _replayed("bernoulli", key, own, jnp.asarray(p)[..., None])
+def _bernoulli(jax_draw: jax.Array, key: jax.Array, p: Any, **_: Any) -> jax.Array:
+    return _replayed("bernoulli", key, jax_draw, jnp.asarray(p)[..., None])
 
 
-def _randint(own: jax.Array, key: jax.Array, minval: Any, maxval: Any, **_: Any) -> jax.Array:
-    return _replayed("randint", key, own, jnp.stack(jnp.broadcast_arrays(minval, maxval), -1).astype(float))
+def _randint(jax_draw: jax.Array, key: jax.Array, minval: Any, maxval: Any, **_: Any) -> jax.Array:
+    return _replayed(
+        "randint", key, jax_draw, jnp.stack(jnp.broadcast_arrays(minval, maxval), -1).astype(float)
+    )
 
 
 def _categorical(
-    own: jax.Array, key: jax.Array, logits: jax.Array, axis: int, replace: bool, **_: Any
+    jax_draw: jax.Array, key: jax.Array, logits: jax.Array, axis: int, replace: bool, **_: Any
 ) -> jax.Array:
     if not replace:
-        return own
-    return _replayed("categorical", key, own, jax.nn.softmax(jnp.moveaxis(logits, axis, -1)))
+        return jax_draw
+    return _replayed("categorical", key, jax_draw, jax.nn.softmax(jnp.moveaxis(logits, axis, -1)))
 
 
 def _order(key: jax.Array, count: int) -> jax.Array:
     return _replayed("permutation", key, jnp.argsort(jax.random.bits(key, (count,))))
 
 
-def _permutation(own: jax.Array, key: jax.Array, x: Any, axis: int, independent: bool, **_: Any) -> jax.Array:
+def _permutation(
+    jax_draw: jax.Array, key: jax.Array, x: Any, axis: int, independent: bool, **_: Any
+) -> jax.Array:
     if independent:
-        return own
-    order = _order(key, own.shape[axis])
-    return jnp.take(x, order, axis) if np.ndim(x) else order.astype(own.dtype)
+        return jax_draw
+    order = _order(key, jax_draw.shape[axis])
+    return jnp.take(x, order, axis) if np.ndim(x) else order.astype(jax_draw.dtype)
 
 
 def _choice(
-    own: jax.Array, key: jax.Array, a: Any, shape: Any, replace: bool, p: Any, axis: int, **_: Any
+    jax_draw: jax.Array, key: jax.Array, a: Any, shape: Any, replace: bool, p: Any, axis: int, **_: Any
 ) -> jax.Array:
     count = np.shape(a)[axis] if np.ndim(a) else int(a)
     if replace and p is None:
@@ -125,8 +133,8 @@ def _choice(
     elif p is None:
         picked = _order(key, count)[: math.prod(shape)].reshape(shape)
     else:
-        return own
-    return jnp.take(a, picked, axis) if np.ndim(a) else picked.astype(own.dtype)
+        return jax_draw
+    return jnp.take(a, picked, axis) if np.ndim(a) else picked.astype(jax_draw.dtype)
 
 
 _STAND_INS: list[Callable[..., jax.Array]] = [
@@ -141,24 +149,23 @@ _NOT_REPLAYED = (
 )
 
 
-def _kept(name: str, own: jax.Array, **_: Any) -> jax.Array:
-    _replays[-1].complaints[f"The port calls jax.random.{name}, which cannot be given torch's numbers."] = (
-        None
-    )
-    return own
+def _kept(name: str, jax_draw: jax.Array, **_: Any) -> jax.Array:
+    complaint = f"The port calls jax.random.{name}, which cannot be given torch's numbers."
+    _replays[-1].complaints[complaint] = None
+    return jax_draw
 
 
 def _wrapped(usual: Callable[..., jax.Array], stand_in: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     @functools.wraps(usual)
     def draw(*args: Any, **kwargs: Any) -> jax.Array:
-        own = usual(*args, **kwargs)  # which checks the arguments, and settles the shape and the dtype
+        jax_draw = usual(*args, **kwargs)  # which checks the arguments, and settles the shape and the dtype
         if not _is_replaying().value:  # someone has kept this function
-            return own
-        if not _replays[-1].is_on and not isinstance(own, jax.core.Tracer):
-            return own
+            return jax_draw
+        if not _replays[-1].is_on and not isinstance(jax_draw, jax.core.Tracer):
+            return jax_draw
         arguments = inspect.signature(usual).bind(*args, **kwargs)
         arguments.apply_defaults()
-        return stand_in(own, **arguments.arguments)
+        return stand_in(jax_draw, **arguments.arguments)
 
     return draw
 

@@ -17,10 +17,10 @@ from functional_optim.base.messages import listing
 from functional_optim.interop.tensors import is_tensor
 from functional_optim.interop.torch_types import Module
 from functional_optim.jax_compat.stepping import Stepper
-from functional_optim.testing.buffers import BIASED_VARIANCE, momentum_of
+from functional_optim.testing.buffers import BIASED_VARIANCE, BatchNormCalls, momentum_of
 from functional_optim.testing.coverage import UNREAD, Coverage, holds_values
 from functional_optim.testing.jitter import Jitter
-from functional_optim.testing.loops.causes import Scene, explain
+from functional_optim.testing.loops.causes import explain
 from functional_optim.testing.loops.draws import Draw
 from functional_optim.testing.loops.gaps import LoopGaps
 from functional_optim.testing.loops.gradients import Slots, implied_gradient
@@ -30,15 +30,16 @@ from functional_optim.testing.loops.options import LoopOptions
 from functional_optim.testing.loops.port import Port
 from functional_optim.testing.loops.port_values import Linker, Mismatch, PortValues
 from functional_optim.testing.loops.running import Yielded, is_tracking
+from functional_optim.testing.loops.scene import Scene
 from functional_optim.testing.loops.torch_values import TorchValues, Values, is_parameter
 from functional_optim.testing.loops.twins import Taped, TorchLoops
 from functional_optim.testing.modules.culprit import find_culprit
 from functional_optim.testing.modules.epsilons import check_epsilons
 from functional_optim.testing.modules.recording import Recording
 from functional_optim.testing.options import is_own_class, may_orthogonalise
-from functional_optim.testing.report import Finding, finding_of_epsilons
+from functional_optim.testing.report import Distances, Finding, finding_of_epsilons
 from functional_optim.testing.rounding import distance, is_float64
-from functional_optim.testing.snapshot import Key
+from functional_optim.testing.snapshot import Difference, Key
 from functional_optim.testing.torch_operations import Reads
 
 
@@ -60,7 +61,7 @@ class LoopLockstep:
         self._earlier_slots: dict[str, Slots] = {}
         self._inspected: set[Module] = set()  # whose epsilons have been compared
         self._has_tried_bias = False
-        self.curves: list[tuple[float, float]] = []
+        self.curves: list[Distances] = []
 
     def run(self) -> Finding | None:
         """Returns the first difference. If there is none, `coverage` learns what was not checked."""
@@ -109,8 +110,8 @@ class LoopLockstep:
         if other is None and not measured.differing:
             other = self._options.by_trial(pairings, measured.allowed_and_moved)
         if other is not None:
-            message = f"The options of {other[0]!r} are not torch's.\nCause: {other[1]}"
-            return Finding(number, "update", other[0], "hyperparameters", message)
+            message = f"The options of {other.path!r} are not torch's.\nCause: {other.text}"
+            return Finding(number, "update", other.path, "hyperparameters", message)
         if measured.differing:
             return explain(self._scene(number, measured, pairings, slots))
         if finding := self._judge_epsilons(number, measured):
@@ -139,22 +140,24 @@ class LoopLockstep:
         """The port's values beside the reference's, their optimizers, and the states that have no names."""
         theirs, draws = self._reference.values, self._reference.loop.draws
         ours = PortValues(yielded, theirs, self._linker)
-        found = ours.arrays | {law_key(index, draws[index]): x for index, x in self._port.replay.laws.items()}
-        expected = expected_of(self._reference, found)
-        fits = all(pair.is_comparable for pair in pairs_of(found, expected) if pair.kind == "update")
+        port_values = ours.arrays | {
+            law_key(index, draws[index]): x for index, x in self._port.replay.laws.items()
+        }
+        expected = expected_of(self._reference, port_values)
+        fits = all(pair.is_comparable for pair in pairs_of(port_values, expected) if pair.kind == "update")
         pairings = pairings_of(theirs, ours) if fits else []
         slots: dict[str, Slots] = {}
         for pairing in pairings:
-            found |= pairing.state()
+            port_values |= pairing.state()
             slots |= pairing.unnamed_slots()
             if is_own_class(pairing.optimizer):
-                found |= self._implied_gradients(pairing, found, expected, slots)
+                port_values |= self._implied_gradients(pairing, port_values, expected, slots)
         groups, _ = self._options.steps_of(theirs.paths)
         matrices = [path for path, group in groups.items() if may_orthogonalise(group)]
-        return Measurement(self._before, found, expected, matrices, self._rtol), pairings, slots
+        return Measurement(self._before, port_values, expected, matrices, self._rtol), pairings, slots
 
     def _implied_gradients(
-        self, pairing: Pairing, found: Values, expected: Values, slots: dict[str, Slots]
+        self, pairing: Pairing, port_values: Values, expected: Values, slots: dict[str, Slots]
     ) -> Values:
         """The port's gradients as its state shows them, where torch's optimizer is a recipe's own class."""
         # An optax chain may do anything to a gradient on its way to the momentum.
@@ -167,7 +170,7 @@ class LoopLockstep:
             if (scale := slots[member.path].scale()) is not None:
                 implied[key] = scale * gradient
             elif is_traceable:
-                implied[key] = implied_gradient(member.path, gradient, self._before, found)
+                implied[key] = implied_gradient(member.path, gradient, self._before, port_values)
         return {key: gradient for key, gradient in implied.items() if gradient is not None}
 
     def _check_replica(self, measured: Measurement) -> None:
@@ -189,15 +192,14 @@ class LoopLockstep:
         reference, reads, gaps = self._loops.follower(), Reads(), LoopGaps()
         reference.catch_up(lambda run: gaps.observe(run, (), (), ()))
         reference.step(watcher=reads)
-        again = {pair.key: pair for pair in pairs_of(measured.found, values_of(reference))}
-        for pair in measured.differing:
-            if (
-                pair.is_comparable
-                and pair.key in again
-                and distance(*again[pair.key].arrays) < distance(*pair.arrays) / 16
-            ):
-                break
-        else:
+        again = {pair.key: pair for pair in pairs_of(measured.ours, values_of(reference))}
+
+        def is_much_nearer(pair: Difference) -> bool:
+            if not pair.is_comparable or pair.key not in again:
+                return False
+            return distance(*again[pair.key].arrays) < distance(*pair.arrays) / 16
+
+        if not any(map(is_much_nearer, measured.differing)):
             self._loops.is_biased = False
             return False
         self._reference, self._replica, self._reads = reference, self._loops.follower(), reads
@@ -208,7 +210,7 @@ class LoopLockstep:
 
     def _end_step(self, measured: Measurement, pairings: list[Pairing], slots: dict[str, Slots]) -> None:
         run, tensors = self._reference, self._reference.values.tensors
-        state = {key: value for key, value in measured.found.items() if key in tensors}
+        state = {key: value for key, value in measured.ours.items() if key in tensors}
         paired = [member.tensor for pairing in pairings for member in pairing.members]
         # A buffer may be yielded by itself, as a counter must be, since a layout pairs only floats.
         plain = [x for x in run.values.items.values() if is_tensor(x) and not is_parameter(x)]
@@ -219,9 +221,9 @@ class LoopLockstep:
         self._earlier_slots |= slots
         self._options.end_step(pairings)
         self._loops.tape.append(Taped(run.loop.draws, state))
-        self._before |= {
-            key: x for key, x in measured.found.items() if key[0] in ("update", "buffer", "state")
-        }
+        for (kind, path, name), value in measured.ours.items():
+            if kind in ("update", "buffer", "state"):
+                self._before[kind, path, name] = value
 
     def _draws(self, steps: int) -> list[list[Draw]]:
         return [self._loops.tape[step].draws for step in range(steps)]
@@ -234,7 +236,9 @@ class LoopLockstep:
         batch_norms = {}
         for layer in filter(is_tracking, run.loop.called):
             for name in ("running_mean", "running_var"):
-                batch_norms[f"{run.modules.get(layer)}.{name}"] = momentum_of(layer), run.loop.called[layer]
+                batch_norms[f"{run.modules.get(layer)}.{name}"] = BatchNormCalls(
+                    momentum_of(layer), run.loop.called[layer]
+                )
         same_gradients = set()
         for path, now in slots.items():
             if now.agree() or now.decay_otherwise(self._earlier_slots.get(path, Slots({}, []))):
@@ -245,7 +249,7 @@ class LoopLockstep:
             rounding=measured.rounding,
             before=self._before,
             expected=measured.expected,
-            found=measured.found,
+            ours=measured.ours,
             groups=groups,
             skipped=skipped,
             named=self._options.named(pairings),
@@ -270,9 +274,9 @@ class LoopLockstep:
 
 
 def _check_not_shared(first: TorchValues, second: TorchValues) -> None:
-    for key, tensor in first.tensors.items():
+    for (_, path, _), tensor in first.tensors.items():
         if id(tensor) in second.paths and tensor.requires_grad:
             raise ValueError(
-                f"Two runs of torch_loop share the parameter {key[1]!r}; expected each to make its own. "
+                f"Two runs of torch_loop share the parameter {path!r}; expected each to make its own. "
                 "Build the model and its optimizer inside torch_loop, or copy them there with copy.deepcopy."
             )

@@ -14,6 +14,7 @@ from functional_optim.testing.loops.gradients import Slots, is_yielded, matrix_s
 from functional_optim.testing.loops.signs import UnsettledSigns
 from functional_optim.testing.loops.torch_values import Values
 from functional_optim.testing.loops.twins import Follower, TorchLoops
+from functional_optim.testing.report import Distances
 from functional_optim.testing.rounding import (
     FLOOR,
     Rounding,
@@ -28,12 +29,12 @@ from functional_optim.testing.snapshot import Difference, Key
 _GRADIENT_SHARE = 0.01
 
 
-def pairs_of(found: Values, expected: Values) -> list[Difference]:
+def pairs_of(run: Values, expected: Values) -> list[Difference]:
     """The quantities that both runs name and at least one has, in torch's order."""
     pairs = []
     for key, value in expected.items():
-        if key in found and (found[key] is not None or value is not None):
-            pairs.append(Difference(*key, found[key], value))
+        if key in run and (run[key] is not None or value is not None):
+            pairs.append(Difference(*key, run[key], value))
     return pairs
 
 
@@ -52,13 +53,13 @@ def values_of(run: Follower) -> Values:
     return values
 
 
-def expected_of(run: Follower, found: Values) -> Values:
+def expected_of(run: Follower, port_values: Values) -> Values:
     """`values_of`, with the numbers of Python and NumPy in float32 where the port has no more.
 
     They are float64 even beside a float32 model.
     """
     expected = values_of(run)
-    for key, ours in found.items():
+    for key, ours in port_values.items():
         _, path, name = key
         is_host_number = name == "law" or (name == "value" and not is_tensor(run.values.items[path]))
         theirs = expected.get(key)
@@ -69,6 +70,10 @@ def expected_of(run: Follower, found: Values) -> Values:
     return expected
 
 
+def _last_bits(weight: Difference) -> float:
+    return FLOOR * epsilon_of(weight.arrays.expected) * magnitude(weight.arrays.expected)
+
+
 class Measurement:
     """One yield of the port, beside torch's.
 
@@ -77,23 +82,25 @@ class Measurement:
 
     Attributes:
         before: The state that both had when they last yielded it.
+        ours: The port's values.
+        expected: torch's.
         differing: The quantities that the rounding measured so far does not explain.
         dtypes: Those in which the twins have rounded.
     """
 
     def __init__(
-        self, before: Values, found: Values, expected: Values, matrices: Collection[str], rtol: float
+        self, before: Values, ours: Values, expected: Values, matrices: Collection[str], rtol: float
     ) -> None:
-        self.before, self.found, self.expected = before, found, expected
+        self.before, self.ours, self.expected = before, ours, expected
         self.rounding, self.dtypes = Rounding(rtol), set[str]()
         self._matrices, self._signs = matrices, UnsettledSigns(before, expected)
-        self._pairs = pairs_of(found, expected)
+        self._pairs = pairs_of(ours, expected)
         for pair in self._pairs:
             if pair.kind in ("gradient", "state"):
                 self.rounding.observe_size(pair)
             elif pair.kind in ("update", "buffer"):
                 self.rounding.observe_size(pair, self._start_of(pair))
-        self.differing = [*self._pairs, *matrix_steps(before, found, expected, matrices)]
+        self.differing = [*self._pairs, *matrix_steps(before, ours, expected, matrices)]
         self._drop_excused()
 
     def _start_of(self, pair: Difference) -> np.ndarray:
@@ -103,7 +110,7 @@ class Measurement:
     def _drop_excused(self) -> None:
         differing = []
         for pair in self.differing:
-            if not self.rounding.excuses(self._signs.left_out_of(pair, self.found)):
+            if not self.rounding.excuses(self._signs.left_out_of(pair, self.ours)):
                 differing.append(pair)
         self.differing = differing
 
@@ -126,10 +133,10 @@ class Measurement:
         """The parameters that both have."""
         return [pair for pair in self._pairs if pair.kind == "update" and pair.is_comparable]
 
-    def distances(self) -> tuple[float, float]:
+    def distances(self) -> Distances:
         """How far the port's parameters are from torch's, and how far the twins' are."""
         ours = max((distance(*pair.arrays) for pair in self.weights()), default=0.0)
-        return ours, max(map(self.rounding.noise, self.weights()), default=0.0)
+        return Distances(ours, max(map(self.rounding.noise, self.weights()), default=0.0))
 
     def allowed_and_moved(self, path: str) -> tuple[float, float]:
         """What counts as rounding in a parameter, and how far torch has moved it since its last yield."""
@@ -145,9 +152,7 @@ class Measurement:
             if moved:
                 # A tolerance beyond a weight's last bits has built up over many steps, and is less to be
                 # trusted.
-                is_last_bits = allowed <= 4 * FLOOR * epsilon_of(pair.arrays.expected) * magnitude(
-                    pair.arrays.expected
-                )
+                is_last_bits = allowed <= 4 * _last_bits(pair)
                 visible[pair.path] = (2 if is_last_bits else 16) * allowed < moved
         for pair in self._pairs:
             if pair.kind in ("state", "gradient") and pair.name != "step" and pair.path in visible:
@@ -169,9 +174,9 @@ class Measurement:
             noise = self.rounding.noise(Difference("gradient", pair.path, "grad", gradient, gradient))
             if 16 * noise >= magnitude(gradient):  # as for a bias before a norm
                 continue
-            weight = np.asarray(pair.expected)
-            last_bits = FLOOR * epsilon_of(weight) * magnitude(weight)
-            is_long = last_bits < _GRADIENT_SHARE * distance(weight, self._start_of(pair))
+            is_long = _last_bits(pair) < _GRADIENT_SHARE * distance(
+                pair.arrays.expected, self._start_of(pair)
+            )
             # An adaptive optimizer's step is blind to the scale of the gradient, however long it is.
             is_rescaled = pair.path in slots and slots[pair.path].are_rescaled()
             shown[pair.path] = (

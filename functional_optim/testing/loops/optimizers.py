@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import operator
 import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -22,9 +23,10 @@ from functional_optim.interop.state.param_groups import as_list, inner_optimizer
 from functional_optim.interop.tensors import to_numpy
 from functional_optim.interop.torch_optimizers import SCALARS
 from functional_optim.interop.torch_types import LiveOptimizer, Tensor
-from functional_optim.testing.jax_port import adam_states
+from functional_optim.testing.jax_port import adam_moments
 from functional_optim.testing.loops.gradients import Slots
 from functional_optim.testing.loops.port_values import Holder, PortValues, is_nnx_module
+from functional_optim.testing.loops.running import parameters_of
 from functional_optim.testing.loops.torch_values import TorchValues, Values
 from functional_optim.testing.options import NamedOptions, is_own_class, slices_of
 from functional_optim.testing.precision import is_array
@@ -49,20 +51,20 @@ class Member(NamedTuple):
     @property
     def links(self) -> list[Link]:
         """Its links to that tree."""
-        own = self.holder.mapping.holders[self.holder.weight]
-        return [dataclasses.replace(link, path=self.renamed[link.path]) for link, _ in own]
+        holders = self.holder.mapping.holders[self.holder.weight]
+        return [dataclasses.replace(link, path=self.renamed[link.path]) for link, _ in holders]
 
-    def _own(self, leaves: Mapping[str, Any]) -> dict[str, Any]:
+    def _its_leaves(self, leaves: Mapping[str, Any]) -> dict[str, Any]:
         return {path: leaves[other] for path, other in self.renamed.items() if other in leaves}
 
     def read(self, leaves: Mapping[str, Any]) -> np.ndarray:
         """Its values in torch's layout, from the leaves of a tree like that one."""
-        return self.holder.mapping.tensor(self.holder.weight, self._own(leaves))
+        return self.holder.mapping.tensor(self.holder.weight, self._its_leaves(leaves))
 
     def slots(self, slots: Mapping[str, Mapping[str, Any]]) -> dict[str, np.ndarray]:
         """Its state under torch's names, from such leaves for each slot."""
         return self.holder.mapping.slots(
-            self.holder.weight, {name: self._own(x) for name, x in slots.items()}
+            self.holder.weight, {name: self._its_leaves(x) for name, x in slots.items()}
         )
 
 
@@ -80,7 +82,7 @@ class Pairing:
         self.slices = slices_of(port.opt, port.params)
         self.members: list[Member] = []
         finder = _LeafFinder(flatten(port.params).by_path())
-        for tensor in _parameters(optimizer):
+        for tensor in parameters_of(optimizer):
             if (holder := ours.holders.get(id(tensor))) is None:
                 continue
             paths = [link.path for link, _ in holder.mapping.holders[holder.weight]]
@@ -96,14 +98,12 @@ class Pairing:
         params, _, state = self.port
         slots: dict[str, dict[str, Any]] = {}
         if self.slices is not None:
-            for path, leaf in sliced_snapshot(
-                params, None, state, dict.fromkeys(flatten(params).paths, ())
-            ).items():
+            uncut = dict.fromkeys(flatten(params).paths, ())
+            for path, leaf in sliced_snapshot(params, None, state, uncut).items():
                 for name in leaf.slots.keys() - SCALARS:
                     slots.setdefault(name, {})[path] = leaf.slots[name]
-        for adam in adam_states(state):
-            slots.setdefault("exp_avg", {}).update(flatten(adam.mu).by_path())
-            slots.setdefault("exp_avg_sq", {}).update(flatten(adam.nu).by_path())
+        for name, leaves in adam_moments(state).items():
+            slots.setdefault(name, {}).update(leaves)
         values: Values = {}
         for member in self.members:
             if self.slices is not None:
@@ -152,10 +152,6 @@ def _trees_like(params: PyTree, state: PyTree) -> dict[str, dict[str, Any]]:
     return trees
 
 
-def _parameters(optimizer: LiveOptimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
-
-
 class _LeafFinder:
     """Finds a yielded array in the tree that an optimizer trains: the same object, or else an equal one."""
 
@@ -167,17 +163,20 @@ class _LeafFinder:
 
     @functools.cached_property
     def _by_value(self) -> dict[int, list[str]]:
-        found: dict[int, list[str]] = {}
+        paths: dict[int, list[str]] = {}
         for path, leaf in self._leaves.items():
-            found.setdefault(_hash_of(leaf), []).append(path)
-        return found
+            paths.setdefault(_hash_of(leaf), []).append(path)
+        return paths
 
     def find(self, name: str, leaf: Any) -> str | None:
         def shared_keys(path: str) -> int:
-            both = zip(reversed(name.split(".")), reversed(path.split(".")), strict=False)
-            return len(list(itertools.takewhile(lambda keys: keys[0] == keys[1], both)))
+            are_equal = map(operator.eq, reversed(name.split(".")), reversed(path.split(".")))
+            return len(list(itertools.takewhile(bool, are_equal)))
 
-        paths = self._by_identity.get(id(leaf)) or self._by_value.get(_hash_of(leaf), [])
+        paths = self._by_identity.get(id(leaf))
+        if paths is None:
+            paths = self._by_value.get(_hash_of(leaf), [])
+        # Equal leaves, such as biases of zeros, are told apart by how their paths end.
         return max(paths, key=shared_keys, default=None)
 
 
@@ -187,23 +186,23 @@ def _hash_of(leaf: Any) -> int:
 
 def pairings_of(theirs: TorchValues, ours: PortValues) -> list[Pairing]:
     """Pairs the optimizers that were yielded under one name. Either side may have a list of them."""
-    found = []
+    pairings = []
     for name, value in ours.optimizers.items():
         optimizers = [inner_optimizer(optimizer) for optimizer in as_list(theirs.items[name])]
-        held = [
-            ours.holders[id(p)] for each in optimizers for p in _parameters(each) if id(p) in ours.holders
-        ]
-        ports = [
-            _port_optimizer(name, each, held) for each in (value if isinstance(value, list) else [value])
-        ]
-        own = [Pairing(optimizer, port, theirs, ours) for optimizer in optimizers for port in ports]
-        if not any(pairing.members for pairing in own):
+        held = []
+        for optimizer in optimizers:
+            held += [ours.holders[id(p)] for p in parameters_of(optimizer) if id(p) in ours.holders]
+        yielded = value if isinstance(value, list) else [value]  # a tuple is one optimizer
+        ports = [_port_optimizer(name, each, held) for each in yielded]
+        candidates = [Pairing(optimizer, port, theirs, ours) for optimizer in optimizers for port in ports]
+        sharing = [pairing for pairing in candidates if pairing.members]
+        if not sharing:
             raise ValueError(
                 f"No parameter that torch's {name!r} trains was yielded beside it and is trained by the "
                 f"port's {name!r}; expected the model in the same dict."
             )
-        found += [pairing for pairing in own if pairing.members]
-    return found
+        pairings += sharing
+    return pairings
 
 
 def _port_optimizer(name: str, value: Any, held: list[Holder]) -> PortOptimizer:

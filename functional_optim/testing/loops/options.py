@@ -11,7 +11,7 @@ from functional_optim.interop.torch_types import LiveOptimizer
 from functional_optim.testing.loops.optimizers import Member, Pairing
 from functional_optim.testing.loops.running import OptimizerStep
 from functional_optim.testing.options import NamedOptions, in_words, is_own_class
-from functional_optim.testing.trials import OptionCheck, Trained
+from functional_optim.testing.trials import OptionCheck, OtherOptions, Trained
 
 
 class LoopOptions:
@@ -63,7 +63,9 @@ class LoopOptions:
             return
         first, last = self._first[pairing.optimizer].groups, self._last[pairing.optimizer].groups
         named = pairing.named_options(self._rtol, steps_back=1)
-        for member in (member for member in pairing.members if id(member.tensor) in last):
+        for member in pairing.members:
+            if id(member.tensor) not in last:
+                continue
             group = last[id(member.tensor)]
             differing = _differing(named, member.links, group) if named else None
             if differing and member.path in self._upcoming and id(member.tensor) in first:
@@ -77,19 +79,21 @@ class LoopOptions:
 
     def named(self, pairings: Sequence[Pairing]) -> set[str]:
         """The parameters whose options all agree by name."""
-        stepped = (each for pairing in pairings for each in self._stepped(pairing))
-        return {
-            member.path
-            for member, group, differing in stepped
-            if differing == {} and not is_own_class(group.source)
-        }
+        paths = set()
+        for pairing in pairings:
+            for member, group, differing in self._stepped(pairing):
+                if differing == {} and not is_own_class(group.source):  # `None` is for optax
+                    paths.add(member.path)
+        return paths
 
-    def by_name(self, pairings: Sequence[Pairing]) -> tuple[str, str] | None:
+    def by_name(self, pairings: Sequence[Pairing]) -> OtherOptions | None:
         """A parameter of one of torch's own classes whose options differ, and how they do."""
-        for pairing in (pairing for pairing in pairings if not is_own_class(pairing.optimizer)):
+        for pairing in pairings:
+            if is_own_class(pairing.optimizer):
+                continue
             for member, group, differing in self._stepped(pairing):
                 if differing:
-                    return member.path, in_words(differing, group)
+                    return OtherOptions(member.path, in_words(differing, group))
         return None
 
     def in_doubt(self, pairings: Sequence[Pairing], path: str) -> str:
@@ -111,21 +115,24 @@ class LoopOptions:
         pairings: Sequence[Pairing],
         allowed_and_moved: Callable[[str], tuple[float, float]],
         again: bool = False,
-    ) -> tuple[str, str] | None:
+    ) -> OtherOptions | None:
         """The same for the other optimizers. With `again`, earlier trials are repeated."""
         check = OptionCheck(self._rtol) if again else self._check
         for pairing in pairings:
-            trained = [
-                Trained(
-                    member.path, member.tensor, member.read, *allowed_and_moved(member.path), group, differing
+            trained = []
+            for member, group, differing in self._stepped(pairing):
+                allowed, moved = allowed_and_moved(member.path)
+                trained.append(
+                    Trained(member.path, member.tensor, member.read, allowed, moved, group, differing)
                 )
-                for member, group, differing in self._stepped(pairing)
-            ]
-            if found := check.difference(pairing.optimizer, pairing.port, trained):
-                return found
+            if (other := check.difference(pairing.optimizer, pairing.port, trained)) is not None:
+                return other
         return None
 
 
 def _differing(named: NamedOptions, links: list[Link], group: TorchGroup) -> Options | None:
-    found = [named.differing(link, group) for link in links]
-    return next((options for options in found if options != {}), {})
+    """`NamedOptions.differing` for the first of a parameter's leaves whose options do not all agree."""
+    for link in links:
+        if (options := named.differing(link, group)) != {}:
+            return options
+    return {}

@@ -44,15 +44,20 @@ class Port:
         """Ends the run."""
         self._loop.close()
 
-    def _repeat(self, draws: Sequence[Sequence[Draw]], **settings: Any) -> None:
-        """Takes a step of a new run for each of `draws`, and the last under a watcher with these settings."""
+    def _repeat(
+        self,
+        draws: Sequence[Sequence[Draw]],
+        stepper: Stepper | None = None,
+        read: Callable[[Any], object] | None = None,
+    ) -> None:
+        """Takes a step of a new run for each of `draws`. The last is watched: see `Watcher`."""
         watcher = Watcher()
         # NNX lets an object change only under the trace that it was made in, so one trace covers the whole
         # run.
         with contextlib.closing(Port(self._function, self._loops, self._turns)) as port, watcher.watching():
             for earlier in draws[:-1]:
                 port.step(earlier)
-            vars(watcher).update(settings)
+            watcher.stepper, watcher.read = stepper, read
             port.step(draws[-1])
 
     def run_through(self, draws: Sequence[Sequence[Draw]], stepper: Stepper) -> None:

@@ -68,12 +68,19 @@ class Holder(NamedTuple):
     weight: Weight
 
 
+class _Known(NamedTuple):
+    """A model's mappings, and the shapes on both sides for which they hold."""
+
+    shapes: Hashable
+    mappings: list[TensorMap]
+
+
 class Linker:
     """Pairs JAX trees with torch's modules, and remembers the pairings while the shapes stay."""
 
     def __init__(self, layouts: Layouts) -> None:
         self._layouts = layouts
-        self._known: dict[str, tuple[Hashable, list[TensorMap]]] = {}
+        self._known: dict[str, _Known] = {}
 
     def unused(self) -> list[str]:
         """The names in `layouts` under which no module has been yielded."""
@@ -89,27 +96,32 @@ class Linker:
             )
         ours = tuple((path, np.shape(leaf)) for part in leaves for path, leaf in part.items())
         shapes = ours, tuple((weight.name, weight.shape) for weight in weights)
-        if name not in self._known or self._known[name][0] != shapes:
+        if name not in self._known or self._known[name].shapes != shapes:
             try:
-                self._known[name] = shapes, self._mappings(name, trees, weights)
+                self._known[name] = _Known(shapes, self._mappings(name, trees, weights))
             except ValueError as error:
-                if name in self._known:
-                    advice = " If its shapes change, give layouts= a function." * isinstance(
-                        self._layouts.get(name), Layout
-                    )
-                    raise Mismatch(
-                        name, f"{name!r} no longer fits torch's module. {error}{advice}", False
-                    ) from error
-                raise ValueError(
-                    f"The port's {name!r} cannot be paired with torch's. {error} Give its Layout as "
-                    f"layouts={{{name!r}: ...}}."
-                ) from error
-        return list(zip(self._known[name][1], leaves, strict=True))
+                raise self._unpaired(name, error) from error
+        return list(zip(self._known[name].mappings, leaves, strict=True))
+
+    def _unpaired(self, name: str, error: ValueError) -> Exception:
+        """A model that never fitted is a misuse. One that no longer does shows that the loops differ."""
+        if name not in self._known:
+            return ValueError(
+                f"The port's {name!r} cannot be paired with torch's. {error} Give its Layout as "
+                f"layouts={{{name!r}: ...}}."
+            )
+        message = f"{name!r} no longer fits torch's module. {error}"
+        if isinstance(self._layouts.get(name), Layout):
+            message += " If its shapes change, give layouts= a function."
+        return Mismatch(name, message, is_of_names=False)
 
     def _mappings(self, name: str, trees: list[PyTree], weights: list[Weight]) -> list[TensorMap]:
-        given = self._layouts.get(name)
-        layout = given if given is None or isinstance(given, Layout) else given(trees[0])
-        first = mapping_of(layout or Layout(trees[0]), weights)
+        layout = self._layouts.get(name)
+        if layout is None:
+            layout = Layout(trees[0])
+        elif not isinstance(layout, Layout):
+            layout = layout(trees[0])
+        first = mapping_of(layout, weights)
         shapes = {path: np.shape(leaf) for path, leaf in flatten(trees[0]).by_path().items()}
         for path, shape in first.shapes.items():
             if shapes.get(path) != shape:
@@ -143,11 +155,8 @@ def _collections(value: Any) -> list[PyTree]:
         trees = [value]
 
     def kept(leaf: Any) -> Any:
-        return (
-            leaf
-            if is_array(leaf) and not is_tensor(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
-            else None
-        )
+        is_float = is_array(leaf) and not is_tensor(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+        return leaf if is_float else None
 
     floats = [jax.tree.map(kept, tree) for tree in trees]
     return [tree for tree in floats if jax.tree.leaves(tree)]

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -27,12 +27,22 @@ def squeezed(shape: Shape) -> Shape:
 
 def axis_orders(shape: Shape, wanted: Shape) -> list[Shape]:
     """The transposes that turn `shape` into `wanted`. The first keeps axes of one size in their order."""
-    orders = itertools.permutations(range(len(shape)))
-    return [order for order in orders if tuple(shape[axis] for axis in order) == wanted]
+    orders = []
+    for order in itertools.permutations(range(len(shape))):
+        if tuple(shape[axis] for axis in order) == wanted:
+            orders.append(order)
+    return orders
 
 
 def _digest(array: np.ndarray) -> bytes:
     return hashlib.sha256(array.tobytes()).digest()
+
+
+class _Match(NamedTuple):
+    """torch's draws that make up one of the port's, and the place of each of its elements among theirs."""
+
+    indices: list[int]
+    places: np.ndarray
 
 
 class Replay:
@@ -63,30 +73,29 @@ class Replay:
         """The kind and the shape of each of torch's draws that the port has not asked for."""
         return [f"{draw.kind}{list(draw.values.shape)}" for draw in self._waiting.values()]
 
-    def serve(self, kind: str, key: np.ndarray, own: np.ndarray, law: np.ndarray) -> np.ndarray:
-        """Returns torch's numbers in place of the port's `own`, or else those."""
-        if not self.is_on or not own.size or (kind == "bernoulli" and is_certain(law)):
-            return own
+    def serve(self, kind: str, key: np.ndarray, jax_draw: np.ndarray, law: np.ndarray) -> np.ndarray:
+        """Returns torch's numbers in place of `jax_draw`, or that itself if torch has none."""
+        if not self.is_on or not jax_draw.size or (kind == "bernoulli" and is_certain(law)):
+            return jax_draw
         # One key gives the same numbers each time. Fresh ones would hide that a port uses a key twice.
-        identity = _digest(key) + f"{kind}{own.shape}".encode()
-        what = f"{kind}{list(own.shape)}"
+        identity = _digest(key) + f"{kind}{jax_draw.shape}".encode()
+        what = f"{kind}{list(jax_draw.shape)}"
         if identity in self._served:
             if any(draw.kind == kind for draw in self._waiting.values()):
                 self.complaints[f"The port draws {what} twice with one key."] = None
             return self._served[identity]
-        found = self._find(kind, own.shape)
-        if found is None and kind == "bernoulli" and (found := self._find("uniform", own.shape)):
-            values = self._mask(*found, law[..., 0])
-        elif found is not None:
-            values = self._take(*found, law)
+        if (match := self._find(kind, jax_draw.shape)) is not None:
+            values = self._take(match.indices, match.places, law)
+        elif kind == "bernoulli" and (match := self._find("uniform", jax_draw.shape)) is not None:
+            values = self._mask(match.indices, match.places, law[..., 0])
         else:
             self.complaints[f"The port draws {what}, and torch draws nothing like it in this step."] = None
-            return own
+            return jax_draw
         # Draws from one key are related even if they differ in their kind or their shape.
         numbers = _digest(values)
         if self._earlier.setdefault(_digest(key), numbers) != numbers:
             self.faults[f"The port draws {what} with a key that it has used before."] = None
-        self._served[identity] = values.astype(own.dtype)
+        self._served[identity] = values.astype(jax_draw.dtype)
         return self._served[identity]
 
     def _mask(self, indices: list[int], places: np.ndarray, chances: np.ndarray) -> np.ndarray:
@@ -102,20 +111,20 @@ class Replay:
         for owner, cut in enumerate(cuts):
             if cut is None:
                 continue
-            is_own = owners == owner
-            fits_lower = distance(chances[is_own], cut.threshold) <= _CHANCE_ROUNDING
-            fits_upper = distance(chances[is_own], 1 - cut.threshold) <= _CHANCE_ROUNDING
+            is_its = owners == owner
+            fits_lower = distance(chances[is_its], cut.threshold) <= _CHANCE_ROUNDING
+            fits_upper = distance(chances[is_its], 1 - cut.threshold) <= _CHANCE_ROUNDING
             if fits_upper and not (fits_lower and cut.keeps_lower):
-                mask[is_own] = numbers[is_own] >= cut.threshold
+                mask[is_its] = numbers[is_its] >= cut.threshold
             elif not fits_lower:
                 self.faults[
-                    f"The port draws a mask with a probability of {chances[is_own][0]:.6g}, where torch "
+                    f"The port draws a mask with a probability of {chances[is_its][0]:.6g}, where torch "
                     f"compares uniform numbers with {cut.threshold:.6g}."
                 ] = None
         return mask
 
-    def _find(self, kind: str, shape: Shape) -> tuple[list[int], np.ndarray] | None:
-        """The draws that make up one of `shape`, and the place of each of its elements among theirs."""
+    def _find(self, kind: str, shape: Shape) -> _Match | None:
+        """The waiting draws that best fit one of `shape`."""
         shapes = {}
         for index, draw in self._waiting.items():
             if draw.kind == kind:
@@ -125,18 +134,18 @@ class Replay:
         same = [index for index, drawn in shapes.items() if drawn == wanted]
         transposed = [index for index, drawn in shapes.items() if sorted(drawn) == sorted(wanted)]
         if transposed:  # as with channels last
-            index = (same or transposed)[0]
+            index = same[0] if same else transposed[0]
             drawn = shapes[index]
             order = axis_orders(drawn, wanted)[self._turns.get(drawn, 0)]
-            return [index], places.reshape(drawn).transpose(order).reshape(shape)
+            return _Match([index], places.reshape(drawn).transpose(order).reshape(shape))
         for lead in range(1, len(wanted) + 1):  # the port draws at once what torch draws in a loop
             count = math.prod(wanted[:lead])
             parts = [index for index, drawn in shapes.items() if drawn == wanted[lead:]][:count]
             if len(parts) == count:
-                return parts, places.reshape(shape)
+                return _Match(parts, places.reshape(shape))
         for index, drawn in shapes.items():
             if math.prod(drawn) == places.size:
-                return [index], places.reshape(shape)
+                return _Match([index], places.reshape(shape))
         return None
 
     def _take(self, indices: list[int], places: np.ndarray, law: np.ndarray | None) -> np.ndarray:

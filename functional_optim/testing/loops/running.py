@@ -90,11 +90,11 @@ class Loop:
 
     def variables(self) -> dict[str, Any]:
         """The local variables of the generator, and of those that it delegates to."""
-        found, generator = {}, self._iterator
+        variables, generator = {}, self._iterator
         while (frame := getattr(generator, "gi_frame", None)) is not None:
-            found.update(frame.f_locals)
+            variables.update(frame.f_locals)
             generator = getattr(generator, "gi_yieldfrom", None)
-        return found
+        return variables
 
     def close(self) -> None:
         """Leaves the loop's `with` blocks, which would otherwise change torch's settings at a later time."""
@@ -161,11 +161,12 @@ class TorchLoop(Loop):
         groups = {}
         for options in optimizer.param_groups:
             group = TorchGroup(optimizer, copy.deepcopy({**options, "params": None}))
-            for param in (param for param in options["params"] if param.grad is not None):
+            for param in options["params"]:
+                if param.grad is None:
+                    continue
                 groups[id(param)] = group
                 self.gradients[id(param)] = param.grad.detach().clone()
-        held = [param for options in optimizer.param_groups for param in options["params"]]
-        self.optimizer_steps.append(OptimizerStep(optimizer, groups, held))
+        self.optimizer_steps.append(OptimizerStep(optimizer, groups, parameters_of(optimizer)))
 
     def _before_call(self, layer: Module, inputs: object) -> None:
         self.called[layer] = self.called.get(layer, 0) + 1
@@ -176,6 +177,11 @@ class TorchLoop(Loop):
         if (old := self._variances.pop(layer, None)) is not None:
             taken_in = layer.running_var - (1 - momentum_of(layer)) * old
             layer.running_var.data.sub_(taken_in * layer.num_features / output.numel())
+
+
+def parameters_of(optimizer: LiveOptimizer) -> list[Tensor]:
+    """Those of all its groups."""
+    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def is_tracking(layer: Module) -> bool:

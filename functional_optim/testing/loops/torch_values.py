@@ -86,11 +86,13 @@ class TorchValues:
 
     def modules(self) -> dict[Module, str]:
         """Each module that was yielded or lies in one, with its first name."""
-        found: dict[Module, str] = {}
+        names: dict[Module, str] = {}
         for name, value in self.items.items():
-            for inner, layer in value.named_modules(prefix=name) if is_module(value) else ():
-                found.setdefault(layer, inner)
-        return found
+            if not is_module(value):
+                continue
+            for inner, layer in value.named_modules(prefix=name):
+                names.setdefault(layer, inner)
+        return names
 
     def optimizers(self) -> list[LiveOptimizer]:
         """The optimizers that were yielded."""
@@ -99,8 +101,9 @@ class TorchValues:
 
     def _add_state(self, key: Key, tensor: Tensor) -> None:
         self.arrays[key], self.tensors[key] = to_numpy(tensor), tensor
-        if key[0] == "update":
-            self.paths.setdefault(id(tensor), key[1])
+        kind, path, _ = key
+        if kind == "update":
+            self.paths.setdefault(id(tensor), path)
 
     def _add_module(self, name: str, module: Module) -> None:
         for weight in read_weights(module):
@@ -113,8 +116,9 @@ class TorchValues:
                     continue
                 if group.record.keeps_steps and not group.counts_by_group:
                     self.arrays["state", path, "step"] = np.array(int(entry.get("step", 0)))
-                for name in (name for name in entry if name not in SCALARS):
-                    self._add_state(("state", path, name), entry[name])
+                for name, slot in entry.items():
+                    if name not in SCALARS:
+                        self._add_state(("state", path, name), slot)
 
     def follow(self, values: Values) -> None:
         """Overwrites the run's state with the port's, so that both start the next step from one point."""

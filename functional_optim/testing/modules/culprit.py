@@ -163,10 +163,11 @@ class _Search:
                     missed_loss = self._blamed(node.call, f"The port does not reproduce a loss.{last}")
             elif node.role == "weight":
                 if node.old is not None and self.pool.near(node.old, self.allowed(index)):
-                    return missed_loss or Culprit(text="The weights differ after an update within this step.")
+                    after_update = Culprit(text="The weights differ after an update within this step.")
+                    return after_update if missed_loss is None else missed_loss
             elif not self._suspects.isdisjoint(node.parents) or self._is_nearly_found(node.value):
                 return self._blame(index, last)
-        return missed_loss or Culprit()
+        return Culprit() if missed_loss is None else missed_loss
 
     def _is_nearly_found(self, value: np.ndarray) -> bool:
         return value.size > 1 and bool(self.pool.near(value, _NEAR * size_of(value)))
@@ -191,7 +192,8 @@ class _Search:
             return self._blamed(None, f"The port does not have the data that {call.name!r} is called with.")
         if self.pool.has_scrambled(value, self.allowed(first)):
             text = f"The port has the input of {call.name!r} with its elements out of place."
-            return self._blamed(self._maker_of(first) or call.caller, text)
+            maker = self._maker_of(first)
+            return self._blamed(call.caller if maker is None else maker, text)
         if self._used_other_input(call, value, index):
             text = f"The port computes {call.name!r} as torch does, but from another input."
             return self._blamed(None if self._is_models_input(call, value) else call.caller, text)
@@ -246,12 +248,11 @@ class _Search:
         is_plain_call = len(args) == 1 and is_tensor(args[0]) and not kwargs
         if not is_plain_call or given.size == 1 or not self._has_own_matrix(call.module):
             return False
-        usual = [
-            node.value
-            for node in self.nodes
-            if node.role == "input" and node.call is not None and node.call.module is call.module
-            if node.value is not None and node.value.shape == given.shape
-        ]
+        usual = []
+        for node in self.nodes:
+            is_its_input = node.role == "input" and node.call is not None and node.call.module is call.module
+            if is_its_input and node.value is not None and node.value.shape == given.shape:
+                usual.append(node.value)
         # Any input that is nearly 0 gives the bias, which the port has anyway.
         usual.append(np.zeros_like(given))
         for other in itertools.islice(self.pool.shaped(given.shape), _MOST_INPUTS):
@@ -262,9 +263,11 @@ class _Search:
 
     def _has_own_matrix(self, module: Module) -> bool:
         """Whether it is a layer whose results no other can have made, as one GELU or norm may another's."""
+        if list(module.children()):
+            return False
         layers = {node.call.module for node in self.nodes if node.call is not None} - {module}
         others = [weight for layer in layers for weight in layer.parameters(recurse=False)]
-        for weight in () if list(module.children()) else module.parameters():
+        for weight in module.parameters():
             is_copy = any(other.dtype == weight.dtype and other.equal(weight) for other in others)
             if weight.ndim > 1 and not is_copy and (weight != weight.flatten()[:1]).any():
                 return True
@@ -299,12 +302,9 @@ def _outermost(call: Call) -> Call:
 
 
 def _is_same(value: np.ndarray | None, other: np.ndarray | None) -> bool:
-    return (
-        value is not None
-        and other is not None
-        and value.size == other.size
-        and distance(value.ravel(), other.ravel()) == 0
-    )
+    if value is None or other is None or value.size != other.size:
+        return False
+    return distance(value.ravel(), other.ravel()) == 0
 
 
 def blamed(call: Call | None, what: str) -> Culprit:

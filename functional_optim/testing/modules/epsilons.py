@@ -47,28 +47,28 @@ class Verdict(NamedTuple):
         wrong: The first in whose place the port has another.
         text: Says what that is.
         unseen: Those that the port was not seen to add.
+        obstacle: The error that kept them all from being compared, if one did.
     """
 
     wrong: Epsilon | None = None
     text: str = ""
     unseen: tuple[Epsilon, ...] = ()
+    obstacle: str = ""
 
 
 def check_epsilons(
     record: Callable[[Jitter | None], Recording], run_port: Callable[[Stepper], object]
 ) -> Verdict:
     """Repeats a step that has agreed, with the arguments of `find_culprit`. The port runs only if it must."""
-    hidden: list[Epsilon] = []
     try:
         recording = record(None)
-        hidden = list(_hidden(recording).values())
-        if not hidden:
+        if not _hidden(recording):
             return Verdict()
         port = PortSums()
         run_port(Stepper(see_sum=port.add))
         twins = [record(Jitter(seed)) for seed in range(2)]
-    except Exception:  # the step has agreed, so all that is lost is this check
-        return Verdict(unseen=tuple(hidden))
+    except Exception as error:  # the step has agreed, so all that is lost is this check
+        return Verdict(obstacle=repr(error))
     return compare_epsilons(recording, twins, port)
 
 

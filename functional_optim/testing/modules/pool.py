@@ -55,11 +55,11 @@ class Pool:
             self._summaries[value.size] = np.array([_summary(_finite(array)) for array in arrays])
         wanted = np.sort(_finite(value), axis=None)
         gaps = np.abs(self._summaries[value.size] - _summary(wanted)).max(axis=1)
-        found = []
+        matches = []  # sorting is slow, so it is left to the arrays whose summaries are near
         for index in np.flatnonzero(gaps <= within + 1e-15 * np.abs(wanted).max()):
             if np.abs(np.sort(_finite(arrays[index]), axis=None) - wanted).max() <= within:
-                found.append(arrays[index])
-        return found
+                matches.append(arrays[index])
+        return matches
 
     def has_scrambled(self, value: np.ndarray, within: float) -> bool:
         """Whether the port has these elements on these axes, but only in places that no transpose explains.

@@ -165,7 +165,10 @@ class Recording:
         sources: list[int] = []
         for tensor in tensors:
             writers, view = self._writers.get(storage_of(tensor), ()), self._views.get(id(tensor), -1)
-            sources += [view] if writers and view > writers[-1] else writers
+            if writers and view > writers[-1]:
+                sources.append(view)
+            else:
+                sources += writers
         return tuple(sources)
 
     def __call__(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -185,7 +188,7 @@ class Recording:
                 self.draws.append(Drawn(tuple(tensor.shape), self._call, len(self.nodes)))
         self._note_epsilon(operation, arguments_of(operation, args, kwargs), result)
         given = set(map(storage_of, tensors_in(args)))
-        for tensor in written or tensors_in(result):
+        for tensor in written if written else tensors_in(result):
             value = None if "empty" in name_of(operation) else _floats(tensor)
             self._note_result(
                 tensor, Node("result", value, parents), bool(written), is_view=storage_of(tensor) in given
@@ -230,6 +233,5 @@ class Recording:
 
 
 def _floats(tensor: Tensor) -> np.ndarray | None:
-    return (
-        to_numpy(tensor) if (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel() else None
-    )
+    is_inexact = tensor.is_floating_point() or tensor.is_complex()
+    return to_numpy(tensor) if is_inexact and tensor.numel() else None
