@@ -101,8 +101,9 @@ def common_factor(
     our_loss: np.ndarray, their_loss: np.ndarray, our_grads: np.ndarray, their_grads: np.ndarray
 ) -> float | None:
     """The number by which both the loss and the gradients are multiples of torch's, if there is one."""
-    factor = factor_between(our_grads, their_grads, 1e-4 * magnitude(their_grads))
-    if factor is None or not their_loss:
+    share = 1e-4  # to which the gradients must fit, so a factor that is nearer to 1 says nothing
+    factor = factor_between(our_grads, their_grads, share * magnitude(their_grads))
+    if factor is None or abs(factor - 1) <= share or not their_loss:
         return None
     return factor if abs(factor - our_loss / their_loss) < 1e-2 * abs(factor - 1) else None
 

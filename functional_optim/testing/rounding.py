@@ -15,6 +15,7 @@ FLOOR = 8
 # optax's float32 bias correction alone is some hundreds of epsilons from torch's.
 _OPTIMIZER_SLACK = 1024
 
+MOST_TWINS = 8
 ALONG_GRADIENT = "step times the gradient"
 
 
@@ -74,7 +75,7 @@ def most_twins(dtypes: Iterable[str]) -> int:
     Below float64, rounding puts some ReLU's input on the other side of 0. Each twin has about an even chance
     of tipping the same one as the port.
     """
-    return 3 if is_float64(dtypes) else 8
+    return 3 if is_float64(dtypes) else MOST_TWINS
 
 
 class Rounding:

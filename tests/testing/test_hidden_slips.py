@@ -213,3 +213,34 @@ def test_a_sum_for_a_mean_and_an_early_copy_are_named_in_a_loop():
 
     assert testing.compare_loops(theirs, functools.partial(ours, reduce=jnp.sum)).cause == "scale"
     assert testing.compare_loops(theirs, functools.partial(ours, copies=True)).cause == "average"
+
+
+@pytest.mark.parametrize(
+    "seed", [0, pytest.param(1, marks=pytest.mark.sweep), pytest.param(2, marks=pytest.mark.sweep)]
+)
+def test_a_wide_bias_whose_gradient_is_all_rounding_passes_under_adam(seed):
+    x = np.random.default_rng(seed).normal(size=(8, 4096))
+
+    def theirs():
+        bias = nn.Parameter(torch.zeros(4096, dtype=torch.float64))
+        run = {"bias": bias, "optimizer": torch.optim.Adam([bias])}
+        yield run
+        shifted = torch.tensor(x) + bias
+        (shifted - shifted.mean(0)).sin().sum().backward()
+        run["optimizer"].step()
+        yield run
+
+    def loss(params):
+        shifted = x + params["bias"]
+        return jnp.sin(shifted - shifted.mean(0)).sum()
+
+    def ours(start):
+        opt, params = fo.adam(), {"bias": jnp.zeros(4096)}
+        state = opt.init(params)
+        yield params | {"optimizer": (params, opt, state)}
+        params, state = opt.step(params, jax.jit(jax.grad(loss))(params), state)
+        yield params | {"optimizer": (params, opt, state)}
+
+    with jax.enable_x64(True):
+        report = testing.compare_loops(theirs, ours)
+    assert report.ok, report

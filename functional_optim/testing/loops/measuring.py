@@ -17,6 +17,7 @@ from functional_optim.testing.loops.twins import Follower, TorchLoops
 from functional_optim.testing.report import Distances
 from functional_optim.testing.rounding import (
     FLOOR,
+    MOST_TWINS,
     Rounding,
     distance,
     epsilon_of,
@@ -126,7 +127,8 @@ class Measurement:
                     self.rounding.observe(pair)
                 self.dtypes |= twin.jitter.dtypes
             self._drop_excused()
-            if not self.differing or seed + 1 >= most_twins(self.dtypes):
+            most = MOST_TWINS if any(map(self._signs.are_in, self.differing)) else most_twins(self.dtypes)
+            if not self.differing or seed + 1 >= most:
                 return
 
     def weights(self) -> list[Difference]:

@@ -15,9 +15,13 @@ from functional_optim.testing.loops.torch_values import Values
 from functional_optim.testing.rounding import MARGIN, distance
 from functional_optim.testing.snapshot import Difference, Key, gaps
 
+# An exact moment has an error of a few epsilons. One that is all rounding has an error of its own size, and
+# among thousands of those a few have much less in every twin.
+_INEXACT = 1 / 64
+
 
 class UnsettledSigns:
-    """Measures each element's own rounding, so that a small but exact moment is not taken for noise."""
+    """Measures each element's rounding, so that a small but exact moment is not taken for noise."""
 
     def __init__(self, before: Values, expected: Values) -> None:
         self._before, self._expected = before, expected
@@ -36,10 +40,19 @@ class UnsettledSigns:
             start = self._before.get(weight_key)
             if start is None or not moments.is_comparable or not weights.is_comparable:
                 continue
-            if start.shape == moments.arrays.expected.shape == weights.arrays.expected.shape:
+            if start.size and start.shape == moments.arrays.expected.shape == weights.arrays.expected.shape:
                 self._noise[path] = np.maximum(self._noise.get(path, 0.0), gaps(*moments.arrays))
                 longest = max(distance(weight, start) for weight in weights.arrays)
                 self._longest_step[path] = max(self._longest_step.get(path, 0.0), longest)
+
+    def _is_noise(self, path: str) -> np.ndarray:
+        """The elements whose moment is within the tensor's rounding of 0, and is inexact itself."""
+        noise, size = self._noise[path], gaps(np.asarray(self._expected["state", path, "exp_avg"]), 0)
+        return (size <= MARGIN * noise.max()) & (noise > _INEXACT * size)
+
+    def are_in(self, pair: Difference) -> bool:
+        """Whether it is an update with such elements. A few twins may not have found them all."""
+        return pair.name == "param" and pair.path in self._noise and bool(self._is_noise(pair.path).any())
 
     def left_out_of(self, pair: Difference, run: Values) -> Difference:
         """A quantity of the port's or a twin's `run`. In an update, those elements get torch's values."""
@@ -49,8 +62,7 @@ class UnsettledSigns:
         ours, theirs = run.get(key), self._expected[key]
         if ours is None or theirs is None or ours.shape != theirs.shape:
             return pair
-        allowed = MARGIN * self._noise[pair.path]
-        is_noise = (gaps(theirs, 0) < allowed) & (gaps(ours, theirs) <= allowed)
+        is_noise = self._is_noise(pair.path) & (gaps(ours, theirs) <= MARGIN * self._noise[pair.path].max())
         # A reversed step is two steps away, and rounding may have lengthened it too.
         is_within_reach = gaps(*pair.arrays) <= 3 * self._longest_step[pair.path]
         port_weight, torch_weight = pair.arrays
