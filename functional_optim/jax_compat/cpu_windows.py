@@ -20,6 +20,8 @@ Shape: TypeAlias = tuple[int, ...]
 
 _MOST_POOLED = 9  # the largest pooling window that is rewritten, since the program grows with it
 _CHUNK = 32
+# Patches hold a pixel once for each tap. A kernel that is past both limits would take too much memory.
+_MOST_TAPS, _LARGEST_PATCH = 9, 256
 _FEW_CHANNELS = 4  # too few to fill a vector register
 
 
@@ -148,7 +150,7 @@ def _patches(x: jax.Array, kernel: jax.Array, options: Options, space: Shape) ->
     @in_chunks.def_vmap
     def _(size: int, mapped: Sequence[bool], *args: jax.Array) -> tuple[jax.Array, bool]:
         """Patches are many times the size of their image, so only a few examples' exist at a time."""
-        if size <= _CHUNK or not all(mapped) or any(jax.typeof(arg).sharding.mesh.size > 1 for arg in args):
+        if size <= _CHUNK or not all(mapped):
             return jax.vmap(one, [0 if flag else None for flag in mapped])(*args), True
         return jax.lax.map(lambda pair: one(*pair), args, batch_size=_CHUNK), True
 
@@ -170,7 +172,8 @@ _STRIDED, _TRANSPOSED, _PATCHES = map(_in_any_layout, (_strided, _transposed, _p
 
 def equivalent(eqn: Any, per_example: Sequence[bool]) -> Callable[..., jax.Array] | None:
     """A faster function for `eqn`, if there is one. `per_example` says which inputs depend on the example."""
-    options = eqn.params
+    # The equivalent runs with explicit axes left to the compiler, where this sharding would not fit.
+    options = {name: None if name == "out_sharding" else value for name, value in eqn.params.items()}
     choice: Callable[..., jax.Array] | None = None
     if eqn.primitive.name == "select_and_scatter_add":
         if options["select_prim"] is jax.lax.ge_p and math.prod(options["window_dimensions"]) <= _MOST_POOLED:
@@ -188,7 +191,9 @@ def equivalent(eqn: Any, per_example: Sequence[bool]) -> Callable[..., jax.Array
             max(options[n]) > 1 for n in ("window_strides", "lhs_dilation", "rhs_dilation")
         )
         if all(per_example):
-            choice = None if strided or gapped else _PATCHES
+            channels, _, *taps = (out.shape[axis] for axis in options["dimension_numbers"].out_spec)
+            is_small = math.prod(taps) <= max(_MOST_TAPS, _LARGEST_PATCH // channels)
+            choice = _PATCHES if is_small and not (strided or gapped) else None
         elif gapped:
             choice = None if strided or dilated else _TRANSPOSED
         elif strided and not dilated and lhs.shape[options["dimension_numbers"].lhs_spec[1]] <= _FEW_CHANNELS:

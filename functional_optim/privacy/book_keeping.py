@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from functional_optim.base.dtypes import working_dtype
+from functional_optim.base.types import Tree
 from functional_optim.jax_compat.factoring.terms import SHARED, Term, is_one_hot
 from functional_optim.jax_compat.ragged import sum_by_group
 
@@ -37,6 +38,11 @@ def is_worth_keeping(terms: Sequence[Term], size: int) -> bool:
     return sum(factor.size for factor in jax.tree.leaves(terms)) + slices * tokens**2 < size
 
 
+def unfused(arrays: Tree) -> Tree:
+    """Hides how arrays were made. Past a reshape, XLA would turn a sum over one axis into one over many."""
+    return jax.lax.optimization_barrier(arrays)
+
+
 def sum_axis_by_axis(array: jax.Array) -> jax.Array:
     """The sum of all elements, with no long run of additions.
 
@@ -56,22 +62,23 @@ def squared_norm(terms: Sequence[Term]) -> jax.Array:
     a sum over all pairs of tokens, also of different terms, as of a table and the head that is tied to it.
     """
     dtype = dtype_of(terms)
-    terms = [_in_dtype(term, dtype) for term in terms]
+    terms = [_in_dtype(term, dtype) for term in unfused(terms)]
     tokens = sum(term.factors[0].shape[1] for term in terms)
-    total = jnp.zeros((), dtype)
+    total = sizes = shortfall = jnp.zeros((), dtype)
     for first, second in itertools.combinations_with_replacement(terms, 2):
         grams = [_gram(a, b, dtype) for a, b in zip(first.factors, second.factors, strict=True)]
         if first is second:
-            grams = [
-                _above_underflow(gram, factor, tokens)
-                for gram, factor in zip(grams, first.factors, strict=True)
-            ]
+            by_factor = list(zip(grams, first.factors, strict=True))
+            shortfall = jnp.maximum(shortfall, sum(itertools.starmap(_shortfall, by_factor)))
+            grams = [_above_underflow(gram, factor, tokens) for gram, factor in by_factor]
         pairs = functools.reduce(jnp.multiply, grams)
         # If large tokens cancel, the sum is mostly its terms' rounding errors, and could be far too small.
         # So negative pairs count a little less. That adds more than those errors, and nothing without them.
         pairs = jnp.where(pairs < 0, pairs * (1 - _rounding_allowance(first, dtype)), pairs)
-        total += (1 if first is second else 2) * sum_axis_by_axis(pairs)
-    return jnp.maximum(total, 0)
+        times = 1 if first is second else 2
+        total += times * sum_axis_by_axis(pairs)
+        sizes += times * jnp.abs(pairs).sum()
+    return jnp.maximum(total + shortfall * sizes, 0)
 
 
 def _gram(first: jax.Array, second: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -85,6 +92,19 @@ def _gram(first: jax.Array, second: jax.Array, dtype: np.dtype) -> jax.Array:
     if first is second and first.shape[1] == 1:  # a reduction is faster than many products of 1 by 1
         return jnp.sum(first * first, axis=2, keepdims=True)
     return jnp.matmul(first, second.mT, precision=_PRECISION)
+
+
+def _shortfall(gram: jax.Array, factor: jax.Array) -> jax.Array | float:
+    """The largest share of a token's squared norm that the matrix product has lost.
+
+    A product adds in long runs, where many small squares vanish beside one large one, as in the cotangent of
+    a softmax over a vocabulary. A reduction adds in a tree, and keeps them.
+    """
+    if is_one_hot(factor) or factor.shape[1] == 1:
+        return 0.0
+    squares = jnp.sum(factor * factor, axis=2)
+    lost = squares - jnp.diagonal(gram, axis1=1, axis2=2)
+    return jnp.max(jnp.where(lost > 0, lost / jnp.where(lost > 0, squares, 1), 0))
 
 
 def _above_underflow(gram: jax.Array, factor: jax.Array, tokens: int) -> jax.Array:

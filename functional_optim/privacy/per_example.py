@@ -22,6 +22,7 @@ from functional_optim.privacy.book_keeping import (
     over_examples,
     squared_norm,
     sum_axis_by_axis,
+    unfused,
 )
 
 _LARGE_ROW = 4096  # elements. A loop for each smaller leaf would cost more to compile than it saves.
@@ -129,7 +130,7 @@ def only_rows(keep: jax.Array, rows: jax.Array) -> jax.Array:
 
 
 def _squares(rows: jax.Array) -> jax.Array:
-    return jax.vmap(sum_axis_by_axis)(squared_magnitude(widened(rows)))
+    return jax.vmap(sum_axis_by_axis)(squared_magnitude(widened(unfused(rows))))
 
 
 @jax.tree_util.register_pytree_node_class

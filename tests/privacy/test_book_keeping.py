@@ -146,6 +146,19 @@ def test_the_bound_holds_where_large_tokens_cancel(dtype, x32):
     assert 0.999 < max(moves) <= 1 + 1e-6
 
 
+@pytest.mark.usual_compiler
+@pytest.mark.parametrize("side", [16, 17], ids=["one token", "four tokens"])
+def test_the_bound_holds_where_small_inputs_vanish_beside_a_large_one(side, x32):
+    def loss(w, x):
+        return jax.lax.conv_general_dilated(x[None], w, (1, 1), "VALID").sum()
+
+    total = clipped_sum(loss, jnp.zeros((16, 256, 16, 16)), 1.0)
+    for small in (1e-4, 2e-4):
+        image = np.full((1, 256, side, side), small)
+        image[0, 0, 0, 0] = 1
+        assert 0.999 < np.linalg.norm(total(image, np.ones(1, bool))) <= 1 + 1e-6
+
+
 def test_the_allowance_for_rounding_leaves_an_ordinary_example_alone(x32):
     total = clipped_sum(lambda w, x: jnp.vdot(x[0] @ w, x[1]), jnp.zeros((1024, 1024)), 1.0)
     batch = random(1, 2, 256, 1024) + np.array([1, 0])[:, None, None]

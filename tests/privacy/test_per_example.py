@@ -86,9 +86,8 @@ CONVOLUTIONS = [
 ]
 
 
-@pytest.mark.sample(every=3)
-@pytest.mark.parametrize(("layout", "kernel", "options"), CONVOLUTIONS)
-def test_convolutions(layout, kernel, options):
+def convolution_model(layout, kernel, options):
+    """The loss, its parameters, and an example's shape."""
     image = {"N": 2, "C": 2, "H": 7, "W": 8, "D": 3}
     taps = {"I": 2 // options.get("feature_group_count", 1), "O": 4, **dict(zip("HWD", kernel, strict=False))}
     shape = [image[axis] for axis in layout[0]]
@@ -97,12 +96,55 @@ def test_convolutions(layout, kernel, options):
         y = jax.lax.conv_general_dilated(x + params["x"], params["w"], dimension_numbers=layout, **options)
         return jnp.sum(jnp.sin(y + random(*y.shape)))
 
+    return loss, {"w": random(*(taps[axis] for axis in layout[1])), "x": random(*shape)}, shape
+
+
+@pytest.mark.sample(every=3)
+@pytest.mark.parametrize(("layout", "kernel", "options"), CONVOLUTIONS)
+def test_convolutions(layout, kernel, options):
+    loss, params, shape = convolution_model(layout, kernel, options)
     examples = 35 if kernel == (3, 4) else 3  # more than one chunk, with a remainder
-    check(
-        loss,
-        {"w": random(*(taps[axis] for axis in layout[1])), "x": random(*shape)},
-        random(examples, *shape),
-    )
+    check(loss, params, random(examples, *shape))
+
+
+def gradients_on_a_mesh(split_by, loss, params, batch):
+    dp = private()
+    kind = jax.sharding.AxisType.Explicit if split_by == "explicit" else jax.sharding.AxisType.Auto
+    mesh = jax.make_mesh((4,), ("data",), (kind,))
+    shardings = jax.NamedSharding(mesh, jax.P()), jax.NamedSharding(mesh, jax.P("data"))
+
+    def values(params, batch):
+        grads = dp.forward(loss, params, batch, dp.init(params, jax.random.key(0)))[1]()
+        return jax.tree.map(lambda _, grad: grad.value, params, grads)
+
+    if split_by == "in_shardings":
+        return jax.jit(values, in_shardings=shardings)(params, batch)
+    return jax.jit(values)(*jax.device_put((params, batch), shardings))
+
+
+every_split = pytest.mark.parametrize("split_by", ["automatic", "explicit", "in_shardings"])
+
+
+@pytest.mark.sample(every=5)
+@every_split
+@pytest.mark.parametrize(("layout", "kernel", "options"), CONVOLUTIONS)
+def test_convolutions_on_a_mesh(layout, kernel, options, split_by):
+    loss, params, shape = convolution_model(layout, kernel, options)
+    batch = random(4, *shape)
+    found = gradients_on_a_mesh(split_by, loss, params, batch)
+    expected = jax.jit(jax.vmap(jax.grad(loss), (None, 0)))(params, batch)
+    for name in params:
+        np.testing.assert_allclose(found[name], expected[name], atol=1e-11)
+
+
+@every_split
+def test_a_single_image_that_xla_would_partition_wrongly(split_by):
+    def loss(w, x):
+        return jnp.sum(jnp.sin(jax.lax.conv_general_dilated(x, w, (1, 1), "SAME", rhs_dilation=(2, 2))))
+
+    w, batch = random(3, 3, 3, 3), random(4, 1, 3, 12, 12)
+    expected = [jax.grad(loss)(w, x) for x in batch]
+    np.testing.assert_allclose(gradients_on_a_mesh(split_by, loss, w, batch), expected, atol=1e-11)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from functional_optim.jax_compat import cpu_windows, ragged
+from functional_optim.jax_compat import cpu_windows, ragged, sharded_convolution
 from functional_optim.jax_compat.control_flow import Control, control_of, rerun, rerun_branch, scan_trees
 from functional_optim.jax_compat.factoring import blocks
 from functional_optim.jax_compat.factoring.blocks import ZERO, Factored
@@ -70,6 +70,8 @@ def _apply(eqn: Any, values: Sequence[Value], batch_axes: BatchAxes) -> list[Val
     equivalent = ragged.equivalent(eqn) if any(varies) else None
     if all(is_real(atom.aval) for atom in (*eqn.invars, *eqn.outvars)):
         equivalent = cpu_windows.equivalent(eqn, varies)
+    if eqn.primitive.name == "conv_general_dilated" and all(varies) and all(map(np.size, operands)):
+        equivalent = sharded_convolution.equivalent(eqn, equivalent)
 
     def run(params: dict[str, Any], operands: Sequence[Any], known: Any) -> tuple[list[Any], Any]:
         if equivalent is None:
