@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from functional_optim.backends.interface import Leaf, Updated, Vectors
-from functional_optim.base.sharding import resharded_like
+from functional_optim.base.sharding import has_automatic_axes, resharded_like
 from functional_optim.base.stacks import Stack
 from functional_optim.base.types import Shape
 from functional_optim.base.windows import Window
+from functional_optim.jax_compat.lowering import one_way
 from functional_optim.jax_compat.mesh_axes import behind_barrier
 
 
@@ -22,12 +24,22 @@ def in_window(
     window, whole = leaf.window, (leaf.param, leaf.slots)
     assert window is not None
     entries, part, stack = within_window(entries, leaf, stack)
-    after = jax.tree.map(resharded_like, step(entries, part, stack), (part.param, part.slots))
+    # Over automatic axes, a stack would otherwise take on the sharding of the gradient or of a slot. XLA
+    # then gathers all of it for every layer, or returns it in another sharding than it came in.
+    param, slots = _propagating("FORWARD", (part.param, part.slots))
+    after = step(entries, part._replace(param=param, slots=slots), stack)
+    after = _propagating("BACKWARD", jax.tree.map(resharded_like, after, (param, slots)))
     # XLA writes in place only if every read of the old part provably comes first.
     after, whole = behind_barrier((after, whole))
     return jax.tree.map(
         lambda array, new: _window_of(array, window, leaf.param.shape).written(array, new), whole, after
     )
+
+
+def _propagating(direction: Literal["FORWARD", "BACKWARD"], arrays: Updated) -> Updated:
+    if not has_automatic_axes(arrays):
+        return arrays
+    return jax.tree.map(lambda array: one_way(array, direction), arrays)
 
 
 def within_window(entries: Vectors, leaf: Leaf, stack: Stack) -> tuple[Vectors, Leaf, Stack]:

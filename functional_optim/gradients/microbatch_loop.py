@@ -64,7 +64,7 @@ def summed_over(
     loop = functools.partial(_loop, traced.with_constants(()), count)
     operands = traced.jaxpr.consts, variables.values, batches, weights
     params = flatten(arguments[0]).by_path()
-    results, changed, gradients = with_splits(loop, operands, params, batches)
+    results, changed, gradients = with_splits(loop, operands, params, batches, traced.jaxpr)
     variables.update(changed)
     gradients = _sharded_like(gradients, params)
     return results, traced.types[1].recording.tree(gradients)

@@ -16,6 +16,8 @@ from functional_optim.jax_compat.primitives import has_side_effects
 Spec: TypeAlias = tuple[tuple[str, ...], ...]
 """For each dimension of an array, the mesh axes that split it."""
 
+_ELEMENTWISE = {f"stablehlo.{name}" for name in ("convert", "add", "subtract", "multiply", "divide")}
+
 
 def run_or_replace(
     function: Callable[..., Any],
@@ -52,7 +54,7 @@ def run_or_replace(
 
 
 def _spec_of(origin: Origin) -> Spec | None:
-    """The sharding that the program declares for a value, or for the one that it is a cast of."""
+    """The sharding that the program declares for a value, or for one that it is a cast or scaling of."""
     try:
         return _declared(origin.identity)
     except (ImportError, AttributeError, TypeError):  # MLIR's bindings have changed, which only costs time
@@ -63,7 +65,7 @@ def _declared(value: Any) -> Spec | None:
     from jaxlib.mlir import ir
     from jaxlib.mlir.dialects import sdy
 
-    while not isinstance(value.owner, ir.Block) and value.owner.operation.name == "stablehlo.convert":
+    while not isinstance(value.owner, ir.Block) and value.owner.operation.name in _ELEMENTWISE:
         value = value.owner.operands[0]
     if isinstance(value.owner, ir.Block):
         owner = value.owner.owner.operation

@@ -252,7 +252,7 @@ def one_way(array: jax.Array, direction: Literal["FORWARD", "BACKWARD"]) -> jax.
     return primitive.bind(array, direction=direction) if primitive else array
 
 
-@_or_warn("Muon moves more between devices than it needs to")
+@_or_warn("Muon and minimize move more between devices than they need to")
 def _one_way_primitive() -> Any:
     from jax.extend.core import Primitive
     from jax.interpreters import ad, batching, mlir

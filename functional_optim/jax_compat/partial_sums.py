@@ -90,10 +90,16 @@ def linear_operands(eqn: Any) -> Sequence[int]:
         return 0, 1
     if is_mask(eqn):
         return (1,)
+    if name == "convert_element_type" and _is_narrower(eqn.outvars[0].aval.dtype, eqn.invars[0].aval.dtype):
+        return ()  # the rounded terms would not add up to the rounded sum
     is_view = name in VIEWS - {"device_put", "pvary", "sharding_constraint"}
     if len(eqn.invars) == 1 and (is_view or name in ("reduce_sum", "neg", "rev")):
         return (0,)
     return (0, 1) if name == "pad" else ()
+
+
+def _is_narrower(dtype: Any, other: Any) -> bool:
+    return dtype != other and dtype.itemsize <= other.itemsize
 
 
 def on_terms(eqn: Any, operands: Sequence[Any], axes: tuple[Any, ...]) -> Partial:
@@ -118,7 +124,8 @@ def without_reduction(eqn: Any, operands: Sequence[Any], allowed: frozenset[Any]
         return Partial(operands[0], axes) if set(axes) <= allowed and _are_manual(axes) else None
     if split := _split_batch(allowed):
         dimensions = _dimensions_of_examples(eqn, split)
-        return Partial(split.terms_of(eqn, operands, dimensions), (split,)) if dimensions else None
+        terms = split.terms_of(eqn, operands, dimensions) if dimensions else None
+        return None if terms is None else Partial(terms, (split,))
     summed = _summed_dimensions(eqn)
     specs = [tuple(jax.typeof(operand).sharding.spec.partitions) for operand in operands] if summed else []
     # The mesh axes that split the summed dimensions, which must be the same for all operands that have them.

@@ -15,6 +15,7 @@ from tests.autodiff.layered import assert_close, dropped, layer, scanned
 RNG = np.random.default_rng(0)
 PARAMS = {"w": RNG.normal(size=(4, 4, 4)) / 2, "b": RNG.normal(size=(4, 4))}
 XS, WEIGHTS = RNG.normal(size=(3, 8, 4)), np.array([0.5, 0.2, 0.3])
+BY_EXAMPLE = P(None, "data")
 KEEP = np.array([True, False, True, True])
 
 MODELS = {
@@ -85,6 +86,50 @@ def test_a_leaf_that_is_sharded_along_one_axis_and_replicated_along_another(kind
         found = jax.jit(dense_gradient(penalised(model)))(*args)
     assert_close(found, expected)
     assert found["w"].addressable_shards[0].data.shape == (4, 2, 4)
+
+
+def on_a_mesh(kind, loss, params, xs, spec=BY_EXAMPLE):
+    """Checks the gradient against one device's, and returns the compiled step."""
+    expected = jax.jit(dense_gradient(loss))(params, xs)
+    with mesh(kind):
+        args = jax.device_put((params, xs), (P(), spec))
+        compiled = jax.jit(dense_gradient(loss)).lower(*args).compile()
+        assert_close(compiled(*args), expected)
+    assert "all-gather" not in compiled.as_text() and "all-to-all" not in compiled.as_text()
+    return compiled
+
+
+both_kinds = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+
+
+@both_kinds
+def test_heads_that_share_a_buffer_are_summed_once(kind):
+    def loss(heads, batch):
+        x, task = batch
+        return jnp.sin(lax.switch(task, [lambda head=head: x @ head for head in heads])).mean()
+
+    compiled = on_a_mesh(kind, loss, list(PARAMS["w"]), (XS, np.array([0, 2, 0])), (P(None, "data"), P()))
+    assert arrays_summed_in_loops(compiled) == []
+
+
+@both_kinds
+def test_a_convolution_of_one_image_on_each_device(kind):
+    def loss(w, x):
+        return jnp.sin(lax.conv(x / 255, w, (1, 1), "SAME")).mean()
+
+    compiled = on_a_mesh(kind, loss, RNG.normal(size=(3, 3, 3, 3)), RNG.normal(size=(3, 4, 3, 12, 12)))
+    assert arrays_summed_in_loops(compiled) == []
+
+
+@both_kinds
+@pytest.mark.parametrize(
+    "weight",
+    [lambda w: w.astype(jnp.bfloat16).astype(float), lambda w: w[:, :2] @ w[:2], lambda w: w / w.std(0)],
+    ids=["rounded", "of low rank", "normalised"],
+)
+def test_what_the_loss_computes_from_a_weight_is_neither_split_nor_changed(weight, kind):
+    w, xs = RNG.normal(size=(16, 16)), RNG.normal(size=(3, 8, 16))
+    on_a_mesh(kind, lambda w, x: jnp.sin(x @ weight(w)).mean(), w, xs)
 
 
 def language_loss(p, words):

@@ -1,6 +1,7 @@
 """`opt.minimize` gives what `opt.step` gives on the gradients of `fo.grad`, and says what it holds whole."""
 
 import random
+import re
 
 import jax
 import jax.numpy as jnp
@@ -209,6 +210,25 @@ def test_on_a_mesh(kind, placement):
     assert_close(found, expected)
     for after, before in zip(*map(jax.tree.leaves, (once, (params, state))), strict=True):
         assert after.sharding.is_equivalent_to(before.sharding, before.ndim)
+
+
+@pytest.mark.parametrize("placement", ["tensor parallel", "sharded state"])
+def test_no_stack_takes_on_the_sharding_of_its_gradient_or_its_state(placement):
+    def loss(p, x):
+        return jnp.sin(scanned(x, p["w"], p["b"], None, layer)).mean()
+
+    opt, params = fo.adamw(0.1), {"w": np.ones((3, 8, 8)) / 8, "b": np.ones((3, 8))}
+    with jax.set_mesh(jax.make_mesh((4,), ("d",), (AxisType.Auto,))):
+        if placement == "tensor parallel":
+            params, x = jax.device_put((params, np.eye(8)), ({"w": P(None, None, "d"), "b": P()}, P()))
+            state = opt.init(params)
+        else:
+            params, x = jax.device_put((params, np.eye(8)), (P(), P("d")))
+            state = fo.distributed.init_sharded(opt, params, "d")
+        step = jax.jit(lambda *args: opt.minimize(loss, *args)[:2]).lower(params, state, x).compile()
+        assert_close(step(params, state, x), opt.step(params, fo.grad(loss)(params, x), state))
+        step(*step(params, state, x), x)  # it raises for any other sharding
+    assert not re.search(r"= f64\[3,8,8\]\S* all-gather", step.as_text())
 
 
 def test_inside_shard_map():

@@ -37,14 +37,17 @@ def put_off(jaxpr: Any, inputs: Sequence[Any], allowed: Sequence[Allowed]) -> li
 
 
 def _wanted(jaxpr: Any, allowed: Sequence[Allowed]) -> dict[Any, Allowed]:
-    """The variables whose only use is to flow into an output along linear steps."""
+    """The variables whose only uses are to flow into outputs along linear steps."""
     atoms = [*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars)]
     uses = collections.Counter(atom for atom in atoms if not is_literal(atom))
+    by_use: dict[Any, list[Allowed]] = collections.defaultdict(list)
     wanted: dict[Any, Allowed] = {}
 
     def want(atom: Any, axes: Allowed) -> None:
-        if axes and not is_literal(atom) and uses[atom] == 1:
-            wanted[atom] = axes
+        if axes and not is_literal(atom):
+            by_use[atom].append(axes)
+            if len(by_use[atom]) == uses[atom]:  # the heads of a switch may share one array
+                wanted[atom] = frozenset.intersection(*by_use[atom])
 
     for atom, axes in zip(jaxpr.outvars, allowed, strict=True):
         want(atom, axes)
