@@ -172,8 +172,9 @@ _STRIDED, _TRANSPOSED, _PATCHES = map(_in_any_layout, (_strided, _transposed, _p
 
 def equivalent(eqn: Any, per_example: Sequence[bool]) -> Callable[..., jax.Array] | None:
     """A faster function for `eqn`, if there is one. `per_example` says which inputs depend on the example."""
-    # The equivalent runs with explicit axes left to the compiler, where this sharding would not fit.
-    options = {name: None if name == "out_sharding" else value for name, value in eqn.params.items()}
+    options = dict(eqn.params)
+    if "out_sharding" in options:  # it would not fit, since explicit axes are left to the compiler here
+        options["out_sharding"] = None
     choice: Callable[..., jax.Array] | None = None
     if eqn.primitive.name == "select_and_scatter_add":
         if options["select_prim"] is jax.lax.ge_p and math.prod(options["window_dimensions"]) <= _MOST_POOLED:
