@@ -140,7 +140,7 @@ class SavesAt(lightning.Callback):
         trainer.save_checkpoint(folder / f"{trainer.global_step}.ckpt")
 
 
-def test_the_counters_are_at_the_stages_of_the_hook_that_saved_like(tmp_path):
+def test_the_counters_are_those_of_a_hook_that_runs_at_the_new_step(tmp_path):
     module = Scheduled()
     module.validation_step = lambda *_: None
     module.val_dataloader = lambda: torch.utils.data.DataLoader(range(2))
@@ -148,9 +148,7 @@ def test_the_counters_are_at_the_stages_of_the_hook_that_saved_like(tmp_path):
     tools.fit(module, tmp_path, batches=3, callbacks=[SavesAt(tmp_path)], **options)
     for hook, last in itertools.product(SavesAt.HOOKS, (8, 9)):
         like, expected = tmp_path / hook / "6.ckpt", tmp_path / hook / f"{last}.ckpt"
-        if hook == "on_validation_end" and last == 8:
-            continue  # it could run here, under another val_check_interval
-        if not expected.exists():
+        if hook == "on_validation_end" or not expected.exists():  # no validation need be due there
             expected = tmp_path / "on_train_batch_end" / f"{last}.ckpt"
         assert_saves_as_lightning(run_to(last, like), like, expected)
 
@@ -171,13 +169,13 @@ def test_lightning_counts_a_plateaus_step_only_after_it_has_saved(tmp_path):
 
 
 def test_an_epoch_that_max_steps_has_cut_short_goes_on_only_on_request(tmp_path):
-    for steps in (4, 8):
-        tools.fit(Scheduled(), tmp_path / str(steps), batches=3, max_steps=steps)
+    tools.fit(Scheduled(), tmp_path / "4", batches=3, max_steps=4)
+    tools.fit(Scheduled(), tmp_path / "unbroken", batches=3, callbacks=[SavesAt(tmp_path)], max_epochs=3)
     like = tmp_path / "4/4.ckpt"
     with pytest.raises(ValueError, match="fit was left after 1 batches of an epoch.*steps_per_epoch="):
         interop.from_checkpoint(like)
     run = run_to(8, like, steps_per_epoch=3)
-    assert_saves_as_lightning(run, like, tmp_path / "8/8.ckpt", steps_per_epoch=3)
+    assert_saves_as_lightning(run, like, tmp_path / "on_train_batch_end/8.ckpt", steps_per_epoch=3)
 
 
 def test_a_file_from_within_an_accumulation_does_not_pass_for_a_longer_one(tmp_path):

@@ -260,3 +260,15 @@ def test_a_config_json_that_is_not_transformers_is_the_users(name, checkpoint_of
     run, arguments = two_steps_on(name, like)
     interop.save_checkpoint(target, *run, like=like, **arguments)
     assert (target / "config.json").read_text() == '{"seed": 2}'
+
+
+@pytest.mark.parametrize("name", ["Lightning", "Trainer"])
+def test_a_link_to_a_checkpoint_of_another_name_is_not_written_through(name, tmp_path, checkpoint_of):
+    path = tools.copy_of(checkpoint_of(name), tmp_path)
+    (link := tmp_path / "latest").symlink_to(path)
+    (run, arguments), before = two_steps_on(name, path), files_in(tmp_path)
+    with pytest.raises(FileExistsError, match=r"latest is a link to .* path.resolve\(\)"):
+        interop.save_checkpoint(link, *run, like=link, **arguments)
+    assert files_in(tmp_path) == before
+    interop.save_checkpoint(link.resolve(), *run, like=link, **arguments)
+    assert interop.from_checkpoint(link, **arguments)[2].count == tools.SAVED_AT + 2

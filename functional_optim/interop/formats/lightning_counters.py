@@ -99,22 +99,20 @@ class Counters:
         return self._loop[_EPOCHS]["current"]["completed"]
 
     def move(self, new: Progress, scheduler_steps: Count) -> None:
-        """Sets them to what Lightning saves at `new`, from the same hook that saved this file.
+        """Sets them to what Lightning saves at `new`, from `on_train_batch_end`, which runs after every step.
 
-        The hook shows in which stages have counted the last batch and the last epoch. Where it does not run
-        at `new`, the hook is `on_train_batch_end`, which runs after every step.
+        Only a file from between two epochs stays one, if `new` is there too. The stages of any other hook
+        could be wrong at `new`: after those of validation, Lightning takes a batch too many if none is due.
         """
         loop, old = self._loop, self.progress
-        is_saved_between_epochs = self._has_left_epoch and old.is_end
-        if self._is_within_batch or not old.batches.total or (is_saved_between_epochs and not new.is_end):
+        has_left_epoch = self._has_left_epoch and old.is_end and new.is_end
+        if has_left_epoch:
+            _shift(loop[_BATCHES], old.batches, new.batches)
+            _shift(loop[_EPOCHS], Count(0, old.epochs), Count(0, new.epochs))
+        else:
             _put(loop[_BATCHES], new.batches, behind=["completed"])
             _put(loop[_EPOCHS], Count(0, new.epochs + 1), behind=["processed", "completed"])
             self._restart_validation()
-            has_left_epoch = False
-        else:
-            _shift(loop[_BATCHES], old.batches, new.batches)
-            _shift(loop[_EPOCHS], Count(0, old.epochs), Count(0, new.epochs))
-            has_left_epoch = self._has_left_epoch
         loop[_BATCHES]["is_last_batch"] = new.is_end
         # This one counts a step only after the batch's hooks and its validation.
         loop[_LOGGED]["_batches_that_stepped"] = max(new.steps.total - (not has_left_epoch), 0)

@@ -117,7 +117,7 @@ def _plans(counters: Counters, declared: DeclaredLoop) -> list[Plan]:
     if counters.is_cut_short and not (declared.steps_per_epoch or declared.batches_per_epoch):
         raise ValueError(
             f"The file's loops show that fit was left after {old.batches.current} batches of an epoch. "
-            "Lightning then finishes that epoch or starts the next, depending on max_steps, which it does "
+            "Where Lightning then goes on depends on max_steps, which it does "
             "not save. If the epoch goes on, pass its length as steps_per_epoch= or batches_per_epoch=."
         )
     start = old.epochs, old.steps.earlier, old.batches.earlier
@@ -157,7 +157,7 @@ def _plans(counters: Counters, declared: DeclaredLoop) -> list[Plan]:
 def _several_lengths(counted: str) -> ValueError:
     return ValueError(
         f"The file's loops show epochs of several lengths: {counted}. Say what the coming ones are, with "
-        "steps_per_epoch=, batches_per_epoch= or accumulate_grad_batches=, which also takes the dict of a "
+        "batches_per_epoch= or accumulate_grad_batches=, which also takes the dict of a "
         "GradientAccumulationScheduler."
     )
 

@@ -21,6 +21,11 @@ def _is_folder(like: Storage) -> bool:
 
 def check_target(path: Path, like: Storage) -> None:
     """Raises if saving to `path` would lose anything but an older checkpoint, or could not be read back."""
+    if path.is_symlink() and path.exists() and path.resolve().name != path.name:
+        raise FileExistsError(
+            f"{path} is a link to {path.resolve()}, which would be overwritten under its own name; expected "
+            "another path. To replace that checkpoint, pass path.resolve()."
+        )
     path = located(path)
     if path.exists() and path.is_dir() != _is_folder(like):
         other_kind, expected = ("file", "folder") if _is_folder(like) else ("folder", "file")
