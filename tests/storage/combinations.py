@@ -179,7 +179,7 @@ def check(case):
     try:
         opt = getattr(fo, case.rule)(**options)
     except ValueError as error:
-        assert f"moment_dtype={case.moment_dtype} expects" in str(error)
+        assert f"moment_dtype={case.moment_dtype} expects" in str(error), error
         assert taken_by is None or case.rule not in taken_by
         return
     assert taken_by is None or case.rule in taken_by

@@ -70,7 +70,7 @@ class Format(abc.ABC):
         return
 
     def settings(self, parts: Mapping[str, Any]) -> dict[str, Any]:
-        """The arguments of `from_torch` that the checkpoint supplies, given the others."""
+        """The arguments of `from_torch` that the checkpoint supplies. They replace those in `parts`."""
         return {}
 
     def record(self, run: Run) -> None:
