@@ -249,7 +249,8 @@ def _of_moments(pair: Difference, evidence: Evidence, options: Options) -> Diagn
             )
         return Diagnosis(
             "clipping",
-            f"The gradient reaches the moments {first:.6g} times as large as in torch: the clipping differs.",
+            f"The gradient reaches the moments {first:.6g} times as large as in torch: the clipping differs, "
+            "or one side sums the micro-batches that the other averages.",
         )
     index = ("exp_avg", "exp_avg_sq").index(pair.name)
     beta = options["betas"][index]
@@ -274,6 +275,12 @@ def _of_update(pair: Difference, evidence: Evidence, options: Options) -> Diagno
             "hyperparameters", f"JAX does not move it, as if it were masked or lr were 0; torch has {lr:.6g}."
         )
     if ratio := factor_between(ours - start, theirs - start, evidence.allowed):
+        if abs(ratio - 1) < 1e-6:
+            return Diagnosis(
+                "hyperparameters",
+                f"The update is 1{ratio - 1:+.2g} times torch's, as if the rate were rounded to float32. "
+                "optax's schedules do that. Compute it in float64, or pass rtol=1e-6.",
+            )
         return Diagnosis(
             "hyperparameters",
             f"The update is {ratio:.6g} times torch's, as if lr were {ratio * lr:.6g} and not {lr:.6g}.",
