@@ -214,7 +214,6 @@ def test_a_sum_for_a_mean_and_faults_with_no_usual_cause():
         (fo.adam(**OPTIONS), 1, "state", "one decouples the weight decay"),
         (optax.adamw(1e-2), 1, "update", "weight_decay acts as 0.0001; torch has 0.1"),
         (optax.adamw(3e-2, weight_decay=0.1), 1, "update", "as if lr were 0.03"),
-        (optax.adamw(float(np.float32(1e-2)), weight_decay=0.1), 1, "update", "rounded to float32"),
         (optax.adamw(1e-2, b1=0.8, weight_decay=0.1), 1, "state", "betas[0] acts as 0.8;"),
         (optax.adamw(1e-2, b2=0.95, weight_decay=0.1), 1, "state", "betas[1] acts as 0.95;"),
         (optax.adamw(1e-2, eps=1e-2, weight_decay=0.1), 1, "update", "'eps': 1e-08"),
@@ -290,3 +289,10 @@ def test_what_cannot_be_compared_is_refused():
         compare(model=mixed)
     with pytest.raises(TypeError, match=r"'a.bias' is float64\[2\]; expected float32"):
         compare(params={name: np.zeros(param.shape) for name, param in model.named_parameters()})
+
+
+def test_a_rate_that_was_rounded_to_float32_is_named_in_float64():
+    model = make_model(torch.float64)
+    del model["b"]
+    report = compare(optax.adamw(float(np.float32(1e-2)), weight_decay=0.1), model=model)
+    assert report.step == 1 and "rounded to float32" in str(report)
