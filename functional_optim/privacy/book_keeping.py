@@ -14,12 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from functional_optim.base.dtypes import working_dtype
-from functional_optim.base.types import Tree
 from functional_optim.jax_compat.factoring.terms import SHARED, Term, is_one_hot
 from functional_optim.jax_compat.ragged import sum_by_group
 
 # At a lower precision, rounding could take an example's part of the sum past the clipping bound.
 _PRECISION = "highest"
+_RUN = 64
 
 
 def dtype_of(terms: Sequence[Term]) -> np.dtype:
@@ -38,9 +38,13 @@ def is_worth_keeping(terms: Sequence[Term], size: int) -> bool:
     return sum(factor.size for factor in jax.tree.leaves(terms)) + slices * tokens**2 < size
 
 
-def unfused(arrays: Tree) -> Tree:
-    """Hides how arrays were made. Past a reshape, XLA would turn a sum over one axis into one over many."""
-    return jax.lax.optimization_barrier(arrays)
+def _token_squares(factor: jax.Array) -> jax.Array:
+    """Each token's squared norm, added up in short runs, even if XLA sees its width as several axes."""
+    sums = factor * factor
+    while (width := sums.shape[2]) > _RUN:
+        runs = jnp.pad(sums, [(0, 0), (0, 0), (0, -width % _RUN)]).reshape(*sums.shape[:2], -1, _RUN)
+        sums = jax.lax.optimization_barrier(runs.sum(3))
+    return sums.sum(2)
 
 
 def sum_axis_by_axis(array: jax.Array) -> jax.Array:
@@ -62,7 +66,7 @@ def squared_norm(terms: Sequence[Term]) -> jax.Array:
     a sum over all pairs of tokens, also of different terms, as of a table and the head that is tied to it.
     """
     dtype = dtype_of(terms)
-    terms = [_in_dtype(term, dtype) for term in unfused(terms)]
+    terms = [_in_dtype(term, dtype) for term in terms]
     tokens = sum(term.factors[0].shape[1] for term in terms)
     total = sizes = shortfall = jnp.zeros((), dtype)
     for first, second in itertools.combinations_with_replacement(terms, 2):
@@ -90,7 +94,7 @@ def _gram(first: jax.Array, second: jax.Array, dtype: np.dtype) -> jax.Array:
     if is_one_hot(second):
         return jnp.take_along_axis(first, second[:, None, :], axis=2, mode="clip")
     if first is second and first.shape[1] == 1:  # a reduction is faster than many products of 1 by 1
-        return jnp.sum(first * first, axis=2, keepdims=True)
+        return _token_squares(first)[:, :, None]
     return jnp.matmul(first, second.mT, precision=_PRECISION)
 
 
@@ -98,11 +102,11 @@ def _shortfall(gram: jax.Array, factor: jax.Array) -> jax.Array | float:
     """The largest share of a token's squared norm that the matrix product has lost.
 
     A product adds in long runs, where many small squares vanish beside one large one, as in the cotangent of
-    a softmax over a vocabulary. A reduction adds in a tree, and keeps them.
+    a softmax over a vocabulary.
     """
     if is_one_hot(factor) or factor.shape[1] == 1:
         return 0.0
-    squares = jnp.sum(factor * factor, axis=2)
+    squares = _token_squares(factor)
     lost = squares - jnp.diagonal(gram, axis1=1, axis2=2)
     return jnp.max(jnp.where(lost > 0, lost / jnp.where(lost > 0, squares, 1), 0))
 

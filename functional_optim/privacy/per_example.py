@@ -22,7 +22,6 @@ from functional_optim.privacy.book_keeping import (
     over_examples,
     squared_norm,
     sum_axis_by_axis,
-    unfused,
 )
 
 _LARGE_ROW = 4096  # elements. A loop for each smaller leaf would cost more to compile than it saves.
@@ -130,7 +129,8 @@ def only_rows(keep: jax.Array, rows: jax.Array) -> jax.Array:
 
 
 def _squares(rows: jax.Array) -> jax.Array:
-    return jax.vmap(sum_axis_by_axis)(squared_magnitude(widened(unfused(rows))))
+    rows = jax.lax.optimization_barrier(rows)  # past a reshape, XLA would sum over several axes at once
+    return jax.vmap(sum_axis_by_axis)(squared_magnitude(widened(rows)))
 
 
 @jax.tree_util.register_pytree_node_class
