@@ -19,7 +19,7 @@ from functional_optim.jax_compat.ragged import sum_by_group
 
 # At a lower precision, rounding could take an example's part of the sum past the clipping bound.
 _PRECISION = "highest"
-_RUN = 64
+_RUN = 16  # in a run of float32 additions, each may lose half an epsilon of the total
 
 
 def dtype_of(terms: Sequence[Term]) -> np.dtype:
