@@ -158,7 +158,7 @@ def _several_lengths(counted: str) -> ValueError:
     return ValueError(
         f"The file's loops show epochs of several lengths: {counted}. Say what the coming ones are, with "
         "batches_per_epoch= or accumulate_grad_batches=, which also takes the dict of a "
-        "GradientAccumulationScheduler."
+        "GradientAccumulationScheduler. For saving, steps_per_epoch= may be enough."
     )
 
 
