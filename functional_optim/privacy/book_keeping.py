@@ -8,6 +8,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,13 @@ from functional_optim.jax_compat.ragged import sum_by_group
 # At a lower precision, rounding could take an example's part of the sum past the clipping bound.
 _PRECISION = "highest"
 _RUN = 16  # in a run of float32 additions, each may lose half an epsilon of the total
+
+
+class SquaredNorm(NamedTuple):
+    """A squared 2-norm, and the most by which rounding can have made it too small."""
+
+    estimate: jax.Array
+    slack: jax.Array
 
 
 def dtype_of(terms: Sequence[Term]) -> np.dtype:
@@ -59,8 +67,8 @@ def sum_axis_by_axis(array: jax.Array) -> jax.Array:
     return array.sum()
 
 
-def squared_norm(terms: Sequence[Term]) -> jax.Array:
-    """One example's squared 2-norm, or a little more where rounding could hide a part of it.
+def squared_norm(terms: Sequence[Term]) -> SquaredNorm:
+    """One example's squared 2-norm.
 
     The inner product of two outer products is the product of their factors' inner products. So the result is
     a sum over all pairs of tokens, also of different terms, as of a table and the head that is tied to it.
@@ -68,21 +76,19 @@ def squared_norm(terms: Sequence[Term]) -> jax.Array:
     dtype = dtype_of(terms)
     terms = [_in_dtype(term, dtype) for term in terms]
     tokens = sum(term.factors[0].shape[1] for term in terms)
-    total = sizes = shortfall = jnp.zeros((), dtype)
+    total = sizes = shortfall = slack = jnp.zeros((), dtype)
     for first, second in itertools.combinations_with_replacement(terms, 2):
         grams = [_gram(a, b, dtype) for a, b in zip(first.factors, second.factors, strict=True)]
         if first is second:
-            by_factor = list(zip(grams, first.factors, strict=True))
-            shortfall = jnp.maximum(shortfall, sum(itertools.starmap(_shortfall, by_factor)))
-            grams = [_above_underflow(gram, factor, tokens) for gram, factor in by_factor]
+            shortfall = jnp.maximum(shortfall, sum(map(_shortfall, grams, first.factors)))
+            slack += _underflow(grams, first, tokens)
         pairs = functools.reduce(jnp.multiply, grams)
-        # If large tokens cancel, the sum is mostly its terms' rounding errors, and could be far too small.
-        # So negative pairs count a little less. That adds more than those errors, and nothing without them.
-        pairs = jnp.where(pairs < 0, pairs * (1 - _rounding_allowance(first, dtype)), pairs)
         times = 1 if first is second else 2
         total += times * sum_axis_by_axis(pairs)
         sizes += times * jnp.abs(pairs).sum()
-    return jnp.maximum(total + shortfall * sizes, 0)
+        # If large tokens cancel, the sum is mostly its terms' rounding errors, and could be far too small.
+        slack += times * _rounding_allowance(first, dtype) * jnp.maximum(-pairs, 0).sum()
+    return SquaredNorm(total, slack + shortfall * sizes)
 
 
 def _gram(first: jax.Array, second: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -111,12 +117,15 @@ def _shortfall(gram: jax.Array, factor: jax.Array) -> jax.Array | float:
     return jnp.max(jnp.where(lost > 0, lost / jnp.where(lost > 0, squares, 1), 0))
 
 
-def _above_underflow(gram: jax.Array, factor: jax.Array, tokens: int) -> jax.Array:
-    """One factor's products may underflow to 0 while another is huge. This adds the most that is lost."""
-    if is_one_hot(factor):
-        return gram
-    lost = tokens * factor.shape[2] * float(jnp.finfo(gram.dtype).tiny)
-    return gram + lost * jnp.eye(gram.shape[1], dtype=gram.dtype)[None]
+def _underflow(grams: Sequence[jax.Array], term: Term, tokens: int) -> jax.Array:
+    """The most that is lost where one factor's products underflow to 0, while another factor is huge."""
+    squares = [jnp.diagonal(gram, axis1=1, axis2=2) for gram in grams]
+    total = jnp.zeros_like(squares[0])
+    for position, factor in enumerate(term.factors):
+        if not is_one_hot(factor):
+            lost = tokens * factor.shape[2] * float(jnp.finfo(factor.dtype).tiny)
+            total += lost * math.prod(squares[:position] + squares[position + 1 :])
+    return total.sum()
 
 
 def _rounding_allowance(term: Term, dtype: np.dtype) -> float:

@@ -1,6 +1,5 @@
-"""The Gaussian mechanism: clip each example, add up, and add noise."""
+"""The Gaussian mechanism: its numbers, the leaves that each bound covers, and the noise."""
 
-import functools
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -8,11 +7,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from functional_optim.base.dtypes import widest_float, working_dtype
+from functional_optim.base.dtypes import widest_float
 from functional_optim.base.messages import listing, suggestion
 from functional_optim.base.paths import lineage
-from functional_optim.gradients.clipping import clip_factor
-from functional_optim.privacy.per_example import PerExample, widest_sum
 
 
 class Mechanism(NamedTuple):
@@ -44,27 +41,6 @@ def layers_of(bounds: Iterable[str], trained: Iterable[str], paths: Iterable[str
             raise ValueError(f"max_grad_norm has no bound for {path!r}; its bounds are at {listing(bounds)}.")
         layers.setdefault(owner, []).append(path)
     return layers
-
-
-def clipped_sums(
-    grads: dict[str, PerExample],
-    index: int,
-    layers: dict[str, list[str]],
-    bounds: dict[str, float | jax.Array],
-) -> dict[str, jax.Array]:
-    """Clips and adds the examples of one `backward`. One whose norm is not finite adds nothing."""
-    norms = {}
-    for layer, paths in layers.items():
-        norms[layer] = jnp.sqrt(widest_sum([grads[path].parts[index].squared_norms() for path in paths]))
-    real = next(iter(grads.values())).parts[index].real
-    keep = functools.reduce(jnp.logical_and, map(jnp.isfinite, norms.values()), real)
-    sums = {}
-    for layer, paths in layers.items():
-        weights = clip_factor(norms[layer], jnp.asarray(bounds[layer], norms[layer].dtype))
-        for path in paths:
-            grad = grads[path]
-            sums[path] = grad.parts[index].weighted_sum(weights, keep, grad.shape, working_dtype(grad.dtype))
-    return sums
 
 
 def _noised(total: jax.Array, key: jax.Array, deviation: jax.Array) -> jax.Array:

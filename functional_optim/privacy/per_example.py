@@ -18,6 +18,7 @@ from functional_optim.gradients.leaves import Maybe
 from functional_optim.jax_compat.factoring.blocks import Block
 from functional_optim.jax_compat.lowering import Target, dispatch
 from functional_optim.privacy.book_keeping import (
+    SquaredNorm,
     multiplied_out,
     over_examples,
     squared_norm,
@@ -58,14 +59,30 @@ class Examples(NamedTuple):
         like = jax.ShapeDtypeStruct(self.real.shape, dtype, sharding=jax.typeof(self.real).sharding)
         return across_shards(rows, (self.blocks, self.real), like)
 
-    def squared_norms(self) -> jax.Array:
+    @property
+    def has_factors(self) -> bool:
+        """Whether any part of the gradients is kept as factors."""
+        return any(block.terms for block in self.blocks)
+
+    def one(self, row: jax.Array, is_wanted: jax.Array, shape: Shape, dtype: np.dtype) -> jax.Array:
+        """One example's gradient in full, or zeros unless it `is_wanted`."""
+
+        def picked(rows: jax.Array) -> jax.Array:
+            # For `rows[row]`, XLA would gather every example of a sharded batch on every device.
+            return jnp.where(is_wanted, jnp.take(rows, row[None], axis=0, mode="clip")[0], 0)
+
+        return _assembled(jax.tree.map(picked, self.blocks), shape, dtype)
+
+    def squared_norms(self) -> SquaredNorm:
         """Each example's squared 2-norm, in float32 or wider."""
-        squares = [jnp.zeros(self.real.shape, jnp.float32)]
+        zeros = jnp.zeros(self.real.shape, jnp.float32)
+        norms = [SquaredNorm(zeros, zeros)]
         for block in self.blocks:
-            squares.append(
-                jax.vmap(squared_norm)(block.terms) if block.whole is None else _squares(block.whole)
-            )
-        return widest_sum(squares)
+            if block.whole is None:
+                norms.append(jax.vmap(squared_norm)(block.terms))
+            else:
+                norms.append(SquaredNorm(row_squares(block.whole), zeros))
+        return jax.tree.map(lambda *parts: widest_sum(parts), *norms)
 
     def weighted_sum(self, weights: jax.Array, keep: jax.Array, shape: Shape, dtype: np.dtype) -> jax.Array:
         """The sum over the examples in `keep`. The others may hold anything."""
@@ -128,7 +145,8 @@ def only_rows(keep: jax.Array, rows: jax.Array) -> jax.Array:
     return jnp.where(_column(keep, rows), rows, 0)
 
 
-def _squares(rows: jax.Array) -> jax.Array:
+def row_squares(rows: jax.Array) -> jax.Array:
+    """Each row's squared 2-norm, in float32 or wider."""
     rows = jax.lax.optimization_barrier(rows)  # past a reshape, XLA would sum over several axes at once
     return jax.vmap(sum_axis_by_axis)(squared_magnitude(widened(rows)))
 

@@ -13,7 +13,8 @@ from functional_optim.engine.optimizer import Optimizer, traced_step
 from functional_optim.engine.placement import across_shards
 from functional_optim.engine.state import State, check_layout
 from functional_optim.engine.step import saturating_add
-from functional_optim.privacy.mechanism import Mechanism, clipped_sums, layers_of, multiplier_of, noised
+from functional_optim.privacy.clipping import clipped_sums
+from functional_optim.privacy.mechanism import Mechanism, layers_of, multiplier_of, noised
 from functional_optim.privacy.per_example import PerExample
 from functional_optim.privacy.stamps import judge, stamps_of
 from functional_optim.privacy.state import PrivateState, counters_of, noise_keys

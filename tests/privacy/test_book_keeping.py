@@ -1,5 +1,7 @@
 """Layers over a sequence keep their gradients as factors, with `jax.grad`'s values and within the bound."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -146,6 +148,58 @@ def test_the_bound_holds_where_large_tokens_cancel(dtype, x32):
     assert 0.999 < max(moves) <= 1 + 1e-6
 
 
+def bilinear(params, example):
+    """Its gradient for `w` has the example's two halves as factors."""
+    return jnp.vdot(example[0] @ params["w"] + params["b"], example[1])
+
+
+def hard_batch():
+    """Ordinary examples, and those whose factors do not show their norm in float32."""
+    batch = np.random.default_rng(0).normal(size=(8, 2, 8, 64))
+    batch[1, 0] = batch[1, 0, 0] + batch[1, 0] / 100  # the tokens cancel to a hundredth
+    batch[1, 1] = np.outer([1, -1] * 4, batch[1, 1, 0])
+    batch[3] *= np.array([1e-21, 1e17])[:, None, None]  # one factor's squares underflow
+    batch[4] *= np.array([1e20, 1e-20])[:, None, None]  # or they overflow
+    batch[6] = np.nan
+    return np.float32(batch)
+
+
+def whole_clipped_sum(params, batch, bound):
+    """By `jax.grad`, with a bound for each leaf."""
+    grads = jax.vmap(jax.grad(bilinear), (None, 0))(params, batch)
+    rows = [grads[name].reshape(len(batch), -1) for name in ("b", "w")]
+    weights = [jnp.minimum(1, bound / (jnp.linalg.norm(leaf, axis=1) + 1e-6)) for leaf in rows]
+    return jnp.concatenate([weight @ leaf for weight, leaf in zip(weights, rows, strict=True)])
+
+
+@pytest.mark.parametrize("kind", [None, AxisType.Auto, AxisType.Explicit])
+def test_an_example_whose_factors_hide_its_norm_is_clipped_by_its_true_one(kind, x32):
+    params, batch = {"b": jnp.zeros(64), "w": jnp.zeros((64, 64))}, hard_batch()
+    masks = [*np.eye(8, dtype=bool)[[1, 3, 4]], np.arange(8) < 7]
+    expected = [whole_clipped_sum(params, batch[mask & (np.arange(8) != 6)], 1e-3) for mask in masks]
+    with contextlib.nullcontext() if kind is None else jax.set_mesh(jax.make_mesh((4,), ("d",), (kind,))):
+        if kind is not None:
+            batch = jax.device_put(batch, P("d"))
+        total = clipped_sum(bilinear, params, {"b": 1e-3, "w": 1e-3})
+        sums = [total(batch, mask) for mask in masks]
+    for ours, theirs in zip(sums, expected, strict=True):
+        assert np.linalg.norm(ours[64:] - theirs[64:]) < 2e-5 * np.linalg.norm(theirs[64:])
+
+
+def test_a_step_with_such_an_example_can_be_differentiated():
+    params, batch = {"b": jnp.zeros(64), "w": jnp.zeros((64, 64))}, np.float64(hard_batch()[:3])
+    batch[1, 1, 0] += 1e-3  # or the norm of `b` is 0, which has no derivative
+    dp = private(max_grad_norm={"b": 0.5, "w": 0.5}, expected_batch_size=1)
+    state, direction = dp.init(params, jax.random.key(0)), random(64 + 64 * 64)
+
+    def ours(batch):
+        new, _ = dp.step(params, dp.forward(bilinear, params, batch, state)[1](), state)
+        return -jnp.concatenate([new["b"], new["w"].ravel()]) @ direction
+
+    expected = jax.grad(lambda batch: whole_clipped_sum(params, batch, 0.5) @ direction)(batch)
+    np.testing.assert_allclose(jax.jit(jax.grad(ours))(batch), expected, rtol=1e-8, atol=1e-10)
+
+
 @pytest.mark.usual_compiler
 @pytest.mark.parametrize("side", [16, 17], ids=["one token", "four tokens"])
 def test_the_bound_holds_where_small_inputs_vanish_beside_a_large_one(side, x32):
@@ -173,12 +227,6 @@ def test_a_scan_stacks_no_factors_that_are_larger_than_their_gradients(layer, to
     jaxpr = jax.make_jaxpr(lambda: dp.forward(loss, params, batch, state)[1]())().jaxpr
     backward = [eqn for eqn in jaxpr.eqns if eqn.primitive.name == "scan"][-1]
     assert max(var.aval.size for var in backward.outvars) <= max(3 * params[0][trained].size, batch.size)
-
-
-def test_the_bound_holds_where_one_factor_underflows(x32):
-    total = clipped_sum(lambda w, x: jnp.vdot(x[0] @ w, x[1]), jnp.zeros((64, 64)), 1e-6)
-    batch = np.ones((1, 2, 4, 64)) * np.array([1e-21, 1e17])[:, None, None]
-    assert 0 < np.linalg.norm(total(batch, np.ones(1, bool))) <= 1e-6
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
