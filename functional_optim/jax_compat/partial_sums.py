@@ -12,7 +12,7 @@ from functional_optim.jax_compat import transposes
 from functional_optim.jax_compat.axes import kept_axes
 from functional_optim.jax_compat.jaxprs import bind
 from functional_optim.jax_compat.mesh_axes import as_varying, is_unreduced, manual_axes, varying_axes
-from functional_optim.jax_compat.primitives import VIEWS, is_mask
+from functional_optim.jax_compat.primitives import VIEWS, cast_rounds, is_mask
 from functional_optim.jax_compat.split_batch import SplitBatch
 
 
@@ -90,16 +90,12 @@ def linear_operands(eqn: Any) -> Sequence[int]:
         return 0, 1
     if is_mask(eqn):
         return (1,)
-    if name == "convert_element_type" and _is_narrower(eqn.outvars[0].aval.dtype, eqn.invars[0].aval.dtype):
+    if name == "convert_element_type" and cast_rounds(eqn.invars[0].aval.dtype, eqn.outvars[0].aval.dtype):
         return ()  # the rounded terms would not add up to the rounded sum
     is_view = name in VIEWS - {"device_put", "pvary", "sharding_constraint"}
     if len(eqn.invars) == 1 and (is_view or name in ("reduce_sum", "neg", "rev")):
         return (0,)
     return (0, 1) if name == "pad" else ()
-
-
-def _is_narrower(dtype: Any, other: Any) -> bool:
-    return dtype != other and dtype.itemsize <= other.itemsize
 
 
 def on_terms(eqn: Any, operands: Sequence[Any], axes: tuple[Any, ...]) -> Partial:

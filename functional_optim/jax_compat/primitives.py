@@ -120,3 +120,8 @@ def _axes_within(jaxpr: Any) -> Work[frozenset[Any]]:
             axes |= yield _collective_axes(eqn)
         _axes[jaxpr] = axes
     return _axes[jaxpr]
+
+
+def cast_rounds(before: np.dtype, after: np.dtype) -> bool:
+    """Whether a cast between two floating-point dtypes may change a value."""
+    return before != after and after.itemsize <= before.itemsize

@@ -12,6 +12,7 @@ import numpy as np
 from functional_optim.jax_compat.factoring import blocks, lookups, products
 from functional_optim.jax_compat.factoring.blocks import ZERO, Factored
 from functional_optim.jax_compat.factoring.terms import is_one_hot
+from functional_optim.jax_compat.primitives import cast_rounds
 from functional_optim.jax_compat.views import view_of
 
 Known: TypeAlias = Sequence[Factored | None]
@@ -60,7 +61,7 @@ def _would_skip_rounding(eqn: Any, dtype: np.dtype, array: Factored | None) -> b
     for block in array.blocks:
         for term in block.terms:
             floats = [factor.dtype for factor in term.factors if not is_one_hot(factor)]
-            if not any(held == dtype or held.itemsize < dtype.itemsize for held in floats):
+            if all(cast_rounds(held, dtype) for held in floats):
                 return True
     return False
 
