@@ -48,6 +48,7 @@ def update_rows(task: Update, stack: Stack, vectors: Vectors, leaf: Leaf) -> Upd
     if task.as_updates:
         new, old = update_between(param, new, leaf.form.update_dtype), no_update(old, leaf.form.update_dtype)
     # XLA scatters in place only if every read of the old rows provably comes first.
+    # See https://github.com/openxla/xla/blob/main/xla/service/copy_insertion.h.
     rows, whole = jax.lax.optimization_barrier(((new, slots), (old, leaf.slots)))
     targets = jnp.where(go, indices, length)
     return jax.tree.map(lambda array, part: _written(array, targets, part), whole, rows)

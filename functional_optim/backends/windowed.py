@@ -30,6 +30,7 @@ def in_window(
     after = step(entries, part._replace(param=param, slots=slots), stack)
     after = _propagating("BACKWARD", jax.tree.map(resharded_like, after, (param, slots)))
     # XLA writes in place only if every read of the old part provably comes first.
+    # See https://github.com/openxla/xla/blob/main/xla/service/copy_insertion.h.
     after, whole = behind_barrier((after, whole))
     return jax.tree.map(
         lambda array, new: _window_of(array, window, leaf.param.shape).written(array, new), whole, after

@@ -33,8 +33,9 @@ def tied_weights(model: Model | Loaded, tied: Tied) -> list[Weight]:
         weight.may_be_copy = tied is None and isinstance(model, Mapping)
     known, copies = by_any_name(weights) if tied else {}, set()
     for pair in (tied or {}).items():
-        for name in (name for name in pair if name not in known):
-            raise ValueError(f"tied has {name!r}, which the model lacks.{suggestion(name, known)}")
+        for name in pair:
+            if name not in known:
+                raise ValueError(f"tied has {name!r}, which the model lacks.{suggestion(name, known)}")
         copy, original = (known[name] for name in pair)
         check_copies_agree([original, copy])
         if copy is not original:
@@ -76,7 +77,9 @@ def check_no_overlap(model: Model | Loaded, weights: Sequence[Weight], trained: 
         tensor = weight.tensor
         if not tensor.is_sparse and tensor.numel() and tensor.data_ptr():
             storages[tensor.device, tensor.untyped_storage().data_ptr()].append(weight)
-    for views in (views for views in storages.values() if len(views) > 1):
+    for views in storages.values():
+        if len(views) == 1:
+            continue
         reaching: list[Weight] = []  # the earlier views that end after this one starts
         for weight in sorted(views, key=lambda view: view.tensor.data_ptr()):
             start = weight.tensor.data_ptr()

@@ -177,7 +177,9 @@ def _common(each: Sequence[tuple[str, dict[str, Any]]], index: int) -> dict[str,
     """The options of a torch group, on which all its leaves must agree."""
     (first, options), *others = each or [("", {})]
     for path, other in others:
-        for name in (name for name in options if options[name] != other.get(name)):
+        differing = [name for name in options if options[name] != other.get(name)]
+        if differing:
+            name = differing[0]
             raise ValueError(
                 f"torch's group {index} holds both {first!r}, whose {name} is {options[name]}, and {path!r}, "
                 f"whose {name} is {other.get(name)}. Make the torch optimizer with the same groups."

@@ -2,6 +2,8 @@
 
 `checkify.index_checks` reports such an index whatever the scatter's mode. It does not look into a
 `custom_vmap`, which is lowered in place and so adds nothing to the program.
+
+See https://github.com/jax-ml/jax/issues/22806.
 """
 
 from collections.abc import Sequence

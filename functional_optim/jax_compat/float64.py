@@ -3,6 +3,8 @@
 `jax.enable_x64` governs tracing only. JAX batches, differentiates and lowers an equation later, under the
 caller's setting, and then truncates or mixes dtypes. So the function stays inside a primitive of its own,
 whose rules turn float64 on again, and whose operands and result are 32 bits wide.
+
+See https://github.com/jax-ml/jax/issues/5982.
 """
 
 import functools

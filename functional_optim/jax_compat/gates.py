@@ -1,4 +1,8 @@
-"""What `vmap` leaves of a `cond`: each branch gets `select(index == branch, x, stop_gradient(x))` for `x`."""
+"""What `vmap` leaves of a `cond`: each branch gets `select(index == branch, x, stop_gradient(x))` for `x`.
+
+See `_cond_batching_rule` in
+https://github.com/jax-ml/jax/blob/main/jax/_src/lax/control_flow/conditionals.py.
+"""
 
 from typing import Any
 

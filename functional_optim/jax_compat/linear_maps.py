@@ -2,6 +2,9 @@
 
 JAX splits a linear `cond` into a part that is known before the backward pass and the rest, and the first
 part copies every array that the second reads. A `custom_vjp` is not split, but has no forward mode.
+
+The split is `_cond_partial_eval` in
+https://github.com/jax-ml/jax/blob/main/jax/_src/lax/control_flow/conditionals.py.
 """
 
 import functools

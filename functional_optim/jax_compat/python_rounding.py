@@ -2,6 +2,9 @@
 
 XLA turns a division by a constant into a multiplication, and fuses a product into the next sum. Then
 `floor(49 / 49)` is 0, and `sqrt(1 - 1000 * 0.001)` is NaN.
+
+The first is the work of
+https://github.com/openxla/xla/blob/main/xla/hlo/transforms/simplifiers/algebraic_simplifier.h.
 """
 
 import functools

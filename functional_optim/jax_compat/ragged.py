@@ -1,6 +1,8 @@
 """Equivalents of `ragged_dot` and of its derivatives that a `vmap` over examples can take.
 
 JAX maps it only with a copy of all matrices for each example.
+
+See `_ragged_dot_general_batch_rule` in https://github.com/jax-ml/jax/blob/main/jax/_src/lax/lax.py.
 """
 
 import functools

@@ -3,6 +3,8 @@
 A kernel's gradient is such a convolution. `vmap` makes a group of each example, and XLA's partitioner gets
 those groups wrong: under jax 0.10, only the first device's examples have their gradients. Matrix products
 give the same values, and keep each example on its device.
+
+The partitioner's part is https://github.com/openxla/xla/blob/main/xla/service/spmd/convolution_handler.h.
 """
 
 import functools

@@ -265,8 +265,11 @@ def up_to_first_output(jaxpr: Any) -> Excerpt:
     """A jaxpr that stops at its first output. Of a loss and its gradients, that is the forward pass."""
     body = opened(jaxpr)
     first = body.outvars[0]
-    ends = [place + 1 for place, eqn in enumerate(body.eqns) if any(var is first for var in eqn.outvars)]
-    return Excerpt(body.constvars, jaxpr.consts, body.invars, body.eqns[: max(ends, default=0)], [first])
+    end = 0
+    for place, eqn in enumerate(body.eqns):
+        if any(var is first for var in eqn.outvars):
+            end = place + 1
+    return Excerpt(body.constvars, jaxpr.consts, body.invars, body.eqns[:end], [first])
 
 
 def values_read(jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:

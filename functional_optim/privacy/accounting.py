@@ -1,4 +1,7 @@
-"""Computing epsilon, and the noise for a target epsilon. dp-accounting is imported only when needed."""
+"""Computing epsilon, and the noise for a target epsilon. dp-accounting is imported only when needed.
+
+The Rényi bound for a Poisson sample is that of Mironov et al., https://arxiv.org/abs/1908.10530.
+"""
 
 import math
 import numbers

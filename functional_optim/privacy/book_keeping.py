@@ -59,7 +59,8 @@ def sum_axis_by_axis(array: jax.Array) -> jax.Array:
     """The sum of all elements, with no long run of additions.
 
     In a sum over several axes, XLA's CPU code adds up to 32 elements of each in one run. Small squares then
-    vanish beside the total, and a norm that is too small lets its example pass the bound.
+    vanish beside the total, and a norm that is too small lets its example pass the bound. See
+    https://github.com/openxla/xla/blob/main/xla/hlo/transforms/simplifiers/tree_reduction_rewriter.h.
     """
     array = array.squeeze()
     while array.ndim > 1:

@@ -1,4 +1,7 @@
-"""The Gaussian mechanism: its numbers, the leaves that each bound covers, and the noise."""
+"""The Gaussian mechanism: its numbers, the leaves that each bound covers, and the noise.
+
+With clipping.py, this is Abadi et al.'s DP-SGD, https://arxiv.org/abs/1607.00133.
+"""
 
 import math
 from collections.abc import Iterable

@@ -1,4 +1,7 @@
-"""The latest steps and changes of the gradient, and the search direction that follows from them."""
+"""The latest steps and changes of the gradient, and the search direction that follows from them.
+
+The direction is that of Nocedal's two loops, https://doi.org/10.1090/S0025-5718-1980-0572855-7.
+"""
 
 from typing import NamedTuple
 

@@ -90,7 +90,7 @@ class AdamW(Adam):
 
 
 class FusedAdam(Adam):
-    """Adam, with the names that Apex gives its options."""
+    """Adam, with the names that Apex gives its options: https://nvidia.github.io/apex/optimizers.html."""
 
     kernel = "adam"
     domains: ClassVar[Mapping[str, Domain]] = {

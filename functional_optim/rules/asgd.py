@@ -15,7 +15,10 @@ from functional_optim.rules.arithmetic import Number, lerp, with_l2, zeros
 
 
 class ASGD(Rule):
-    """Polyak and Juditsky's averaging (1992), as `torch.optim.ASGD` has it. The average is the slot `ax`."""
+    """Polyak and Juditsky's averaging, https://doi.org/10.1137/0330046, as `torch.optim.ASGD` has it.
+
+    The average is the slot `ax`.
+    """
 
     domains: ClassVar[Mapping[str, Domain]] = {
         "lr": NON_NEGATIVE,

@@ -15,7 +15,10 @@ from functional_optim.rules.arithmetic import Number
 
 
 class Rprop(Rule):
-    """Riedmiller and Braun's Rprop (1993). An element's step grows while its gradient keeps its sign."""
+    """Riedmiller and Braun's Rprop, https://doi.org/10.1109/ICNN.1993.298623.
+
+    An element's step grows while its gradient keeps its sign.
+    """
 
     domains: ClassVar[Mapping[str, Domain]] = {
         "lr": NON_NEGATIVE,

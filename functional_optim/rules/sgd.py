@@ -23,7 +23,10 @@ from functional_optim.rules.arithmetic import (
 
 
 class SGD(Rule):
-    """PyTorch's SGD. The momentum buffer starts as the first gradient with momentum, without dampening."""
+    """PyTorch's SGD. The momentum buffer starts as the first gradient with momentum, without dampening.
+
+    See https://docs.pytorch.org/docs/stable/generated/torch.optim.SGD.html for how it differs from others.
+    """
 
     kernel = "sgd"
     domains: ClassVar[Mapping[str, Domain]] = {

@@ -16,7 +16,10 @@ _POSITIVE = Range(lambda x: x > 0, "a positive number")
 
 
 class SparseAdam(Adam):
-    """Adam on the listed rows. The table has one step count, and eps is added before the bias correction."""
+    """Adam on the listed rows. The table has one step count, and eps is added before the bias correction.
+
+    See https://docs.pytorch.org/docs/stable/generated/torch.optim.SparseAdam.html.
+    """
 
     kernel = "adam"
     takes_dense = False

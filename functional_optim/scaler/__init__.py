@@ -1,4 +1,7 @@
-"""Dynamic loss scaling, for gradients that are computed in float16."""
+"""Dynamic loss scaling, for gradients that are computed in float16.
+
+Scaling the loss is from Micikevicius et al., https://arxiv.org/abs/1710.03740.
+"""
 
 import dataclasses
 import functools

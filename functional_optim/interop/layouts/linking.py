@@ -47,7 +47,8 @@ def link(
 def _check_each_is_used_once(partner_of: Mapping[str, Partner], known: TensorNames) -> None:
     owners: dict[Weight, tuple[str, str]] = {}
     for path, partner in partner_of.items():
-        for name in (name for source in partner.sources for name in source.members.values()):
+        names = [name for source in partner.sources for name in source.members.values()]
+        for name in names:
             other, other_name = owners.get(known.weights[name], (None, None))
             if other is not None and (other == path or other not in partner.sharers):
                 tie = "Tied weights are one parameter: keep one leaf and use it twice."
@@ -128,10 +129,11 @@ def _element_orders(rearrange: Mapping[str, Rearrangement], known: TensorNames) 
     """For each rearranged tensor, where its elements come from."""
     tensors = Flat(list(known.weights), list(known.weights.values()), None)
     globs = list(rearrange)
-    for glob in (glob for glob in globs if not select(glob, tensors)):
-        raise ValueError(
-            f"rearrange has {glob!r}, which matches none of torch's names: {listing(tensors.paths)}."
-        )
+    for glob in globs:
+        if not select(glob, tensors):
+            raise ValueError(
+                f"rearrange has {glob!r}, which matches none of torch's names: {listing(tensors.paths)}."
+            )
     orders: dict[Weight, np.ndarray] = {}
     by_shape: dict[tuple[str, Shape], np.ndarray] = {}
     for index, owner in first_matches(globs, tensors, "rearrange", list(rearrange.values())).items():

@@ -137,7 +137,9 @@ class TensorNames:
             return Found(source)
         *outer, key = spellings(name)[1].split(".")
         layer = outer.pop() if outer else ""
-        for layers in (layers for layers in ATTENTION_LAYERS if layer in layers):
+        for layers in ATTENTION_LAYERS:
+            if layer not in layers:
+                continue
             if layer == layers[-1]:
                 forms = {f"out_proj.{key}": False, f"c_proj.{key}": False}
             else:

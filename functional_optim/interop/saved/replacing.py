@@ -77,9 +77,10 @@ def _scratch_beside(given: Path) -> Iterator[tuple[Path, Path]]:
         number = getattr(cause, "errno", None)
         raise (OSError(number, message) if number else OSError(message)) from error
     finally:
-        holds_only_copy = scratch and not target.exists() and (scratch / _DISPLACED / target.name).exists()
-        if scratch and not holds_only_copy:
-            shutil.rmtree(scratch, ignore_errors=True)
+        if scratch is not None:
+            holds_only_copy = not target.exists() and (scratch / _DISPLACED / target.name).exists()
+            if not holds_only_copy:
+                shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _system_error(error: BaseException | None) -> OSError | None:

@@ -143,7 +143,7 @@ class EarlierTensors:
     def _beside_the_model(self) -> Iterator[tuple[str, list[Tensor], bool]]:
         for key, node in nodes_in(self._content):
             tensors = _inexact(node.values() if isinstance(node, Mapping) else node)
-            is_untouched = tensors and all(id(tensor) in self._tensors for tensor in tensors)
+            is_untouched = bool(tensors) and all(id(tensor) in self._tensors for tensor in tensors)
             if is_untouched and node is not self._model:
                 is_counted = isinstance(node, Mapping) and "n_averaged" in node
                 yield key, tensors, is_counted or bool(AVERAGE_KEY.search(key))

@@ -55,7 +55,9 @@ def write_json(content: object, path: Path) -> None:
 def verify_checksums(file: Path | IO[bytes]) -> None:
     """torch writes a checksum for each tensor, unless told not to, but never reads it."""
     with zipfile.ZipFile(file) as archive:
-        for info in (info for info in archive.infolist() if info.CRC):
+        for info in archive.infolist():
+            if not info.CRC:
+                continue
             with archive.open(info) as member:
                 while member.read(_CHUNK):
                     pass

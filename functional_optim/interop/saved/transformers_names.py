@@ -105,7 +105,8 @@ def _rename_legacy(saved: dict[str, Tensor], known: set[str]) -> bool:
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
     renamings, renamed = get_checkpoint_conversion_mapping("legacy") or (), False
-    for key in [key for key in saved if key not in known]:
+    unknown = [key for key in saved if key not in known]
+    for key in unknown:
         name = key
         for renaming in renamings:
             name = renaming.rename_source_key(name)[0]

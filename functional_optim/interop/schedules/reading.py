@@ -65,7 +65,9 @@ def check_needs_no_scheduler(groups: Sequence[TorchGroup], options: Options) -> 
         moved = ["lr"] if scheduled[index] else []
         if "max_momentum" in group.options:
             moved.append("betas" if "betas" in group.options else "momentum")
-        for name in (name for name in moved if name not in options):
+        unscheduled = [name for name in moved if name not in options]
+        if unscheduled:
+            name = unscheduled[0]
             raise ValueError(
                 f"The torch optimizer has had a scheduler, and none was passed or found, so the {name} of "
                 f"group {index} would stay at {plain(group.options.get(name))}. Pass it as scheduler=, or a "

@@ -160,7 +160,7 @@ def position(scheduler: SchedulerSource) -> int:
 class Counters(NamedTuple):
     """A scheduler's fields, and the values that its counters should have."""
 
-    own: dict[str, Any]
+    fields: dict[str, Any]
     expected: dict[str, Any]
     is_running: bool
 

@@ -76,10 +76,11 @@ class SliceEntries:
                 raise ValueError(
                     f"{start} is {stack} in the optimizer; expected the layout's axes, {links[0].stack}."
                 )
-            for link in (link for link in links if not link.keeps_matrix):
+            rearranged = [link.weights[0] for link in links if not link.keeps_matrix]
+            if rearranged:
                 raise ValueError(
-                    f"{start} of shape {mapping.shapes[path]} is not torch's {link.weights[0].name!r} of "
-                    f"shape {link.weights[0].shape}, as it is or transposed. Keep this leaf in torch's "
+                    f"{start} of shape {mapping.shapes[path]} is not torch's {rearranged[0].name!r} of "
+                    f"shape {rearranged[0].shape}, as it is or transposed. Keep this leaf in torch's "
                     "layout, and rearrange it inside the model."
                 )
 

@@ -1,4 +1,7 @@
-"""Slots in bfloat16, rounded up or down at random. Rounding to the nearest would lose a decay of 0.999."""
+"""Slots in bfloat16, rounded up or down at random. Rounding to the nearest would lose a decay of 0.999.
+
+Zamirai et al. study this rounding for training, in https://arxiv.org/abs/2010.06192.
+"""
 
 from collections.abc import Mapping
 

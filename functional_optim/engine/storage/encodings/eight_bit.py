@@ -1,4 +1,7 @@
-"""Moments in 8 bits an element, with a scale for each block. block_codes.py has the arithmetic."""
+"""Moments in 8 bits an element, with a scale for each block. block_codes.py has the arithmetic.
+
+Blocks with scales of their own are from Dettmers et al., https://arxiv.org/abs/2110.02861.
+"""
 
 import dataclasses
 import math

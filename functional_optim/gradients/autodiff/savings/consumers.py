@@ -91,6 +91,7 @@ def _consuming_scan(
                 slices[i] = part_after(views, layer, streams[path].axis, control.length)[0]
         results = evaluate(body, [*operands[:start], *carry, *slices])
         if params:  # XLA overwrites a layer in place only if every read of it provably comes first
+            # See https://github.com/openxla/xla/blob/main/xla/service/copy_insertion.h.
             index = _after(results, index)
             results, stacks = behind_barrier((results, {path: held[path].param for path in params}))
             held = held | {path: held[path]._replace(param=stack) for path, stack in stacks.items()}
