@@ -1,6 +1,7 @@
 """Naming the usual causes of a difference. Each is named only if it accounts for the numbers."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -21,8 +22,10 @@ Cause: TypeAlias = Literal[
     "transpose",
     "swap",
     "scale",
+    "accumulation",
     "clipping",
     "hyperparameters",
+    "precision",
     "batch-norm-momentum",
     "stale-buffer",
     "forward",
@@ -61,6 +64,7 @@ class Evidence:
         allowed: The distance that rounding explains in the quantity that differs.
         options: The torch group of each leaf, as the step found it.
         other_options: Says how the port's options for a leaf differ from torch's, as far as it can tell.
+        port_rate: The `lr` at which torch would step a leaf as far as the port does, if that can be told.
         loss_with: The port's loss with some parameters replaced.
         advice_on_zeros: Says what the port must change so that a parameter's gradient is absent.
         has_state: Whether the user passed the optimizer's state.
@@ -72,9 +76,15 @@ class Evidence:
     allowed: float = 0.0
     options: Mapping[str, Options] = dataclasses.field(default_factory=dict)
     other_options: Callable[[str], str] = lambda path: ""
+    port_rate: Callable[[str], float | None] = lambda path: None
     loss_with: Callable[[Mapping[str, np.ndarray]], ArrayLike] = lambda values: np.nan
     advice_on_zeros: Callable[[str], str] = lambda path: ""
     has_state: bool = False
+
+    def has_same_rate(self, path: str) -> bool | None:
+        """Whether both optimizers step a leaf equally far on one gradient, or `None` if that is not known."""
+        rate = self.port_rate(path)
+        return None if rate is None else math.isclose(rate, plain(self.options[path]["lr"]), rel_tol=1e-9)
 
 
 def diagnose(pair: Difference, evidence: Evidence) -> Diagnosis:
@@ -106,6 +116,16 @@ def common_factor(
     if factor is None or abs(factor - 1) <= share or not their_loss:
         return None
     return factor if abs(factor - our_loss / their_loss) < 1e-2 * abs(factor - 1) else None
+
+
+def times_as_large(factor: float) -> str:
+    """Ends a sentence about a gradient that reaches the optimizer with a factor."""
+    if abs(factor - 1) >= 1e-4:
+        return f"reaches the optimizer {factor:.6g} times as large as in torch."
+    return (
+        f"reaches the optimizer 1{factor - 1:+.2g} times as large as in torch. torch's clipping adds 1e-6 to "
+        "the norm, as fo.clip_grad_norm does, and optax's does not."
+    )
 
 
 def _of_start(pair: Difference, evidence: Evidence) -> Diagnosis:
@@ -146,7 +166,7 @@ def _of_loss(pair: Difference, evidence: Evidence) -> Diagnosis:
             return Diagnosis(
                 "scale", f"The loss and its gradients are {factor:.6g} times torch's. Is a mean a sum?"
             )
-    return Diagnosis("unknown", "Both had the same parameters and batch, so the forward passes differ.")
+    return Diagnosis("forward", "Both had the same parameters and batch, so the forward passes differ.")
 
 
 def _of_presence(pair: Difference, evidence: Evidence) -> Diagnosis:
@@ -183,7 +203,7 @@ def _of_gradient(pair: Difference, evidence: Evidence) -> Diagnosis:
         return Diagnosis("transpose", "It is the transpose of torch's.")
     if ours.size > 1 and (factor := factor_between(ours, theirs, evidence.allowed)):
         return Diagnosis("scale", f"It is {factor:.6g} times torch's.")
-    return Diagnosis("unknown", _BACKWARD)
+    return Diagnosis("backward", _BACKWARD)
 
 
 def _of_optimizer(pair: Difference, evidence: Evidence) -> Diagnosis:
@@ -197,6 +217,11 @@ def _of_optimizer(pair: Difference, evidence: Evidence) -> Diagnosis:
         is_under_way = any(leaf.step for leaf in evidence.before.values()) and not evidence.has_state
         advice = " If torch has already trained, pass its state as state=." if is_under_way else ""
         return Diagnosis("unknown", f"The step counts differ.{advice}")
+    if _is_along_gradient(pair, evidence) and evidence.has_same_rate(pair.path):
+        return Diagnosis(
+            "clipping",
+            "Both had the same gradients and the same rate, and one side has scaled the gradients.",
+        )
     if (fitted := fitted_options(pair, evidence)) is not None:
         return fitted
     shown = {}
@@ -205,6 +230,20 @@ def _of_optimizer(pair: Difference, evidence: Evidence) -> Diagnosis:
             shown[name] = value
     text = "Both optimizers had the same gradients, so their options, clipping or formulas differ."
     return Diagnosis("hyperparameters", f"{text} torch has {shown}.")
+
+
+def _is_along_gradient(pair: Difference, evidence: Evidence) -> bool:
+    """Whether the sides are apart by a multiple of the gradient or its square, as another length leaves them.
+
+    Adam's betas would do the same to one of its moments, so those are left to `_of_moments`.
+    """
+    gradient = evidence.expected[pair.path].grad
+    if gradient is None or pair.name.startswith("exp_avg") or not pair.is_comparable:
+        return False
+    gap = widened(pair.arrays.found) - pair.arrays.expected
+    if gap.size < 2 or gap.shape != gradient.shape:
+        return False
+    return any(factor_between(gap, widened(gradient) ** power, evidence.allowed) for power in (1, 2))
 
 
 def _torch_options(pair: Difference, evidence: Evidence) -> Options:
@@ -241,17 +280,7 @@ def _of_moments(pair: Difference, evidence: Evidence, options: Options) -> Diagn
     first, second = intake("exp_avg", beta1), intake("exp_avg_sq", beta2)
     # A factor on the gradient shows in the first moment, and its square in the second.
     if first and second and np.isclose(first * first, second, rtol=1e-3):
-        if abs(first - 1) < 1e-4:
-            return Diagnosis(
-                "clipping",
-                f"The gradient reaches the moments 1{first - 1:+.2g} times as large as in torch. torch's "
-                "clipping adds 1e-6 to the norm, as fo.clip_grad_norm does, and optax's does not.",
-            )
-        return Diagnosis(
-            "clipping",
-            f"The gradient reaches the moments {first:.6g} times as large as in torch: the clipping differs, "
-            "or one side sums the micro-batches that the other averages.",
-        )
+        return Diagnosis("clipping", f"The gradient {times_as_large(first)}")
     index = ("exp_avg", "exp_avg_sq").index(pair.name)
     beta = options["betas"][index]
     if ratio := intake(pair.name, 1.0):
@@ -274,6 +303,10 @@ def _of_update(pair: Difference, evidence: Evidence, options: Options) -> Diagno
         return Diagnosis(
             "hyperparameters", f"JAX does not move it, as if it were masked or lr were 0; torch has {lr:.6g}."
         )
+    if not lr and not np.any(theirs - start):
+        rate = evidence.port_rate(pair.path)
+        found = f"lr acts as {rate:.6g}" if rate else "lr is not 0 in the port"
+        return Diagnosis("hyperparameters", f"{found}; torch has 0. Is the port's warm-up a step ahead?")
     if ratio := factor_between(ours - start, theirs - start, evidence.allowed):
         if abs(ratio - 1) < 1e-6:
             return Diagnosis(

@@ -6,7 +6,7 @@ only by rounding, so comparing single steps reveals faults that are far smaller 
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import jax
 import numpy as np
@@ -36,7 +36,8 @@ from functional_optim.testing.rounding import (
 )
 from functional_optim.testing.snapshot import Difference, Snapshot, pairs, widened
 from functional_optim.testing.torch_operations import Reads
-from functional_optim.testing.trials import OptionCheck, PortOptimizer, Trained
+from functional_optim.testing.trial_steps import PortOptimizer, Trained
+from functional_optim.testing.trials import OptionCheck
 from functional_optim.testing.twins import Pass, TorchRuns, pass_pairs
 
 _WIDENED = "which has widened the tolerance for losses and gradients. A fault of a few percent would pass"
@@ -109,13 +110,15 @@ class Lockstep:
         stepped, self.state = self.port.step(params, fed, state)
         port_run = self.port.snapshot(stepped, grads, self.state)
 
-        named = self._named_options(state)
+        named, port = self._named_options(state), PortOptimizer(stepped, self.port.opt, self.state)
+        trained = self._just_trained(before, expected, groups, named)
         evidence = Evidence(
             before,
             expected,
             port_run,
             options={path: group.options for path, group in groups.items()},
             other_options=lambda path: named.explain(reference.links[path], groups[path]) if named else "",
+            port_rate=lambda path: self.option_check.rate(port, trained[path]) if path in trained else None,
             loss_with=functools.partial(self._loss_with, params, inputs),
             advice_on_zeros=functools.partial(self.port.advice_on_zeros, params, inputs),
             has_state=self.has_state,
@@ -136,8 +139,7 @@ class Lockstep:
         ):
             finding = of_buffers
         if finding is None:
-            port = PortOptimizer(stepped, self.port.opt, self.state)
-            finding = self._judge_options(number, port, named, groups, evidence)
+            finding = self._judge_options(number, port, trained.values())
         if finding is None and self._reaches_new_layers(expected) and not is_float64(self._dtypes):
             verdict = check_epsilons(record, run_port)
             if self.is_widened:  # the port's values may then be too coarse to match, which is a gap already
@@ -284,28 +286,33 @@ class Lockstep:
         eps = float(np.finfo(self.runs.reference.real).eps)
         return NamedOptions(self.port.slices, state, eps, self.rounding.rtol)
 
+    def _just_trained(
+        self, before: Snapshot, expected: Snapshot, groups: dict[str, TorchGroup], named: NamedOptions | None
+    ) -> dict[str, Trained]:
+        """The leaves that torch has just stepped, in the form that trial steps take."""
+        reference, trained = self.runs.reference, {}
+        for path, group in groups.items():
+            link, leaf = reference.links[path], expected[path]
+            if leaf.grad is None:
+                continue
+            trained[path] = Trained(
+                path,
+                link.weights[0].tensor,
+                read=functools.partial(reference.mapping.tensor, link.weights[0]),
+                allowed=self.rounding.allowed(Difference("update", path, "param", leaf.param, leaf.param)),
+                moved=distance(leaf.param, before[path].param),
+                group=group,
+                options=named.differing(link, group) if named else None,
+            )
+        return trained
+
     def _judge_options(
-        self,
-        number: int,
-        port: PortOptimizer,
-        named: NamedOptions | None,
-        groups: dict[str, TorchGroup],
-        evidence: Evidence,
+        self, number: int, port: PortOptimizer, trained: Collection[Trained]
     ) -> Finding | None:
         """Looks for options that differ, although the step's results agree."""
-        reference = self.runs.reference
-        for optimizer in reference.optimizers:
-            trained = []
-            for path, group in groups.items():
-                link, leaf = reference.links[path], evidence.expected[path]
-                if group.source is not optimizer or leaf.grad is None:
-                    continue
-                allowed = self.rounding.allowed(Difference("update", path, "param", leaf.param, leaf.param))
-                read = functools.partial(reference.mapping.tensor, link.weights[0])
-                moved = distance(leaf.param, evidence.before[path].param)
-                options = named.differing(link, group) if named else None
-                trained.append(Trained(path, link.weights[0].tensor, read, allowed, moved, group, options))
-            if (other := self.option_check.difference(optimizer, port, trained)) is not None:
+        for optimizer in self.runs.reference.optimizers:
+            its_own = [each for each in trained if each.group.source is optimizer]
+            if (other := self.option_check.difference(optimizer, port, its_own)) is not None:
                 message = f"The update of {other.path!r} is within rounding, but its options are not torch's."
                 return Finding(
                     number, "update", other.path, "hyperparameters", f"{message}\nCause: {other.text}"

@@ -119,9 +119,9 @@ class Finding(NamedTuple):
 
     def with_culprit(self, culprit: Culprit) -> Finding:
         """Adds what the search for the module at fault has found."""
-        cause = self.cause
-        if cause == "unknown" and culprit.module is not None:
-            cause = "forward"
+        # A transpose or a scale says more than the place at which the values part.
+        is_general = self.cause in ("forward", "backward")
+        cause = culprit.cause if is_general and culprit.module is not None and culprit.cause else self.cause
         message = f"{self.message}\n{culprit.text}".rstrip()
         return self._replace(cause=cause, message=message, module=culprit.module)
 

@@ -8,101 +8,28 @@ difference counts only if it is too small for the real step, which agreed, to ha
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 
-from functional_optim.base.dtypes import is_inexact
-from functional_optim.base.paths import flatten
-from functional_optim.base.types import PyTree
-from functional_optim.engine.optimizer import Optimizer
 from functional_optim.engine.state import State
-from functional_optim.interop.state.param_groups import TorchGroup
-from functional_optim.interop.tensors import is_tensor, to_numpy
-from functional_optim.interop.torch_types import LiveOptimizer, Tensor
-from functional_optim.testing.jax_port import adam_moments, take_step
+from functional_optim.interop.state.optimizer_options import plain
+from functional_optim.interop.tensors import to_numpy
+from functional_optim.interop.torch_types import LiveOptimizer
 from functional_optim.testing.jitter import Jitter
 from functional_optim.testing.options import in_words, is_own_class
-from functional_optim.testing.precision import in_full_precision, is_array
 from functional_optim.testing.rounding import MARGIN, distance, magnitude
 from functional_optim.testing.snapshot import widened
-from functional_optim.testing.torch_operations import handled_by
-from functional_optim.testing.torch_run import copy_of
+from functional_optim.testing.trial_steps import PortOptimizer, Trained, Trial, TrialSteps, compiled_step
 
 _GRADIENT = 1e-4  # too small to be clipped
-_TINY_GRADIENT = 1e-8  # as small as the usual epsilons
+_TINY_GRADIENT = 1e-24  # far below any epsilon
 _GROWTH = 1024  # of the weights, so that their decay outweighs the rest of the step
 _SHARE = 0.05  # by which two estimates must differ
 _SIZE_SHARE = 1e-3  # the same for the size of an update, which needs no estimate
-
-
-def _is_schedule(node: object) -> bool:
-    """Whether a state has a `count` that schedules follow. optax keeps nothing else in such a state."""
-    return isinstance(node, State) or getattr(node, "_fields", None) == ("count",)
-
-
-def _with_counts(state: PyTree, function: Callable[[Any], Any]) -> PyTree:
-    def changed(node: Any) -> Any:
-        return node._replace(count=function(node.count)) if _is_schedule(node) else node
-
-    return jax.tree.map(changed, state, is_leaf=_is_schedule)
-
-
-def _windows(state: PyTree) -> list[optax.MultiStepsState]:
-    def is_window(node: object) -> bool:
-        return isinstance(node, optax.MultiStepsState)
-
-    return list(filter(is_window, jax.tree.leaves(state, is_window)))
-
-
-class PortOptimizer(NamedTuple):
-    """The port's optimizer, with the tree that it trains and its state."""
-
-    params: PyTree
-    opt: Optimizer | optax.GradientTransformation
-    state: PyTree
-
-    def earlier(self) -> PortOptimizer:
-        """With its schedules put back to where its last step found them."""
-        return self._replace(state=_with_counts(self.state, lambda count: jnp.maximum(count - 1, 0)))
-
-    def schedule_counts(self) -> list[int]:
-        """Where each of its schedules stands."""
-        return [int(node.count) for node in jax.tree.leaves(self.state, _is_schedule) if _is_schedule(node)]
-
-    def settings(self) -> Hashable:
-        """What may change an optax transformation's options: its schedules, and injected numbers."""
-        if isinstance(self.state, State):
-            return ()  # the options of ours are known by name
-        scalars = (leaf for leaf in jax.tree.leaves(self.state) if is_array(leaf) and not leaf.ndim)
-        return *self.schedule_counts(), *(leaf.item() for leaf in scalars if is_inexact(leaf))
-
-
-class Trained(NamedTuple):
-    """A parameter that both optimizers have just stepped, with the same result.
-
-    Attributes:
-        path: What the report calls it.
-        read: Gives its values in torch's layout, from the leaves of a tree like the port's parameters.
-        allowed: The distance that counted as rounding in that step.
-        moved: How far the step moved it.
-        group: Its group in torch, as that step found it.
-        options: Those of the port's options for it that have another value there, or `None` if the two
-            cannot be paired by name.
-    """
-
-    path: str
-    tensor: Tensor
-    read: Callable[[Mapping[str, Any]], np.ndarray]
-    allowed: float
-    moved: float
-    group: TorchGroup
-    options: Mapping[str, Any] | None
 
 
 class OtherOptions(NamedTuple):
@@ -146,38 +73,38 @@ class OptionCheck:
                 self._tried[each.path] = options if each.moved and each.tensor.any() else None
         if not untried:
             return None
-        step = self._compiled.setdefault(id(port.opt), jax.jit(functools.partial(take_step, port.opt)))
         try:
-            return _Trials(optimizer, port, step, untried, self._rtol).difference()
+            return _Trials(self._steps(optimizer, port, untried), self._rtol).difference()
         except Exception as error:  # a class of the user's may depend on its dtype or on a closure
             self.obstacles[type(optimizer).__name__] = repr(error)
             return None
 
+    def rate(self, port: PortOptimizer, trained: Trained) -> float | None:
+        """The `lr` at which torch's optimizer steps as far as the port's last did, if that can be told."""
+        optimizer, lr = trained.group.source, plain(trained.group.options.get("lr"))
+        if trained.options == {} and not is_own_class(optimizer):
+            return lr
+        if lr is None or port.accumulates():  # whether it should sum or average depends on the loop
+            return None
+        steps, tried_lr = self._steps(optimizer, port, [trained]), lr or 1.0
+        try:
+            ours = steps.in_port(0, _GRADIENT, afresh=True).size(0)
+            theirs = steps.in_torch(0, _GRADIENT, afresh=True, options={"lr": tried_lr}).size(0)
+        except Exception:  # as in `difference`
+            return None
+        return tried_lr * ours / theirs if theirs else None
 
-class _Trial(NamedTuple):
-    """One side's update of each parameter, and Adam's first moment if there is one."""
-
-    updates: list[np.ndarray]
-    moments: list[np.ndarray | None]
-
-    def size(self, index: int) -> float:
-        """The size of one parameter's update."""
-        return magnitude(self.updates[index])
+    def _steps(self, optimizer: LiveOptimizer, port: PortOptimizer, trained: Sequence[Trained]) -> TrialSteps:
+        step = self._compiled.setdefault(id(port.opt), compiled_step(port.opt))
+        return TrialSteps(optimizer, port, step, trained)
 
 
 class _Trials:
-    """Steps copies of a torch optimizer and of the port's, with the gradient `size * sign(parameter)`."""
+    """Looks for each kind of option in the trial steps that show it."""
 
-    def __init__(
-        self,
-        optimizer: LiveOptimizer,
-        port: PortOptimizer,
-        step: Callable[..., Any],
-        trained: Sequence[Trained],
-        rtol: float,
-    ) -> None:
-        self._optimizer, self._ours, self._step = optimizer, port, step
-        self._trained, self._rtol = trained, rtol
+    def __init__(self, steps: TrialSteps, rtol: float) -> None:
+        self._steps, self._trained, self._rtol = steps, steps.trained, rtol
+        self._port, self._torch = steps.in_port, steps.in_torch
 
     def difference(self) -> OtherOptions | None:
         for trial in (self._of_names, self._of_decay, self._of_epsilon, self._of_size):
@@ -185,65 +112,14 @@ class _Trials:
                 return other
         return None
 
-    def _torch(
-        self,
-        growth: float,
-        size: float,
-        afresh: bool = False,
-        is_next: bool = False,
-        options: Mapping[str, Any] | None = None,
-        jitter: Jitter | None = None,
-    ) -> _Trial:
-        """With the options of the last step, or else of the next. `afresh` clears the moments."""
-        import torch
+    @functools.cached_property
+    def _twins(self) -> list[Trial]:
+        return [self._torch(0, _GRADIENT, afresh=True, jitter=jitter) for jitter in (None, Jitter(0))]
 
-        optimizer, tensors = copy_of((self._optimizer, [each.tensor for each in self._trained]))
-        last = {id(tensor): each.group.options for tensor, each in zip(tensors, self._trained, strict=True)}
-        for group in optimizer.param_groups:
-            used = next((last[id(param)] for param in group["params"] if id(param) in last), {})
-            params = group["params"]
-            if not is_next:
-                group.update(used)
-            group.update(options or {}, params=params)
-            for param in group["params"]:
-                wide = torch.complex128 if param.is_complex() else torch.float64
-                signs = param.data.to(wide).sgn() + (param.data == 0)
-                param.grad, param.data = None, param.data.to(wide) * growth
-                param.grad = size * signs if param.requires_grad else None
-        for entry in optimizer.state.values():
-            for name, slot in entry.items():
-                if is_tensor(slot) and slot.is_floating_point() and name != "step":
-                    entry[name] = slot.double() * (0 if afresh and slot.ndim else 1)
-        before = [to_numpy(tensor) for tensor in tensors]
-        with handled_by(jitter):
-            optimizer.step()
-        moments = [optimizer.state.get(tensor, {}).get("exp_avg") for tensor in tensors]
-        return _Trial(
-            [to_numpy(tensor) - old for tensor, old in zip(tensors, before, strict=True)],
-            [None if moment is None else to_numpy(moment) for moment in moments],
-        )
-
-    def _port(self, growth: float, size: float, afresh: bool = False, is_next: bool = False) -> _Trial:
-        def scaled(tree: PyTree, function: Callable[[np.ndarray], np.ndarray]) -> PyTree:
-            return jax.tree.map(lambda x: function(widened(x)) if is_array(x) and is_inexact(x) else x, tree)
-
-        port = self._ours if is_next else self._ours.earlier()
-        params = scaled(port.params, lambda x: growth * x)
-        grads = scaled(port.params, lambda x: size * (np.sign(x) + (x == 0)))
-        state = scaled(in_full_precision(port.state), lambda x: 0 * x if afresh and x.ndim else x)
-        if not isinstance(state, State):  # from an int32, optax computes its schedules in float32
-            state = _with_counts(state, np.int64)
-        # MultiSteps keeps a float32 sum in one branch of a cond, so it cannot be compiled for float64.
-        with jax.enable_x64(True), jax.disable_jit(bool(_windows(state))):
-            stepped, state = self._step(params, grads, state)
-            while any(window.mini_step for window in _windows(state)):
-                stepped, state = self._step(params, grads, state)
-        old, new = flatten(params).by_path(), flatten(stepped).by_path()
-        first = adam_moments(state).get("exp_avg", {})
-        return _Trial(
-            [each.read(new) - each.read(old) for each in self._trained],
-            [each.read(first) if first.keys() >= old.keys() else None for each in self._trained],
-        )
+    def _rounding(self, index: int) -> float:
+        """What counts as rounding in a step from cleared moments. Muon keeps its bfloat16 in a trial."""
+        exact, jittered = self._twins
+        return MARGIN * distance(jittered.updates[index], exact.updates[index])
 
     def _of_decay(self) -> OtherOptions | None:
         our_plain, our_grown = self._port(1, _GRADIENT), self._port(_GROWTH, _GRADIENT)
@@ -263,37 +139,29 @@ class _Trials:
             if _differ(ours.share / ours.rest, theirs.share / theirs.rest):
                 text = (
                     f"weight_decay differs: in a trial step in float64, the port shrinks the weight by "
-                    f"{_shown(ours)} of itself, and torch by {_shown(theirs)}."
+                    f"{_shown_share(ours)} of itself, and torch by {_shown_share(theirs)}."
                 )
                 return OtherOptions(each.path, text)
         return None
 
     def _of_epsilon(self) -> OtherOptions | None:
-        """Adam's epsilon, which shortens the step of a gradient that is as small as itself."""
-        if not adam_moments(self._ours.state):
-            return None
-        our_tiny, our_usual = (
-            self._port(0, _TINY_GRADIENT, afresh=True),
-            self._port(0, _GRADIENT, afresh=True),
-        )
-        their_tiny = self._torch(0, _TINY_GRADIENT, afresh=True)
-        their_usual = self._torch(0, _GRADIENT, afresh=True)
+        """An adaptive step divides a tiny gradient by the epsilon, or by its root if it is under one."""
+        our_tiny, their_tiny = (step(0, _TINY_GRADIENT, afresh=True) for step in (self._port, self._torch))
+        our_usual, their_usual = (step(0, _GRADIENT, afresh=True) for step in (self._port, self._torch))
         for index, each in enumerate(self._trained):
-            our_moment, their_moment = our_tiny.moments[index], their_tiny.moments[index]
-            if our_moment is None or their_moment is None:
+            ours = _damping(our_tiny.size(index), our_usual.size(index))
+            theirs = _damping(their_tiny.size(index), their_usual.size(index))
+            if ours is None or theirs is None or not _differ(ours, theirs):
                 continue
-            if _differ(magnitude(our_moment), magnitude(their_moment)):
-                continue  # the gradient is scaled on its way to one of them
-            if not our_usual.size(index) or not their_usual.size(index):
+            if not _differ(ours, theirs, _SHARE + self._rounding(index) / their_usual.size(index)):
                 continue
-            ours = our_tiny.size(index) / our_usual.size(index)
-            theirs = their_tiny.size(index) / their_usual.size(index)
-            if _differ(ours, theirs):
-                text = (
-                    f"eps differs: in a trial step, a gradient of {_TINY_GRADIENT} gives the port "
-                    f"{ours:.2g} of the update that {_GRADIENT} gives, and torch {theirs:.2g}."
-                )
+            if _share_a_slot(our_usual, their_usual):
+                text = f"eps differs: in a trial step, the port's acts as {ours / theirs:.2g} times torch's."
                 return OtherOptions(each.path, text)
+            # With equal epsilons, this is a factor on the gradient, for which the loop may make up.
+            factor = our_tiny.size(index) / their_tiny.size(index)
+            if not _share_a_slot(our_usual, self._torch(0, factor * _GRADIENT, afresh=True)):
+                raise ValueError("Tiny gradients give other steps, and the states have nothing in common.")
         return None
 
     def _of_size(self) -> OtherOptions | None:
@@ -301,12 +169,11 @@ class _Trials:
 
         The moments cannot vouch for the rate, and at the start of a warm-up the weights may not move at all.
         """
-        if isinstance(self._ours.state, State):
+        if isinstance(self._steps.port.state, State):
             return None
         # Each trial is taken at most once, and only if some parameter needs it.
         port = functools.cache(functools.partial(self._port, 0, afresh=True))
         torch = functools.cache(functools.partial(self._torch, 0, afresh=True))
-        twin = functools.cache(lambda: self._torch(0, _GRADIENT, afresh=True, jitter=Jitter(0)))
 
         def agree(index: int, size: float, is_next: bool) -> bool:
             ours, theirs = port(size, is_next=is_next), torch(size, is_next=is_next)
@@ -314,7 +181,7 @@ class _Trials:
 
         # The last step cannot be repeated if the loop has since injected a rate, or if torch's class keeps
         # its schedule to itself. Then the next steps agree.
-        may_have_moved_on = is_own_class(self._optimizer) or not self._ours.schedule_counts()
+        may_have_moved_on = is_own_class(self._steps.optimizer) or not self._steps.port.schedule_counts()
         for index, each in enumerate(self._trained):
             is_blurred = _SIZE_SHARE * each.moved < each.allowed < math.inf
             if not is_blurred or not each.tensor.ndim:
@@ -331,7 +198,7 @@ class _Trials:
             real_gap = gap * max(1, each.moved / theirs) if theirs else gap
             if real_gap > 2 * each.allowed:  # which the real step would have shown
                 continue
-            if gap > MARGIN * distance(twin().updates[index], torch(_GRADIENT).updates[index]) + 1e-14:
+            if gap > self._rounding(index) + 1e-14:
                 text = (
                     f"lr, its schedule or the betas differ: in a trial step in float64, the port moves the "
                     f"weight by {ours:.4g}, and torch by {theirs:.4g}."
@@ -368,21 +235,32 @@ class _Decay(NamedTuple):
     rest: float
 
 
-def _decay(weight: np.ndarray, plain: np.ndarray, grown: np.ndarray) -> _Decay | None:
+def _decay(weight: np.ndarray, usual: np.ndarray, grown: np.ndarray) -> _Decay | None:
     """From the updates of a weight and of the same weight grown. `None` if they show nothing."""
     norm = np.linalg.norm(weight.ravel())
-    if not norm or not np.isfinite(plain).all() or not np.isfinite(grown).all():
+    if not norm or not np.isfinite(usual).all() or not np.isfinite(grown).all():
         return None
-    change = (grown - plain) / (_GROWTH - 1)
+    change = (grown - usual) / (_GROWTH - 1)
     share = -float(np.vdot(weight, change).real / norm**2)
     error = float(np.linalg.norm((change + share * weight).ravel()) / norm / np.sqrt(weight.size))
-    rest = magnitude(plain + share * weight)
+    rest = magnitude(usual + share * weight)
     return _Decay(share, error, rest) if rest else None
+
+
+def _damping(tiny_step: float, usual_step: float) -> float | None:
+    """How much shorter the tiny gradient's step is, which is in proportion to the epsilon."""
+    return usual_step / tiny_step if tiny_step and usual_step else None
+
+
+def _share_a_slot(ours: Trial, theirs: Trial) -> bool:
+    """Whether both states took in the same gradient. A trial's elements all have one magnitude."""
+    our_sizes, their_sizes = ({magnitude(slot) for slot in trial.slots} - {0} for trial in (ours, theirs))
+    return any(not _differ(*both) for both in itertools.product(our_sizes, their_sizes))
 
 
 def _differ(first: float, second: float, share: float = _SHARE) -> bool:
     return abs(first - second) > share * max(abs(first), abs(second))
 
 
-def _shown(decay: _Decay) -> str:
+def _shown_share(decay: _Decay) -> str:
     return f"{decay.share if abs(decay.share) > 1e-14 else 0:.2g}"

@@ -201,9 +201,9 @@ def test_a_transpose_in_the_start_in_the_model_and_in_the_gradient():
 def test_a_sum_for_a_mean_and_faults_with_no_usual_cause():
     report = compare(loss=lambda *args: 16 * jax_loss(*args))
     assert verdict(report) == (1, "loss", None, "scale") and "16 times" in report.message
-    assert verdict(compare(loss=lambda *args: jax_loss(*args) + 1e-3)) == (1, "loss", None, "unknown")
+    assert verdict(compare(loss=lambda *args: jax_loss(*args) + 1e-3)) == (1, "loss", None, "forward")
     broken = adjusted(lambda grads, _: {**grads, "a.bias": grads["a.bias"].at[0].set(jnp.nan)})
-    assert verdict(compare(**broken)) == (1, "gradient", "a.bias", "unknown")
+    assert verdict(compare(**broken)) == (1, "gradient", "a.bias", "backward")
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,7 @@ def test_a_gradient_that_no_step_shows_is_unchecked_until_it_is_yielded():
 )
 def test_a_state_under_other_names_vouches_for_the_gradient(make_optimizer, opt, factor):
     compare_steps(make_optimizer, opt).check()
-    with pytest.raises(AssertionError, match="a gradient 2 times torch's|the gradients of 'weight'"):
+    with pytest.raises(AssertionError, match="2 times as large as in torch|the gradients of 'weight'"):
         compare_steps(make_optimizer, opt, factor).check()
 
 
@@ -170,13 +170,13 @@ def test_other_data_and_another_models_weights_are_not_blamed_on_a_layer():
 
     def compare(factor, name):
         def ours(x, **models):
-            return jnp.sin(
-                factor * x @ models["online"]["0.weight"].T + x @ models[name]["0.weight"].T
-            ).mean()
+            online = factor * x @ models["online"]["0.weight"].T
+            return jnp.sin(online + x.T @ models[name]["0.weight"].T).mean()
 
-        return compare_losses(models, lambda x, online, target: (online(x) + target(x)).sin().mean(), ours)
+        return compare_losses(models, lambda x, online, target: (online(x) + target(x.T)).sin().mean(), ours)
 
-    assert compare(1, "online").module == "target"
+    report = compare(1, "online")
+    assert (report.cause, report.module) == ("swap", "target"), report
     report = compare(0.3, "target")
     assert (report.cause, report.module) == ("forward", None), report
 

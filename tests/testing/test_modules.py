@@ -80,7 +80,7 @@ def test_the_module_at_fault_is_named(slip, module):
         layout=interop.Layout({"blocks": {"attention": like}}),
     )
     assert (report.kind, report.module) == ("loss", module), report
-    assert report.cause == ("forward" if module else "unknown")
+    assert report.cause == "forward"
 
 
 def test_a_slip_behind_a_layer_of_zeros_is_named_and_one_in_the_backward_pass_is_not():

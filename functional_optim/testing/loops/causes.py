@@ -8,17 +8,11 @@ import numpy as np
 
 from functional_optim.base.messages import listing
 from functional_optim.testing.buffers import diagnose_buffer
-from functional_optim.testing.causes import (
-    Cause,
-    Diagnosis,
-    common_factor,
-    diagnose,
-    factor_between,
-)
+from functional_optim.testing.causes import Cause, Diagnosis, common_factor, diagnose, factor_between
 from functional_optim.testing.loops.scene import Scene
 from functional_optim.testing.loops.training_causes import of_training
 from functional_optim.testing.report import Finding
-from functional_optim.testing.rounding import distance
+from functional_optim.testing.rounding import FLOOR, distance
 from functional_optim.testing.snapshot import Difference, widened
 
 
@@ -29,10 +23,20 @@ def explain(scene: Scene) -> Finding:
         return _of_start(scene, first)
     if misshapen := [pair for pair in scene.of_kind("update") if not pair.is_comparable]:
         return scene.finding(misshapen[0], "shape", "The loops add or remove other rows.")
-    for explainer in (_of_forward_pass, _of_resizing, _of_presence, of_training):
+    for explainer in (_of_forward_pass, _of_resizing, _of_presence):
         if (finding := explainer(scene)) is not None:
             return finding
-    return _of_the_rest(scene)
+    if (narrow := scene.narrow_state) is not None:
+        # Its rounding is in every number, and would keep any other cause from fitting them.
+        beyond = scene.beyond(FLOOR * narrow.epsilon)
+        if not beyond.differing:
+            text = (
+                f"The port's optimizer keeps {narrow.name!r} in {narrow.dtype}, whose rounding explains all "
+                f"that differs. Compare with a wider dtype there, or pass rtol={FLOOR * narrow.epsilon:.0e}."
+            )
+            return scene.finding(first, "precision", text)
+        scene = beyond
+    return of_training(scene) or _of_the_rest(scene)
 
 
 def _of_start(scene: Scene, pair: Difference) -> Finding:
@@ -56,21 +60,23 @@ def _of_forward_pass(scene: Scene) -> Finding | None:
     if scene.complaints:
         return scene.finding(pair, "draws", " ".join(scene.complaints) + undrawn)
     culprit = scene.find_culprit(pair.arrays.expected if values and pair.is_comparable else None)
-    if culprit.is_order:
+    if culprit.cause == "order":
         return scene.finding(pair, "order", culprit.text)
+    if culprit.cause == "unknown" and not values:  # the search has failed, but no value speaks for a miss
+        return None
     # A categorical draw's probabilities come from a model, so a module at fault explains those.
     if pair.name == "law" and (culprit.module is None or "categorical" not in pair.path):
         text = "The port draws with other probabilities or bounds than torch."
         return scene.finding(pair, "draws", text)._replace(module=culprit.module, drawn=culprit.drawn)
     is_alone = len(values) == len(scene.differing)
-    if not culprit.is_forward and not is_alone:
+    if culprit.cause is None and not is_alone:
         return None
-    cause: Cause = "forward" if culprit.is_forward else "unknown"
+    cause: Cause = culprit.cause or "unknown"
     text = culprit.text or "The modules' outputs and the state agree, so look at how this value is computed."
     if culprit.module is None and (factor := _common_factor(scene, pair)) is not None:
         text = f"The value and the gradients are {factor:.6g} times torch's. Is a mean a sum?"
         return scene.finding(pair, "scale", text)
-    if undrawn:
+    if undrawn and (culprit.module is None or culprit.drawn):  # others cannot have misled that module
         cause = "draws"
         text += (
             f"{undrawn} A draw is replayed if the port calls it as jax.random.normal or the like, between "
@@ -121,7 +127,7 @@ def _of_presence(scene: Scene) -> Finding | None:
             return scene.finding(
                 pair, "order", "The port has stepped it more often than torch.", kind="presence"
             )
-        if is_count:
+        if is_count or _is_untouched(scene, pair.path):
             text = (
                 "torch has stepped it more often. In the port its gradient is absent, or its update "
                 "comes later."
@@ -130,12 +136,25 @@ def _of_presence(scene: Scene) -> Finding | None:
     return None
 
 
+def _is_untouched(scene: Scene, path: str) -> bool:
+    """Whether the port has left a parameter and its moments as they were. optax counts no steps for each."""
+    keys = [(kind, other, name) for kind, other, name in scene.ours if other == path]
+    if path not in scene.groups or not any(kind == "state" for kind, _, _ in keys):
+        return False
+    pairs = [Difference(*key, scene.ours[key], scene.before.get(key)) for key in keys]
+    return all(pair.is_comparable and not distance(*pair.arrays) for pair in pairs)
+
+
 def _of_the_rest(scene: Scene) -> Finding:
     """A difference in something that no optimizer has stepped."""
     buffers = scene.of_kind("buffer")
     statistics = [pair for pair in buffers if pair.path in scene.batch_norms]
     # An average of the model inherits a slip in BatchNorm's statistics, so those come first.
     pair = [*statistics, *scene.of_kind("update"), *buffers, *scene.of_kind("state"), *scene.differing][0]
+    if pair.path in scene.waiting:
+        return scene.finding(
+            pair, "order", "The port has stepped it, and torch's optimizer has taken no step."
+        )
     before = scene.before.get(pair.key)
     if (
         before is None
@@ -168,12 +187,11 @@ def _of_untrained_weight(scene: Scene, pair: Difference, before: np.ndarray) -> 
 
 
 def _source_of(scene: Scene, pair: Difference, before: np.ndarray) -> str | None:
-    """The trained parameter that the port has copied into this one, or averaged it with."""
+    """The parameter that the port has copied into this one, or averaged it with."""
     moved = widened(pair.arrays.found) - before
-    for path in scene.groups:
-        for run in (scene.ours, scene.before):
-            source = run.get(("update", path, "param"))
-            if source is None or source.shape != before.shape:
+    for run in (scene.ours, scene.before):
+        for (kind, path, _), source in run.items():
+            if kind != "update" or path == pair.path or source is None or source.shape != before.shape:
                 continue
             if factor_between(moved, widened(source) - before, scene.rounding.allowed(pair)):
                 return path

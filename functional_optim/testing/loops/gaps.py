@@ -42,9 +42,7 @@ class LoopGaps:
         self._paired: set[int] = set()  # stepped by an optimizer that was compared
         self._alive: list[Tensor] = []  # so that no other tensor gets the same id
         # By the path of a parameter.
-        self._visible: dict[
-            str, dict[str, bool]
-        ] = {}  # under its model: whether a step has exceeded rounding
+        self._visible: dict[str, dict[str, bool]] = {}  # under its model: whether a step exceeded rounding
         self._shown: dict[str, bool] = {}  # whether a slip in its gradient would have shown
         self._agreeing: dict[str, bool] = {}  # whether its two unnamed states share an array
         self._frozen: dict[str, tuple[Hashable, Tensor]] = {}

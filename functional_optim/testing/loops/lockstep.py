@@ -29,6 +29,7 @@ from functional_optim.testing.loops.optimizers import Pairing, pairings_of
 from functional_optim.testing.loops.options import LoopOptions
 from functional_optim.testing.loops.port import Port
 from functional_optim.testing.loops.port_values import Linker, Mismatch, PortValues
+from functional_optim.testing.loops.rescaling import rescaled_step
 from functional_optim.testing.loops.running import Yielded, is_tracking
 from functional_optim.testing.loops.scene import Scene
 from functional_optim.testing.loops.torch_values import TorchValues, Values, is_parameter
@@ -135,6 +136,17 @@ class LoopLockstep:
         """Repeats the current step in the port."""
         draws = [*self._draws(len(self._loops.tape)), self._reference.loop.draws]
         self._port.run_through(draws, stepper)
+
+    def _port_numbers(self) -> list[float]:
+        """The lone floats that the port computes in the current step."""
+        numbers: list[float] = []
+
+        def keep(array: np.ndarray) -> None:
+            if array.size == 1:
+                numbers.append(array.item().real)
+
+        self._run_port(Stepper(keep))
+        return numbers
 
     def _read(self, yielded: Yielded) -> tuple[Measurement, list[Pairing], dict[str, Slots]]:
         """The port's values beside the reference's, their optimizers, and the states that have no names."""
@@ -243,6 +255,13 @@ class LoopLockstep:
         for path, now in slots.items():
             if now.agree() or now.decay_otherwise(self._earlier_slots.get(path, Slots({}, []))):
                 same_gradients.add(path)
+        stepped_once = {
+            path for path, group in groups.items() if self._options.has_stepped_once(group.source)
+        }
+        waiting = {
+            member.path for pairing in pairings for member in pairing.members if member.tensor.requires_grad
+        }
+        narrow_states = filter(None, (pairing.narrow_state() for pairing in pairings))
         return Scene(
             step=number,
             differing=measured.differing,
@@ -251,15 +270,21 @@ class LoopLockstep:
             expected=measured.expected,
             ours=measured.ours,
             groups=groups,
+            stepped_once=stepped_once,
+            waiting=waiting - groups.keys() - skipped,
             skipped=skipped,
             named=self._options.named(pairings),
             same_gradients=same_gradients,
+            narrow_state=next(narrow_states, None),
             batch_norms=batch_norms,
             complaints=list(replay.complaints),
             unused_draws=replay.unused(),
             find_culprit=functools.partial(find_culprit, self._record, self._run_port),
             options_in_doubt=functools.partial(self._options.in_doubt, pairings),
             other_options=lambda: self._options.by_trial(pairings, lambda path: (math.inf, 1.0), again=True),
+            port_rate=functools.partial(self._options.port_rate, pairings),
+            rescaled=functools.partial(rescaled_step, self._loops, run.loop.draws),
+            port_numbers=self._port_numbers,
         )
 
     def _record_gaps(self) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from functional_optim.base.dtypes import is_inexact
@@ -33,7 +34,7 @@ from functional_optim.testing.precision import is_array
 from functional_optim.testing.rounding import epsilon_of
 from functional_optim.testing.snapshot import sliced_snapshot
 from functional_optim.testing.torch_operations import tensors_in
-from functional_optim.testing.trials import PortOptimizer
+from functional_optim.testing.trial_steps import PortOptimizer
 
 
 class Member(NamedTuple):
@@ -66,6 +67,20 @@ class Member(NamedTuple):
         return self.holder.mapping.slots(
             self.holder.weight, {name: self._its_leaves(x) for name, x in slots.items()}
         )
+
+
+class NarrowState(NamedTuple):
+    """A part of an optimizer's state, with a dtype that is narrower than its parameters'."""
+
+    name: str
+    dtype: np.dtype
+
+    @property
+    def epsilon(self) -> float:
+        """The distance between two of its values, as a share of the largest."""
+        if jnp.issubdtype(self.dtype, jnp.inexact):
+            return float(jnp.finfo(self.dtype).eps)
+        return 1 / jnp.iinfo(self.dtype).max
 
 
 class Pairing:
@@ -122,12 +137,22 @@ class Pairing:
         for member in self.members:
             ours = {}
             for name, leaves in trees.items():
-                if leaves.keys() >= set(member.renamed.values()):
+                if all(is_inexact(leaves.get(path)) for path in member.renamed.values()):
                     ours[name] = np.array(member.read(leaves))
             tensors = tensors_in(self.optimizer.state.get(member.tensor, {}))
             theirs = [to_numpy(x) for x in tensors if x.shape == member.tensor.shape]
             slots[member.path] = Slots(ours, theirs)
         return slots
+
+    def narrow_state(self) -> NarrowState | None:
+        """A part of the port's state that rounds more coarsely than the parameters, if there is one."""
+        params = flatten(self.port.params).by_path()
+        for name, leaves in _trees_like(self.port.params, self.port.state).items():
+            for path, leaf in leaves.items():
+                # A scalar may be a count or a rate that merely has the shape of a lone parameter.
+                if leaf.ndim and leaf.dtype != bool and leaf.itemsize < params[path].itemsize:
+                    return NarrowState(name, leaf.dtype)
+        return None
 
     def named_options(self, rtol: float, steps_back: int = 0) -> NamedOptions | None:
         """The options of the port's next step, or of its last one. `None` for an optax transformation."""
@@ -147,7 +172,7 @@ def _trees_like(params: PyTree, state: PyTree) -> dict[str, dict[str, Any]]:
         keys = path.split(".")
         for cut in range(len(keys) + 1):
             part, inner = ".".join(keys[:cut]), ".".join(keys[cut:])
-            if is_array(leaf) and is_inexact(leaf) and shapes.get(inner) == leaf.shape:
+            if is_array(leaf) and shapes.get(inner) == leaf.shape:
                 trees.setdefault(part, {})[inner] = leaf
     return trees
 

@@ -11,7 +11,8 @@ from functional_optim.interop.torch_types import LiveOptimizer
 from functional_optim.testing.loops.optimizers import Member, Pairing
 from functional_optim.testing.loops.running import OptimizerStep
 from functional_optim.testing.options import NamedOptions, in_words, is_own_class
-from functional_optim.testing.trials import OptionCheck, OtherOptions, Trained
+from functional_optim.testing.trial_steps import Trained
+from functional_optim.testing.trials import OptionCheck, OtherOptions
 
 
 class LoopOptions:
@@ -109,6 +110,15 @@ class LoopOptions:
                 if named and (other := _differing(named, member.links, group)):
                     return in_words(other, group)
         return ""
+
+    def port_rate(self, pairings: Sequence[Pairing], path: str) -> float | None:
+        """See `OptionCheck.rate`."""
+        for pairing in pairings:
+            for member, group, differing in self._stepped(pairing):
+                if member.path == path:
+                    trained = Trained(path, member.tensor, member.read, 0.0, 0.0, group, differing)
+                    return self._check.rate(pairing.port, trained)
+        return None
 
     def by_trial(
         self,

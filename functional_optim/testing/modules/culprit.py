@@ -20,6 +20,7 @@ from functional_optim.base.types import Shape
 from functional_optim.interop.tensors import is_tensor, to_numpy, to_tensor
 from functional_optim.interop.torch_types import Module
 from functional_optim.jax_compat.stepping import Stepper
+from functional_optim.testing.causes import Cause
 from functional_optim.testing.jitter import Jitter
 from functional_optim.testing.modules.epsilons import PortSums, compare_epsilons
 from functional_optim.testing.modules.pool import Pool, size_of
@@ -39,15 +40,13 @@ class Culprit(NamedTuple):
     Attributes:
         module: The module at fault, if there is one.
         text: What was found, in words.
-        is_forward: Whether some value of the forward pass was missed.
-        is_order: Whether the port ran a module with its weights from before or after another update.
+        cause: `None` if the port has all of the forward pass, and `"unknown"` if the search has failed.
         drawn: The shapes of torch's random draws in the code at fault, from which the port's miss may stem.
     """
 
     module: str | None = None
     text: str = ""
-    is_forward: bool = False
-    is_order: bool = False
+    cause: Cause | None = None
     drawn: tuple[Shape, ...] = ()
 
 
@@ -70,7 +69,7 @@ def find_culprit(
         run_port(Stepper(pool.add, see_sum=sums.add))
         twins = [record(Jitter(seed)) for seed in range(2)]
     except Exception as error:  # the verdict stands, and is worth more than this search
-        return Culprit(text=f"The search for the module at fault failed with {error!r}.", is_forward=True)
+        return Culprit(text=f"The search for the module at fault failed with {error!r}.", cause="unknown")
     epsilons = compare_epsilons(recording, twins, sums)
     if epsilons.wrong is not None:
         return blamed(epsilons.wrong.call, epsilons.text)
@@ -182,7 +181,7 @@ class _Search:
                 f"The port runs {call.name!r} with its weights from before an update where torch has those "
                 "from after it, or the reverse. So the order of the updates differs."
             )
-            return Culprit(text=text, is_order=True)
+            return Culprit(text=text, cause="order")
         first = self._first_input(call)
         if first is None:
             return self._blamed(call, "The port does not reproduce its output.")
@@ -198,10 +197,8 @@ class _Search:
             text = f"The port computes {call.name!r} as torch does, but from another input."
             return self._blamed(None if self._is_models_input(call, value) else call.caller, text)
         if (peer := self._peer_in_its_place(call, index)) is not None:
-            text = f"For the input of {call.name!r}, the port has only what {peer!r} gives."
-            if self._is_updated(call.module):
-                return Culprit(text=f"{text} It may copy the weights sooner than torch.", is_order=True)
-            return self._blamed(_outermost(call), f"{text} It may use the other model's weights.")
+            text = f"The port runs {peer!r} in the place of {call.name!r}."
+            return self._blamed(_outermost(call), text)._replace(cause="swap")
         return self._blamed(call, "The port has its input, and does not reproduce its output.")
 
     def _maker_of(self, index: int) -> Call | None:
@@ -228,8 +225,13 @@ class _Search:
             if other_model is model.module or type(other_model) is not type(model.module):
                 continue
             peer = layers.get(name + inner_name)
-            if type(peer) is type(call.module) and self._has_output(peer, call.arguments, index):
-                return name + inner_name
+            if peer is None or type(peer) is not type(call.module):
+                continue
+            # What torch has the peer compute is in the port anyway, as when twin critics get one batch.
+            usual = [node.value for node in self.nodes if _is_of(node, "output", peer)]
+            for output in self._outputs_in_port(peer, call.arguments, index):
+                if not any(_is_same(output, value) for value in usual):
+                    return name + inner_name
         return None
 
     def _first_input(self, call: Call) -> int | None:
@@ -250,14 +252,18 @@ class _Search:
             return False
         usual = []
         for node in self.nodes:
-            is_its_input = node.role == "input" and node.call is not None and node.call.module is call.module
-            if is_its_input and node.value is not None and node.value.shape == given.shape:
+            if (
+                _is_of(node, "input", call.module)
+                and node.value is not None
+                and node.value.shape == given.shape
+            ):
                 usual.append(node.value)
         # Any input that is nearly 0 gives the bias, which the port has anyway.
         usual.append(np.zeros_like(given))
         for other in itertools.islice(self.pool.shaped(given.shape), _MOST_INPUTS):
             is_unusual = all(distance(other, value) > _NEAR * size_of(given) for value in usual)
-            if is_unusual and self._has_output(call.module, ((to_tensor(other).to(args[0]),), {}), index):
+            arguments: Arguments = (to_tensor(other).to(args[0]),), {}
+            if is_unusual and self._outputs_in_port(call.module, arguments, index):
                 return True
         return False
 
@@ -275,26 +281,27 @@ class _Search:
 
     def _used_other_weights(self, call: Call, index: int) -> bool:
         """Whether the port has what the module gives with weights that it had at another time."""
-        return self._is_updated(call.module) and self._has_output(call.module, call.arguments, index)
+        is_updated = any(id(weight) in self.recording.versions for weight in call.module.parameters())
+        return is_updated and bool(self._outputs_in_port(call.module, call.arguments, index))
 
-    def _is_updated(self, module: Module) -> bool:
-        return any(id(weight) in self.recording.versions for weight in module.parameters())
-
-    def _has_output(self, module: Module, arguments: Arguments, index: int) -> bool:
-        """Whether the port has what the module gives for these, with any weights that it had in the step."""
+    def _outputs_in_port(self, module: Module, arguments: Arguments, index: int) -> list[np.ndarray]:
+        """What the module gives with each of the weights that it had in the step, if the port has that."""
         import torch
 
         histories = {
             name: [*self.recording.versions.get(id(weight), ()), weight.detach()]
             for name, weight in module.named_parameters()
         }
+        outputs: list[np.ndarray] = []
         for moment in range(max(map(len, histories.values()))):
             then = {name: history[min(moment, len(history) - 1)] for name, history in histories.items()}
             with torch.no_grad(), contextlib.suppress(RuntimeError):  # as if the weights changed their shape
-                for output in tensors_in(torch.func.functional_call(module, then, *arguments))[:1]:
-                    if self.pool.near(to_numpy(output), self.allowed(index)):
-                        return True
-        return False
+                outputs += map(to_numpy, tensors_in(torch.func.functional_call(module, then, *arguments))[:1])
+        return [output for output in outputs if self.pool.near(output, self.allowed(index))]
+
+
+def _is_of(node: Node, role: str, module: Module) -> bool:
+    return node.role == role and node.call is not None and node.call.module is module
 
 
 def _outermost(call: Call) -> Call:
@@ -310,7 +317,7 @@ def _is_same(value: np.ndarray | None, other: np.ndarray | None) -> bool:
 def blamed(call: Call | None, what: str) -> Culprit:
     """Blames a call, or with `None` the code outside all modules. `what` says why."""
     if call is None:
-        return Culprit(None, f"The forward passes part outside any module's forward. {what}", True)
+        return Culprit(None, f"The forward passes part outside any module's forward. {what}", "forward")
     where = f"{call.name!r}" if call.name else "the model itself"
     kind = type(call.module).__name__
-    return Culprit(call.name, f"The forward passes part in {where} ({kind}). {what}", True)
+    return Culprit(call.name, f"The forward passes part in {where} ({kind}). {what}", "forward")

@@ -11,6 +11,7 @@ from functional_optim.base.types import Shape
 from functional_optim.testing.snapshot import widened
 
 _MOST_SLICES = 64
+_STACKING_AXES = 2
 _MOST_AXES = 6
 
 
@@ -40,11 +41,18 @@ class Pool:
         self._summaries: dict[int, np.ndarray] = {}
 
     def add(self, array: np.ndarray) -> None:
-        """Takes in an array. One that `vmap` made of several modules' results also counts slice by slice."""
+        """Takes in an array, and the equal parts of it that have a wanted size.
+
+        The port may hold at once what torch computes in several calls: a `vmap` or a scan stacks layers, and
+        a batch may be several of torch's micro-batches. A scan over micro-batches puts its axis first.
+        """
         if array.size in self._sizes:
             self._arrays[array.size].append(array)
-        if array.ndim > 1 and 1 < len(array) <= _MOST_SLICES and array[0].size in self._sizes:
-            self._arrays[array[0].size].extend(array)
+        for axis, length in enumerate(array.shape[:-1][:_STACKING_AXES]):
+            for count in range(2, min(length, _MOST_SLICES) + 1):
+                if length % count == 0 and array.size // count in self._sizes:
+                    parts = np.moveaxis(array, axis, 0) if count == length else np.split(array, count, axis)
+                    self._arrays[array.size // count].extend(parts)
 
     def near(self, value: np.ndarray, within: float) -> list[np.ndarray]:
         """The arrays whose elements are `within` that distance of those of `value`, in any order."""
