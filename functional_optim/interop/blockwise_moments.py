@@ -101,11 +101,16 @@ def as_own_entry(entry: Mapping[str, Any], old: Mapping[str, Any]) -> dict[str, 
 
     bitsandbytes goes by each moment's dtype, so it also continues float32 moments in an 8-bit optimizer.
     """
-    before = unwrapped_entry(old)
+    before, old_moments = unwrapped_entry(old), as_torch_entry(old, None)
     tensors: dict[str, Tensor] = {}
     for name, suffix in _MOMENTS.items():
         moment = entry[name].float()
-        if (levels := before.get(f"qmap{suffix}")) is not None:
+        levels = before.get(f"qmap{suffix}")
+        if levels is not None and np.array_equal(old_moments[name], moment.numpy(force=True)):
+            # The least level is above -1, so encoding a moment that has not stepped would still change it.
+            moment = before[f"state{suffix}"]
+            tensors |= {f"qmap{suffix}": levels, f"absmax{suffix}": before[f"absmax{suffix}"]}
+        elif levels is not None:
             from bitsandbytes.functional import quantize_blockwise
 
             moment, scales = quantize_blockwise(moment, code=levels, blocksize=_BLOCK_SIZES[0])

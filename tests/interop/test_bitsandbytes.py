@@ -70,6 +70,14 @@ def test_bitsandbytes_resumes_from_what_we_write():
     assert_next_step_agrees(run, *fresh)
 
 
+def test_a_moment_that_has_not_stepped_keeps_its_bits():
+    model, optimizer = make(bnb.optim.AdamW8bit, 3)
+    like, (other_model, other) = runs.saved(model, optimizer), make(bnb.optim.AdamW8bit)
+    other.load_state_dict(interop.to_checkpoint(*interop.from_checkpoint(like), like)["optimizer"])
+    for key in ("state1", "state2", "absmax1", "absmax2"):
+        assert torch.equal(other.state[other_model.weight][key], optimizer.state[model.weight][key])
+
+
 @pytest.mark.parametrize("kind", ["LAMB8bit", "Lion8bit", "AdEMAMix8bit"])
 def test_its_other_optimizers_are_not_taken_for_adamw(kind):
     run = make(getattr(bnb.optim, kind), 1)

@@ -22,6 +22,7 @@ nn = torch.nn
 pytestmark = pytest.mark.filterwarnings("ignore")
 FOLDERS = ["Trainer", "Peft", "Accelerate", "Distributed"]
 USERS = ["notes [1]*.txt", "export/model.safetensors", "export/optimizer.pt", "logs/a/trainer_state.json"]
+USERS += ["__0_0.backup.distcp"]
 
 
 def files_in(folder):
@@ -46,8 +47,8 @@ def test_the_tool_resumes_from_a_folder_whose_other_files_are_untouched(name, ch
     other = with_users_files(tools.copy_of(checkpoint_of(name), tmp_path / "other"), "its own")
     (other / "link").symlink_to("nowhere")
     (other / "empty").mkdir()
-    leftover = other / ("__7_0.distcp" if name == "Distributed" else "model-00001-of-00002.safetensors")
-    leftover.touch()
+    if name == "Distributed":
+        (other / "__7_0.distcp").touch()  # what a process with nothing to save writes
     run, arguments = two_steps_on(name, like)
     inodes = [os.stat(path).st_ino for path in (other, other / USERS[0])]
     for target, text in ((tmp_path / "new", "like's"), (other, "its own"), (like, "like's")):
@@ -203,7 +204,16 @@ def test_a_loss_scaler_is_left_behind_only_on_request():
     assert isinstance(interop.from_checkpoint(like | {"amp": {}})[1], fo.Optimizer)  # turned off
 
 
-@pytest.mark.parametrize("extra", ["optimizer.pt", "pytorch_model.bin", "adapter_model.bin"])
+@pytest.mark.parametrize(
+    "extra",
+    [
+        "optimizer.pt",
+        "pytorch_model.bin",
+        "adapter_model.bin",
+        "model-00001-of-00002.safetensors",
+        "optimizer_1",
+    ],
+)
 def test_a_users_file_with_one_of_the_tools_names_is_neither_read_nor_deleted(extra, checkpoint_of, tmp_path):
     plain, like = checkpoint_of("Accelerate"), tools.copy_of(checkpoint_of("Accelerate"), tmp_path)
     (like / extra).write_text("mine")
@@ -217,6 +227,30 @@ def test_a_users_file_with_one_of_the_tools_names_is_neither_read_nor_deleted(ex
         assert (target / extra).read_text() == "mine"
     with torch_in_double():
         tools.assert_same_weights(tools.continued(*run)[0], tools.TOOLS["Accelerate"].theirs(like))
+
+
+def test_a_shard_that_the_index_does_not_list_is_kept(checkpoint_of, tmp_path):
+    plain, like = checkpoint_of("Distributed"), tools.copy_of(checkpoint_of("Distributed"), tmp_path)
+    (like / "__7_0.distcp").write_text("mine")
+    run, arguments = two_steps_on("Distributed", like)
+    with pytest.raises(FileExistsError, match="__7_0.distcp"):
+        interop.save_checkpoint(like, *run, like=plain, **arguments)
+    for target in (tmp_path / "new", like):
+        interop.save_checkpoint(target, *run, like=like, **arguments)
+        assert (target / "__7_0.distcp").read_text() == "mine"
+
+
+def test_an_adapter_is_read_before_the_shards_of_its_merged_export(checkpoint_of, tmp_path):
+    like, tool = tools.copy_of(checkpoint_of("Peft"), tmp_path), tools.TOOLS["Peft"]
+    shard, index = "pytorch_model-00001-of-00001.bin", "pytorch_model.bin.index.json"
+    weights = tools.Net().state_dict()
+    torch.save(weights, like / shard)
+    (like / index).write_text(json.dumps({"metadata": {}, "weight_map": dict.fromkeys(weights, shard)}))
+    run, arguments = two_steps_on("Peft", like)
+    interop.save_checkpoint(like, *run, like=like, ignore=[shard, index], **arguments)
+    assert (like / shard).exists()
+    with torch_in_double():
+        tools.assert_same_weights(tools.continued(*run)[0], tool.theirs(like))
 
 
 def test_links_empty_folders_and_permissions_reach_the_new_folder(checkpoint_of, tmp_path):

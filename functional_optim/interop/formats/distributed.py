@@ -4,6 +4,7 @@ import collections
 import io
 import json
 import pickle
+import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from functional_optim.interop.formats.interface import Storage
 from functional_optim.interop.saved.tensor_files import naming_faults, verify_checksums
 
 _INDEX = ".metadata"
+_SHARD = re.compile(r"__\d+_\d+\.distcp")
 _ALLOWED = {
     "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
     "torch.distributed.checkpoint.metadata": {
@@ -33,10 +35,19 @@ class DistributedFolder(Storage):
         return (source / _INDEX).is_file()
 
     def read(self, mapped: bool) -> dict[str, Any]:
+        self._listed, self._spare = _listed_shards(self.path), self.spare_files(self.path)
         return load_folder(self.path)
 
     def rewrites(self, name: str) -> bool:
-        return name == _INDEX or name.endswith(".distcp")
+        has_tools_name = name == _INDEX or name in self._listed or bool(_SHARD.fullmatch(name))
+        return has_tools_name and name not in self._spare
+
+    def spare_files(self, folder: Path) -> set[str]:
+        # A process that has nothing to save leaves an empty shard, which the index does not list.
+        shards = {
+            path.name for path in folder.iterdir() if _SHARD.fullmatch(path.name) and path.stat().st_size
+        }
+        return shards - _listed_shards(folder)
 
     def write(self, target: Path) -> None:
         """Saves from one process. Any number of processes can load the result."""
@@ -63,6 +74,15 @@ class _MetadataUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
+def _read_index(folder: Path) -> Any:
+    with naming_faults(folder / _INDEX), (folder / _INDEX).open("rb") as file:
+        return _MetadataUnpickler(file).load()
+
+
+def _listed_shards(folder: Path) -> set[str]:
+    return {info.relative_path for info in _read_index(folder).storage_data.values()}
+
+
 def load_folder(folder: Path) -> dict[str, Any]:
     """Returns the nested dict that was saved, with every tensor whole."""
     import torch
@@ -74,8 +94,7 @@ def load_folder(folder: Path) -> dict[str, Any]:
         def load_bytes(self, read_item: Any, value: io.BytesIO) -> None:
             self.state_dict[read_item.dest_index.fqn] = torch.load(value, weights_only=True)
 
-    with naming_faults(folder / _INDEX), (folder / _INDEX).open("rb") as file:
-        metadata = _MetadataUnpickler(file).load()
+    metadata = _read_index(folder)
     for info in metadata.storage_data.values():
         _check_stored(folder / info.relative_path, info.offset, info.length)
     flat = {

@@ -32,7 +32,6 @@ _ANY_WEIGHTS = re.compile(
     r"(model|adapter_model)(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
     r"|(pytorch_model|adapter_model)(-\d+-of-\d+)?\.bin(\.index\.json)?|pytorch_model_fsdp.*|optimizer_\d+"
 )
-_SHARD = re.compile(r"(pytorch_)?model-\d+-of-\d+\.(safetensors|bin)")
 _FSDP_FOLDERS = {"model": "pytorch_model_fsdp_0", "optimizer": "optimizer_0"}
 # In a safetensors file's metadata: its tensors are as the module has them, with no conversion.
 _UNCONVERTED = {"tensor_names": "module"}
@@ -48,8 +47,10 @@ def _weight_files(folder: Path) -> tuple[str | None, list[str]]:
     for name in _WEIGHTS:
         if (folder / name).exists():
             return None, [name]
+    # For a PEFT model, Trainer takes the adapter before any shards. Those are then the user's merged export.
+    has_adapter = any((folder / name).exists() for name in _ADAPTERS)
     for name in _INDICES:
-        if (folder / name).exists():
+        if (folder / name).exists() and not has_adapter:
             index = read_json(folder / name)
             with naming_faults(folder / name):
                 return name, sorted({*index["weight_map"].values()})
@@ -76,8 +77,10 @@ class PartFolder(Storage):
         raise NotImplementedError
 
     def rewrites(self, name: str) -> bool:
-        has_tools_name = self.part_of(name) is not None or bool(_ANY_WEIGHTS.fullmatch(name))
-        return has_tools_name and name not in self._spare
+        return self._is_tools_name(name) and name not in self._spare
+
+    def _is_tools_name(self, name: str) -> bool:
+        return self.part_of(name) is not None or bool(_ANY_WEIGHTS.fullmatch(name))
 
     def owns(self, name: str) -> bool:
         if name == "config.json":  # users give this name to their own settings too
@@ -121,11 +124,7 @@ class PartFolder(Storage):
     def spare_files(self, folder: Path) -> set[str]:
         index, weights = _weight_files(folder)
         used = {index, *weights, *self._part_files(folder).values()}
-        unused = {path.name for path in folder.iterdir()} - used
-        spare = {name for name in unused if self.part_of(name) or name in (*_WEIGHTS, *_INDICES, *_ADAPTERS)}
-        if spare.isdisjoint(_INDICES):  # a shard that no index lists is a leftover of the tool's
-            return spare
-        return spare | set(filter(_SHARD.fullmatch, unused))
+        return {path.name for path in folder.iterdir() if self._is_tools_name(path.name)} - used
 
     def _prefix(self, file: str) -> str:
         """What starts the keys of a file's tensors. A named adapter has a subfolder, whose name they get."""
@@ -161,9 +160,13 @@ class PartFolder(Storage):
             model.adapter_keys is None if isinstance(model, Loaded) else model is self.content.get("model")
         )
         if lacks_base and self._is_adapter:
+            has_shards = not self._spare.isdisjoint(_INDICES)
+            otherwise = (
+                " If the run is that of the shards beside it, move the adapter out." if has_shards else ""
+            )
             raise ValueError(
                 "The folder holds only a PEFT adapter. Pass the model that get_peft_model returns as "
-                "model=; its base must have the pretrained weights."
+                f"model=; its base must have the pretrained weights.{otherwise}"
             )
         if self.lacks_names(parts) and isinstance(model, Mapping) and self._is_safetensors:
             raise ValueError(
