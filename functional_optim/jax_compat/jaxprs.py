@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -111,7 +112,18 @@ def without_dead_code(function: Callable[[], Any]) -> Any:
     traced = Traced(function, ())
     used = [True] * len(traced.jaxpr.out_avals)
     needed, _ = jax.interpreters.partial_eval.dce_jaxpr(opened(traced.jaxpr), used, instantiate=True)
-    return jax.tree.unflatten(traced.treedef, jax.core.eval_jaxpr(needed, traced.jaxpr.consts))
+    run: Callable[..., Any] = functools.partial(jax.core.eval_jaxpr, needed)
+    if _has_axes_of_both_types(needed):
+        # Outside `jit`, a result has the mesh that is set, even if its equation is inside `auto_axes`.
+        run = jax.jit(run, inline=True)
+    return jax.tree.unflatten(traced.treedef, run(traced.jaxpr.consts))
+
+
+def _has_axes_of_both_types(jaxpr: Any) -> bool:
+    """Whether a jaxpr's values lie on either side of `auto_axes` or `explicit_axes`."""
+    types = [var.aval for eqn in jaxpr.eqns for var in eqn.outvars]
+    meshes = {aval.sharding.mesh for aval in types if isinstance(aval, jax.core.ShapedArray)}
+    return len({mesh.explicit_axes for mesh in meshes if not mesh.empty}) > 1
 
 
 def needed_inputs(jaxpr: Any, outputs: Sequence[bool]) -> list[bool]:

@@ -116,3 +116,9 @@ def reduced_sum(value: Any) -> Any:
 def greatest(integers: jax.Array, axes: tuple[Any, ...]) -> jax.Array:
     """The maximum over the devices along `axes`. JAX wants its operand to vary along all of those or none."""
     return jax.lax.pmax(as_varying(integers, set(axes) & set(manual_axes())), axes)
+
+
+def changes_axis_types(before: Any, after: Any) -> bool:
+    """Whether two types lie on either side of `auto_axes` or `explicit_axes`."""
+    old, new = before.sharding.mesh, after.sharding.mesh
+    return not old.empty and not new.empty and old.explicit_axes != new.explicit_axes

@@ -94,8 +94,8 @@ def _routed(groups: jax.Array, rows: jax.Array, matrices: jax.Array, options: di
             return jax.vmap(masked, [0 if flag else None for flag in mapped])(*args), True
         groups, rows, matrices = args
         order, sizes = _sorted(groups.ravel(), len(matrices))
-        products = jax.lax.ragged_dot(rows.reshape(len(order), -1)[order], matrices, sizes, **options)
-        return products[jnp.argsort(order)].reshape(*groups.shape, -1), True
+        products = jax.lax.ragged_dot(jax.lax.collapse(rows, 0, 2)[order], matrices, sizes, **options)
+        return products[jnp.argsort(order)].reshape(*groups.shape, matrices.shape[2]), True
 
     return one_example(groups, rows, matrices)
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from functional_optim.jax_compat.mesh_axes import changes_axis_types
 from functional_optim.jax_compat.primitives import VIEWS
 from functional_optim.jax_compat.transposes import permutation_of
 
@@ -51,6 +52,8 @@ def _axis_after(view: View, axis: int, count: int) -> int | None:
     if not all(isinstance(size, int) for size in shape):
         return None
     if view.constraint is not None and not isinstance(view.constraint, jax.NamedSharding):
+        return None
+    if changes_axis_types(view.before, view.after):  # a scan's body is on only one side of that
         return None
     specs = [view.after.sharding.spec, *([view.constraint.spec] if view.constraint else [])]
     for moved, size in enumerate(shape):

@@ -243,6 +243,11 @@ def test_large_whole_gradients_are_summed_row_by_row(dtype, x32):
     )
 
 
+def test_a_batch_of_no_rows_adds_nothing():
+    loss, params = model([("tied lookup", "alone"), ("ragged experts", "alone")])
+    assert not clipped_sum(loss, params, 0.5)(random(0, 3, D), np.ones(0, bool)).any()
+
+
 def test_padding_and_an_example_that_is_not_finite_add_nothing():
     loss, params = model([("tied lookup", "alone"), ("ragged experts", "alone")])
     total, batch = clipped_sum(loss, params, 0.5), random(4, 3, D)

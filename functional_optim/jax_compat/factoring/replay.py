@@ -17,7 +17,7 @@ from functional_optim.jax_compat.factoring import blocks
 from functional_optim.jax_compat.factoring.blocks import ZERO, Factored
 from functional_optim.jax_compat.factoring.explicit_axes import BatchAxes, gathered_over, run_equation
 from functional_optim.jax_compat.factoring.rules import factored_results, is_real
-from functional_optim.jax_compat.jaxprs import bind, evaluate, is_literal
+from functional_optim.jax_compat.jaxprs import bind, context_of, evaluate, is_literal
 from functional_optim.jax_compat.primitives import role_of
 
 
@@ -39,14 +39,15 @@ def replay(jaxpr: Any, inputs: Sequence[Value], batch_axes: BatchAxes) -> list[V
         control, bodies = control_of(eqn) or (None, ())
         if control is None:
             return _apply(eqn, values, batch_axes)
-        if control.name == "shard_map" and ragged.is_within(eqn):
-            return _per_device(control, bodies[0], values)
-        if control.kind == "branch":
-            return _branch(control, bodies, values, batch_axes)
-        if control.is_plain_call:
-            return _call(control, bodies[0], values, batch_axes)
-        if control.kind == "scan" and isinstance(control.length, int) and control.length:
-            return _scan(control, bodies[0], values, batch_axes)
+        with context_of(eqn):  # inside `auto_axes`, every operation needs that mesh
+            if control.name == "shard_map" and ragged.is_within(eqn):
+                return _per_device(control, bodies[0], values)
+            if control.kind == "branch":
+                return _branch(control, bodies, values, batch_axes)
+            if control.is_plain_call:
+                return _call(control, bodies[0], values, batch_axes)
+            if control.kind == "scan" and isinstance(control.length, int) and control.length:
+                return _scan(control, bodies[0], values, batch_axes)
         return _apply(eqn, values, batch_axes)
 
     return [_as_value(result, False) for result in evaluate(jaxpr, inputs, run)]

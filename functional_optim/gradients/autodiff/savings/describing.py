@@ -28,6 +28,7 @@ from functional_optim.jax_compat.jaxprs import (
 )
 from functional_optim.jax_compat.mesh_axes import (
     as_varying,
+    changes_axis_types,
     is_uniform,
     sharded_as_rows,
     stacked_over_devices,
@@ -52,6 +53,20 @@ def _wrapped(value: Any, atom: Any) -> Described:
 
 def _one(term: Rows | None) -> Terms:
     return None if term is None else (term,)
+
+
+def _rows_on_mesh(operand: Described, after: Any) -> Rows | None:
+    """The rows of a view's operand, on the mesh of the type `after`."""
+    before = jax.typeof(operand.dense)
+    if not changes_axis_types(before, after):
+        return operand.rows()
+    with jax.sharding.use_abstract_mesh(before.sharding.mesh):
+        rows = operand.rows()
+    if rows is None:
+        return None
+    whole = jax.NamedSharding(after.sharding.mesh, jax.P())
+    indices, values = jax.reshard((rows.indices, rows.values), whole)
+    return Rows(indices, values, rows.length)
 
 
 class _Interpreter:
@@ -107,7 +122,8 @@ class _Interpreter:
             if key not in self.views:  # gradients that shared a value share its view
                 self.views[key] = shared.value, bind(eqn, [shared.value])[0]
             return (Shared(self.views[key][1], shared.taken),)
-        if (sparse := operand.rows()) is None or (order := transposes.permutation_of(eqn)) is None:
+        sparse = _rows_on_mesh(operand, eqn.outvars[0].aval)
+        if sparse is None or (order := transposes.permutation_of(eqn)) is None:
             return () if operand.terms == () else None
         return _one(terms.viewed(sparse, order, eqn.outvars[0].aval))
 
