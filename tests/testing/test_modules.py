@@ -121,3 +121,17 @@ def test_a_right_layer_with_a_wrong_input_is_not_blamed(slip):
     model = nn.Sequential(Merge())
     run = model, torch.optim.SGD(model.parameters()), lambda model, x: model(x).sin().mean()
     assert testing.compare(*run, channels_last, fo.sgd(), BATCHES).module == "0"
+
+
+def test_no_layer_is_blamed_for_running_inside_a_shard_map():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 5, bias=False), nn.Tanh())
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+
+    @jax.shard_map(mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P())
+    def loss(params, x):
+        return jax.lax.pmean(jnp.sin(x @ params["0.weight"].T).mean(), "data")
+
+    run = model, torch.optim.SGD(model.parameters()), lambda model, x: model(x).mean()
+    report = testing.compare(*run, loss, fo.sgd(), BATCHES)
+    assert (report.cause, report.module) == ("forward", None) and "shard_map" in report.message

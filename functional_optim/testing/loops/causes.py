@@ -62,7 +62,7 @@ def _of_forward_pass(scene: Scene) -> Finding | None:
     culprit = scene.find_culprit(pair.arrays.expected if values and pair.is_comparable else None)
     if culprit.cause == "order":
         return scene.finding(pair, "order", culprit.text)
-    if culprit.cause == "unknown" and not values:  # the search has failed, but no value speaks for a miss
+    if culprit.cause == "unknown" and not values:  # the search cannot tell, and no value speaks for a miss
         return None
     # A categorical draw's probabilities come from a model, so a module at fault explains those.
     if pair.name == "law" and (culprit.module is None or "categorical" not in pair.path):

@@ -22,6 +22,7 @@ from functional_optim.interop.torch_types import Module
 from functional_optim.jax_compat.stepping import Stepper
 from functional_optim.testing.causes import Cause
 from functional_optim.testing.jitter import Jitter
+from functional_optim.testing.modules.blind_spots import WaryStepper
 from functional_optim.testing.modules.epsilons import PortSums, compare_epsilons
 from functional_optim.testing.modules.pool import Pool, size_of
 from functional_optim.testing.modules.recording import Arguments, Call, Node, Recording
@@ -40,7 +41,7 @@ class Culprit(NamedTuple):
     Attributes:
         module: The module at fault, if there is one.
         text: What was found, in words.
-        cause: `None` if the port has all of the forward pass, and `"unknown"` if the search has failed.
+        cause: `None` if the port has all of the forward pass, and `"unknown"` if the search cannot tell.
         drawn: The shapes of torch's random draws in the code at fault, from which the port's miss may stem.
     """
 
@@ -66,14 +67,20 @@ def find_culprit(
         recording = record(None)
         pool = Pool({node.value.size for node in recording.nodes if node.value is not None})
         sums = PortSums()
-        run_port(Stepper(pool.add, see_sum=sums.add))
+        stepper = WaryStepper(pool.add, see_sum=sums.add)
+        run_port(stepper)
         twins = [record(Jitter(seed)) for seed in range(2)]
     except Exception as error:  # the verdict stands, and is worth more than this search
         return Culprit(text=f"The search for the module at fault failed with {error!r}.", cause="unknown")
     epsilons = compare_epsilons(recording, twins, sums)
     if epsilons.wrong is not None:
         return blamed(epsilons.wrong.call, epsilons.text)
-    return _Search(recording, twins, pool, differing).culprit()
+    culprit = _Search(recording, twins, pool, differing).culprit()
+    weights = [tuple(weight.shape) for module in recording.modules for weight in module.parameters(False)]
+    if culprit.cause == "forward" and stepper.hides_a_layer(weights):
+        text = "The port runs layers inside a shard_map. Compare without it to find the module at fault."
+        return Culprit(text=text, cause="unknown")
+    return culprit
 
 
 class _Search:
