@@ -52,6 +52,8 @@ def _called(eqn: Any) -> Any:
     """The jaxpr that an equation runs once in its own place, if it does and that has floats in it."""
     if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
         return eqn.params.get("call_jaxpr")
+    if eqn.primitive.name == "functional_optim_dispatch":  # only `run_or_replace` gives it a body
+        return eqn.params.get("body")
     control, bodies = control_of(eqn) or (None, ())
     return bodies[0] if control and control.is_plain_call and _has_floats(bodies[0]) else None
 

@@ -91,7 +91,7 @@ def compare(slip, precision, axis_type, torch_passes=2, port_passes=2):
 AUTO, EXPLICIT = jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit
 
 
-@pytest.mark.parametrize(("precision", "axis_type"), [("float32", EXPLICIT), ("float64", AUTO)])
+@pytest.mark.parametrize(("precision", "axis_type"), [("float32", AUTO), ("float64", EXPLICIT)])
 def test_the_right_port_passes(precision, axis_type):
     compare(None, precision, axis_type).check()
 
@@ -100,9 +100,9 @@ def test_the_right_port_passes(precision, axis_type):
 @pytest.mark.parametrize(
     ("slip", "axis_type", "passes", "cause", "module"),
     [
-        ("activation", EXPLICIT, (2, 2), "forward", "model.blocks.1.mlp.1"),
+        ("activation", AUTO, (2, 2), "forward", "model.blocks.1.mlp.1"),
         ("residual", EXPLICIT, (1, 2), "forward", "model.blocks.1"),
-        ("threshold", EXPLICIT, (2, 1), "clipping", None),
+        ("threshold", AUTO, (2, 1), "clipping", None),
         ("sum", EXPLICIT, (2, 2), "accumulation", None),
     ],
 )
