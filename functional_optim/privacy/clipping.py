@@ -36,7 +36,8 @@ def clipped_sums(
     """Clips and adds the examples of one `backward`. One whose norm is not finite adds nothing."""
     layers = []
     for name, paths in paths_by_layer.items():
-        layers.append(Layer({path: grads[path].parts[index] for path in paths}, jnp.asarray(bounds[name])))
+        by_path = {path: grads[path].parts[index].pinned() for path in paths}
+        layers.append(Layer(by_path, jnp.asarray(bounds[name])))
     real = next(iter(grads.values())).parts[index].real
     weights, is_trusted = zip(*map(_weights, layers), strict=True)
     keep = functools.reduce(jnp.logical_and, is_trusted, real)

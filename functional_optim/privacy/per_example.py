@@ -64,6 +64,14 @@ class Examples(NamedTuple):
         """Whether any part of the gradients is kept as factors."""
         return any(block.terms for block in self.blocks)
 
+    def pinned(self) -> "Examples":
+        """The same gradients, of which every reader gets the same bits.
+
+        XLA may skip a rounding to half precision for one reader and not for another. The norm would then be
+        that of other numbers than the sum takes, and an example could pass the bound.
+        """
+        return self._replace(blocks=jax.lax.optimization_barrier(self.blocks))
+
     def one(self, row: jax.Array, is_wanted: jax.Array, shape: Shape, dtype: np.dtype) -> jax.Array:
         """One example's gradient in full, or zeros unless it `is_wanted`."""
 

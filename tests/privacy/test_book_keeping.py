@@ -124,8 +124,12 @@ def clipped_sum(loss, params, bound):
 
 @pytest.mark.sample(every=2)
 @pytest.mark.parametrize(
-    ("seed", "dtype"),  # in the last two, a long run of additions would lose part of the norm
-    [*enumerate([jnp.bfloat16, jnp.float16] * 2, 100), (298, jnp.bfloat16), (376, jnp.bfloat16)],
+    ("seed", "dtype"),
+    [
+        *enumerate([jnp.bfloat16, jnp.float16] * 2, 100),
+        *((seed, jnp.bfloat16) for seed in (298, 376)),  # a long run of additions would lose part of the norm
+        *((seed, jnp.bfloat16) for seed in (392, 364)),  # XLA would round for the norm, and not for the sum
+    ],
 )
 def test_one_example_never_moves_the_sum_past_the_bound(seed, dtype, x32):
     loss, params, batch = generated(seed, dtype)
