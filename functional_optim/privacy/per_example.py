@@ -70,7 +70,12 @@ class Examples(NamedTuple):
         XLA may skip a rounding to half precision for one reader and not for another. The norm would then be
         that of other numbers than the sum takes, and an example could pass the bound.
         """
-        return self._replace(blocks=jax.lax.optimization_barrier(self.blocks))
+
+        def pin(array: jax.Array) -> jax.Array:
+            is_narrow = working_dtype(array.dtype) != array.dtype
+            return jax.lax.optimization_barrier(array) if is_narrow else array  # a barrier costs memory
+
+        return self._replace(blocks=jax.tree.map(pin, self.blocks))
 
     def one(self, row: jax.Array, is_wanted: jax.Array, shape: Shape, dtype: np.dtype) -> jax.Array:
         """One example's gradient in full, or zeros unless it `is_wanted`."""

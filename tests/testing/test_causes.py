@@ -268,3 +268,29 @@ def test_the_guide_lists_each_kind_and_cause():
     guide = (pathlib.Path(__file__).parents[2] / "docs/testing.md").read_text()
     names = [*typing.get_args(Kind), *typing.get_args(Cause), *typing.get_args(Subject)]
     assert [name for name in names if f"\n| `{name}` |" not in guide] == []
+
+
+@pytest.mark.parametrize(("weight", "cause"), [(1.0, "scale"), (0.25, "scale"), (0.7, "forward")])
+def test_summed_losses_are_named_although_clipping_hides_their_factor(weight, cause):
+    batches = np.float32(BATCHES[:2])
+
+    def theirs():
+        torch.manual_seed(0)
+        model = nn.Linear(3, 2)
+        optimizer = ADAM(model.parameters())
+        yield {"model": model, "optimizer": optimizer}
+        loss = sum(torch_loss(model, torch.tensor(x)) for x in batches) / 2
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        yield {"loss": loss, "model": model, "optimizer": optimizer}
+
+    def ours(start):
+        params, opt = arrays_of(start["model"]), fo.adam(0.01, max_grad_norm=0.1)
+        yield {"model": params, "optimizer": (params, opt, opt.init(params))}
+        loss, grads = fo.microbatched(jax_loss)(params, batches, weights=jnp.full(2, weight))
+        params, state = opt.step(params, grads, opt.init(params))
+        yield {"loss": loss, "model": params, "optimizer": (params, opt, state)}
+
+    report = testing.compare_loops(theirs, ours)
+    assert (report.step, report.kind, report.cause) == (1, "loss", cause)

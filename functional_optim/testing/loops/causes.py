@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import math
+from fractions import Fraction
 
 import numpy as np
 
@@ -76,6 +78,9 @@ def _of_forward_pass(scene: Scene) -> Finding | None:
     if culprit.module is None and (factor := _common_factor(scene, pair)) is not None:
         text = f"The value and the gradients are {factor:.6g} times torch's. Is a mean a sum?"
         return scene.finding(pair, "scale", text)
+    if culprit.module is None and (times := _whole_multiple(scene, pair)) is not None:
+        # Clipping may have taken the factor out of the gradients.
+        return scene.finding(pair, "scale", f"The loss is {times} times torch's. Is a mean a sum?")
     if undrawn and (culprit.module is None or culprit.drawn):  # others cannot have misled that module
         cause = "draws"
         text += (
@@ -93,6 +98,21 @@ def _common_factor(scene: Scene, loss: Difference) -> float | None:
     ours = np.concatenate([np.ravel(pair.arrays.found) for pair in moments])
     theirs = np.concatenate([np.ravel(pair.arrays.expected) for pair in moments])
     return common_factor(*loss.arrays, ours, theirs)
+
+
+def _whole_multiple(scene: Scene, loss: Difference) -> Fraction | None:
+    """The factor on a loss, if it is a count or one over a count, and rounding leaves no doubt of that."""
+    if loss.kind != "loss" or not loss.is_comparable or loss.arrays.expected.size != 1:
+        return None
+    ours, theirs = (widened(array).item().real for array in loss.arrays)
+    if not 0 < ours * theirs < math.inf:
+        return None
+    count = round(max(ours / theirs, theirs / ours))
+    times = Fraction(count) if abs(ours) > abs(theirs) else Fraction(1, count)
+    allowed = scene.rounding.allowed(loss)
+    # A large ratio is always near some whole number.
+    is_telling = count > 1 and 100 * count * allowed < abs(theirs)
+    return times if is_telling and abs(ours / times - theirs) <= allowed else None
 
 
 def _of_resizing(scene: Scene) -> Finding | None:
