@@ -234,10 +234,8 @@ def _of_module(module: Module, key: str, name: str) -> Iterator[_Entry]:
         )
     for attribute, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
         yield key + attribute, name + attribute, buffer, False, module
-    for (
-        attribute,
-        child,
-    ) in module._modules.items():  # named_children() would drop a shared layer's second name
+    # named_children() would drop a shared layer's second name.
+    for attribute, child in module._modules.items():
         if child is not None:
             yield from _of_module(
                 child, f"{key}{attribute}.", name if _is_wrapped(module, attribute) else f"{name}{attribute}."

@@ -29,9 +29,7 @@ def added_in_place(
             remarks[path] = stream
         elif sums.get(path) is None or is_sparse(sums[path]):
             remarks[path] = "backward got no array to add it to"
-        elif (
-            np.shape(value_of(sums[path])) == traced.type_of(path).shape
-        ):  # otherwise `accumulate` will raise
+        elif np.shape(value_of(sums[path])) == traced.type_of(path).shape:  # or `accumulate` will raise
             check_gradient(sums[path], None, path)
             held[path] = jnp.asarray(value_of(sums[path]))
 

@@ -90,9 +90,8 @@ def restore_names(module: Module, saved: dict[str, Tensor], is_pretrained_format
         # One layer at a time, since _reassembled allocates an integer for each element.
         layers: dict[str, dict[str, Tensor]] = collections.defaultdict(dict)
         for name in in_module.keys() - renamed.values():
-            layers[re.split(r"(?<=\d)\.", name)[0] if re.search(r"\d\.", name) else ""][name] = in_module[
-                name
-            ]
+            prefix = re.split(r"(?<=\d)\.", name)[0] if re.search(r"\d\.", name) else ""
+            layers[prefix][name] = in_module[name]
         for layer in layers.values():
             restored |= _reassembled(layer, saved, lambda tensors: as_saved(module, tensors))
     restored |= {name: saved.pop(key) for key, name in renamed.items() if key != name and key in saved}

@@ -172,9 +172,8 @@ class ReadSchedules:
         for part, schedule in self._schedules.items():
             if share := self._shares.share(part):
                 entries |= share.prefixed(schedule.saved_state())
-        entries = self.scheduler.advance(
-            options, count, entries
-        )  # a recursive scheduler catches up with the count
+        # A recursive scheduler catches up with the count.
+        entries = self.scheduler.advance(options, count, entries)
         return {name: in_place_of(old, np.array(entries[name])) for name, old in fresh.items()}
 
     @property

@@ -172,8 +172,6 @@ def _total(start: Factored | None, added: Factored | None, length: int) -> Facto
     if start is None or added is None:
         return None
     total = blocks.summed(blocks.stacked(added, length), length)
-    if total is None or (
-        total.blocks and not blocks.is_smaller(total)
-    ):  # a long loop had better carry the sum
-        return None
+    if total is None or (total.blocks and not blocks.is_smaller(total)):
+        return None  # a long loop had better carry the sum
     return blocks.added(start, total)

@@ -190,9 +190,8 @@ class Walk(Outline):
         on_all, grid = on_one, [size for _, size in step.devices]
         for axis, size in reversed(step.devices):
             on_all = jax.vmap(on_all, axis_name=names[axis], axis_size=size)
-        if (
-            explicit := jax.sharding.get_abstract_mesh().explicit_axes
-        ):  # JAX may fail to map a collective there
+        explicit = jax.sharding.get_abstract_mesh().explicit_axes
+        if explicit:  # JAX may fail to map a collective there
             on_all = jax.sharding.auto_axes(on_all, axes=explicit, out_sharding=jax.P())
         by_axis = on_all([note.reshape(*grid, *note.shape[1:]) for note in notes])
         stacked = jax.tree.map(lambda flag: jax.lax.collapse(flag, 0, len(grid)), by_axis)
