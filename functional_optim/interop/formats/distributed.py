@@ -35,19 +35,17 @@ class DistributedFolder(Storage):
         return (source / _INDEX).is_file()
 
     def read(self, mapped: bool) -> dict[str, Any]:
-        self._listed, self._spare = _listed_shards(self.path), self.spare_files(self.path)
-        return load_folder(self.path)
+        metadata = _read_index(self.path)
+        self._listed = _listed_shards(metadata)
+        self._spare = _filled_shards(self.path) - self._listed
+        return _load(self.path, metadata)
 
     def rewrites(self, name: str) -> bool:
         has_tools_name = name == _INDEX or name in self._listed or bool(_SHARD.fullmatch(name))
         return has_tools_name and name not in self._spare
 
     def spare_files(self, folder: Path) -> set[str]:
-        # A process that has nothing to save leaves an empty shard, which the index does not list.
-        shards = {
-            path.name for path in folder.iterdir() if _SHARD.fullmatch(path.name) and path.stat().st_size
-        }
-        return shards - _listed_shards(folder)
+        return _filled_shards(folder) - _listed_shards(_read_index(folder))
 
     def write(self, target: Path) -> None:
         """Saves from one process. Any number of processes can load the result."""
@@ -79,12 +77,21 @@ def _read_index(folder: Path) -> Any:
         return _MetadataUnpickler(file).load()
 
 
-def _listed_shards(folder: Path) -> set[str]:
-    return {info.relative_path for info in _read_index(folder).storage_data.values()}
+def _listed_shards(metadata: Any) -> set[str]:
+    return {info.relative_path for info in metadata.storage_data.values()}
+
+
+def _filled_shards(folder: Path) -> set[str]:
+    """A process that has nothing to save leaves an empty shard, which the index does not list."""
+    return {path.name for path in folder.iterdir() if _SHARD.fullmatch(path.name) and path.stat().st_size}
 
 
 def load_folder(folder: Path) -> dict[str, Any]:
     """Returns the nested dict that was saved, with every tensor whole."""
+    return _load(folder, _read_index(folder))
+
+
+def _load(folder: Path, metadata: Any) -> dict[str, Any]:
     import torch
     import torch.distributed.checkpoint as dcp
 
@@ -94,7 +101,6 @@ def load_folder(folder: Path) -> dict[str, Any]:
         def load_bytes(self, read_item: Any, value: io.BytesIO) -> None:
             self.state_dict[read_item.dest_index.fqn] = torch.load(value, weights_only=True)
 
-    metadata = _read_index(folder)
     for info in metadata.storage_data.values():
         _check_stored(folder / info.relative_path, info.offset, info.length)
     flat = {
