@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import jax
 from jax.sharding import NamedSharding
 
-from functional_optim.jax_compat.jaxprs import holds
+from functional_optim.jax_compat.jaxprs import has_floats, holds
 from functional_optim.jax_compat.mesh_axes import behind_barrier
 from functional_optim.jax_compat.primitives import name_of
 
@@ -100,6 +100,16 @@ def control_of(eqn: Any) -> tuple[Control, Sequence[Any]] | None:
     else:
         consts, carry, _ = map(len, params["ft_in"].unpack())
     return Control("scan", name, settings, 0, consts, carry, params["length"], params["reverse"]), bodies
+
+
+def inlined_body(eqn: Any) -> Any:
+    """The jaxpr that an equation runs once in its own place, if it does and that has floats in it."""
+    if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+        return eqn.params.get("call_jaxpr")
+    if eqn.primitive.name == "functional_optim_dispatch":  # only `run_or_replace` gives it a body
+        return eqn.params.get("body")
+    control, bodies = control_of(eqn) or (None, ())
+    return bodies[0] if control and control.is_plain_call and has_floats(bodies[0]) else None
 
 
 _portables: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()

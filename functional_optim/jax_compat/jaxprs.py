@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.extend import core, source_info_util
 
 from functional_optim.jax_compat.mesh_axes import as_varying, varying_axes
@@ -21,6 +23,17 @@ def opened(jaxpr: Any) -> Any:
 def is_literal(atom: Any) -> bool:
     """Whether an operand is written into the jaxpr, rather than a variable."""
     return isinstance(atom, core.Literal)
+
+
+def is_float_array(value: Any) -> bool:
+    """Whether a value or a type is that of real or complex floats. A ref to them is not."""
+    is_array = hasattr(value, "dtype") and not isinstance(value, jax.Ref)
+    return is_array and jnp.issubdtype(value.dtype, jnp.inexact)
+
+
+def is_number_added(eqn: Any, operands: Sequence[Any]) -> bool:
+    """Whether an equation adds one number to floats."""
+    return eqn.primitive.name == "add" and any(map(is_float_array, operands)) and 1 in map(np.size, operands)
 
 
 def carries_gradient(aval: Any) -> bool:
@@ -159,6 +172,11 @@ def constants_within(eqn: Any) -> Iterator[Any]:
 def holds(jaxpr: Any, wanted: Callable[[Any], bool]) -> bool:
     """Whether there is a `wanted` equation in a jaxpr, at any depth."""
     return any(map(wanted, equations(jaxpr)))
+
+
+def has_floats(jaxpr: Any) -> bool:
+    """Whether a jaxpr computes any floats."""
+    return any(is_float_array(var.aval) for eqn in equations(jaxpr) for var in eqn.outvars)
 
 
 @dataclasses.dataclass(eq=False)

@@ -6,6 +6,7 @@ returns all its values, which is several times faster than compiling every primi
 
 import collections
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functional_optim.jax_compat.control_flow import Control, control_of, rerun
+from functional_optim.jax_compat.control_flow import Control, control_of, inlined_body, rerun
 from functional_optim.jax_compat.interception import Operation, intercepted
 from functional_optim.jax_compat.jaxprs import (
     Excerpt,
@@ -23,15 +24,16 @@ from functional_optim.jax_compat.jaxprs import (
     constants_within,
     equations,
     evaluate,
+    has_floats,
+    holds,
     inner_jaxprs,
+    is_float_array,
     is_literal,
+    is_number_added,
     needed_inputs,
     opened,
 )
-
-
-def _is_float(value: Any) -> bool:
-    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.inexact)
+from functional_optim.jax_compat.sharded_values import floats_in, run_and_see, sums_in
 
 
 def _is_half(dtype: Any) -> bool:
@@ -44,39 +46,20 @@ def has_half_precision(jaxpr: Any) -> bool:
     return any(_is_half(getattr(var.aval, "dtype", None)) for var in results)
 
 
-def _has_floats(jaxpr: Any) -> bool:
-    return any(_is_float(var.aval) for eqn in equations(jaxpr) for var in eqn.outvars)
-
-
-def _called(eqn: Any) -> Any:
-    """The jaxpr that an equation runs once in its own place, if it does and that has floats in it."""
-    if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
-        return eqn.params.get("call_jaxpr")
-    if eqn.primitive.name == "functional_optim_dispatch":  # only `run_or_replace` gives it a body
-        return eqn.params.get("body")
-    control, bodies = control_of(eqn) or (None, ())
-    return bodies[0] if control and control.is_plain_call and _has_floats(bodies[0]) else None
-
-
 def _is_straight(eqn: Any) -> bool:
-    """Whether an equation hides no float in a loop or a branch, and has no effect."""
+    """Whether an equation hides no float in a loop, a branch or a `shard_map`, and has no effect."""
     if eqn.effects:
         return False
-    if (body := _called(eqn)) is not None:
+    if (body := inlined_body(eqn)) is not None:
         return all(map(_is_straight, opened(body).eqns))
     control, bodies = control_of(eqn) or (None, ())
-    return (
-        control is None or control.kind == "call" or control.by_platform or not any(map(_has_floats, bodies))
-    )
-
-
-def _is_sum(eqn: Any, operands: Sequence[Any]) -> bool:
-    """Whether an equation adds one number to floats."""
-    return eqn.primitive.name == "add" and any(map(_is_float, operands)) and 1 in map(np.size, operands)
+    if control is None or control.by_platform or not any(map(has_floats, bodies)):
+        return True
+    return control.kind == "call" and not control.manual_axes
 
 
 class _Computed(NamedTuple):
-    """The values of a stretch's outputs, every float on the way, and the operands of each `_is_sum`."""
+    """The values of a stretch's outputs, every float on the way, and the operands where a number is added."""
 
     results: list[Any]
     floats: list[Any]
@@ -106,12 +89,12 @@ class _Stretch:
             sums: list[list[Any]] = []
 
             def equation(eqn: Any, operands: list[Any]) -> Sequence[Any]:
-                if (body := _called(eqn)) is not None:
+                if (body := inlined_body(eqn)) is not None:
                     return evaluate(body, operands, equation)
                 results = _widened(eqn, operands) if widen else bind(eqn, operands)
                 if keeps_floats:
-                    floats.extend(filter(_is_float, results))
-                if keeps_sums and _is_sum(eqn, operands):
+                    floats.extend(filter(is_float_array, results))
+                if keeps_sums and is_number_added(eqn, operands):
                     sums.append(operands)
                 return results
 
@@ -126,13 +109,16 @@ def _is_key(value: Any) -> bool:
 
 
 class Stepper:
-    """Evaluates jaxprs on concrete values. It does not look inside a `shard_map`.
+    """Evaluates jaxprs on concrete values.
 
     Args:
         see: Is called with each floating-point input and result. After a scan it also gets the stack of what
             each equation gave in all the iterations.
         widen: Whether to compute in float32 where the jaxpr has a narrower dtype.
         see_sum: Is called with the two operands wherever one number is added to floats.
+
+    Attributes:
+        is_partly_blind: Whether a `shard_map` had products inside a `while_loop`, whose values stay there.
     """
 
     def __init__(
@@ -143,6 +129,8 @@ class Stepper:
     ) -> None:
         self._see, self._widen, self._see_sum = see, widen, see_sum
         self._parts: dict[Any, list[Any]] = {}
+        self._shard_maps: dict[int, Callable[..., Any]] = {}
+        self.is_partly_blind = False
         self._scans: list[dict[Any, list[np.ndarray]]] = []
 
     def run(self, jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
@@ -192,7 +180,7 @@ class Stepper:
 
     def show(self, value: Any, site: Any = None) -> None:
         """Passes a value to `see`. `site` says where in the jaxpr it arose."""
-        if self._see is None or not _is_float(value) or isinstance(value, jax.Ref):
+        if self._see is None or not is_float_array(value):
             return
         array = np.array(value)
         self._see(array)
@@ -207,9 +195,11 @@ class Stepper:
 
     def inside(self, eqn: Any, operands: Sequence[Any]) -> list[Any] | None:
         """Steps through an equation's own jaxprs. Returns `None` for one that is better run whole."""
-        if (body := _called(eqn)) is not None:
+        if (body := inlined_body(eqn)) is not None:
             return self._evaluate(body, operands)
         control, bodies = control_of(eqn) or (None, ())
+        if control is not None and control.manual_axes:
+            return self._shard_map(eqn, control, operands)
         if control is None or control.kind == "call" or control.by_platform:
             return None
         if control.kind == "branch":
@@ -217,6 +207,19 @@ class Stepper:
         if control.kind == "while":
             return self._while(control, eqn.params["cond_jaxpr"], bodies[0], operands)
         return self._scan(control, bodies[0], operands) if control.length else None
+
+    def _shard_map(self, eqn: Any, control: Control, operands: Sequence[Any]) -> list[Any]:
+        if self._see is None and self._see_sum is None:
+            return _widened(eqn, operands) if self._widen else bind(eqn, operands)
+        if id(eqn) not in self._shard_maps:
+            self._shard_maps[id(eqn)] = jax.jit(functools.partial(run_and_see, eqn))
+            self.is_partly_blind |= holds(eqn.params["jaxpr"], _is_loop_of_products)
+        results, seen = self._shard_maps[id(eqn)](operands)
+        for place, value in enumerate(floats_in(seen, control)):
+            self.show(value, (id(eqn), "inside", place))
+        for addends in sums_in(seen):
+            self.show_sum(addends)
+        return results
 
     def _while(self, control: Control, condition: Any, body: Any, operands: Sequence[Any]) -> list[Any]:
         start = control.first + control.consts
@@ -243,6 +246,13 @@ class Stepper:
             if len({value.shape for value in values}) == 1:
                 self.show(np.stack(values), site)
         return [*carry, *map(_stacked, zip(*outputs[::direction], strict=True))]
+
+
+def _is_loop_of_products(eqn: Any) -> bool:
+    if eqn.primitive.name != "while":
+        return False
+    products = ("dot_general", "conv_general_dilated")
+    return holds(eqn.params["body_jaxpr"], lambda inner: inner.primitive.name in products)
 
 
 def _stacked(values: Sequence[Any]) -> Any:
@@ -312,7 +322,7 @@ class Watcher:
             return run(operands)
         for operand in operands:
             self.stepper.show(operand)
-        if _is_sum(operation, operands):
+        if is_number_added(operation, operands):
             self.stepper.show_sum(operands)
         results = self.stepper.inside(operation, operands)
         results = run(operands) if results is None else list(map(_as_jax, results))
@@ -328,7 +338,13 @@ class Watcher:
         if self.read is not None:
             for operand in operands:
                 self.read(operand)
-        return rerun(control, lambda *blocks: (body(*blocks), None), operands)[0]
+
+        def run(*arrays: Any) -> list[Any]:
+            return rerun(control, lambda *blocks: (body(*blocks), None), arrays)[0]
+
+        if self.stepper is None or any(isinstance(operand, jax.core.Tracer) for operand in operands):
+            return run(*operands)
+        return list(map(_as_jax, self.stepper.run(jax.make_jaxpr(run)(*operands), operands)))
 
 
 def _as_jax(value: Any) -> Any:

@@ -168,15 +168,18 @@ def test_other_data_and_another_models_weights_are_not_blamed_on_a_layer():
         target[0].weight.data *= 0.7
         return {"online": online, "target": target}
 
-    def compare(factor, name):
+    def compare(factor, name, turn=lambda x: x):
         def ours(x, **models):
             online = factor * x @ models["online"]["0.weight"].T
-            return jnp.sin(online + x.T @ models[name]["0.weight"].T).mean()
+            return jnp.sin(online + turn(x) @ models[name]["0.weight"].T).mean()
 
-        return compare_losses(models, lambda x, online, target: (online(x) + target(x.T)).sin().mean(), ours)
+        def theirs(x, online, target):
+            return (online(x) + target(turn(x))).sin().mean()
 
-    report = compare(1, "online")
-    assert (report.cause, report.module) == ("swap", "target"), report
+        return compare_losses(models, theirs, ours)
+
+    for report in compare(1, "online"), compare(1, "online", turn=lambda x: x.T):
+        assert (report.cause, report.module) == ("swap", "target"), report
     report = compare(0.3, "target")
     assert (report.cause, report.module) == ("forward", None), report
 

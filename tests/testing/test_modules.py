@@ -42,7 +42,7 @@ def jax_loss(params, x, slip):
     def block(x, weights, slip):
         normed = x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + (1e-6 if slip == "epsilon" else 1e-5))
         q, k, v = (
-            (normed @ part.T).reshape(2, 3, 2, 2).swapaxes(1, 2)
+            (normed @ part.T).reshape(-1, 3, 2, 2).swapaxes(1, 2)
             for part in jnp.split(weights["qkv"]["weight"], 3)
         )
         heads = jax.nn.softmax(q @ k.mT * (1 if slip == "scale" else 2**-0.5)) @ v
@@ -58,29 +58,78 @@ def jax_loss(params, x, slip):
     return jnp.sin(x).mean() + (0.1 if slip == "loss" else 0)
 
 
-@pytest.mark.sample(every=2)
-@pytest.mark.parametrize(
-    ("slip", "module"),
-    [
-        ("scale", "blocks.1.attention"),
-        ("heads", "blocks.1.attention"),
-        ("residual", "blocks.1"),
-        ("epsilon", "blocks.1.norm"),
-        ("loss", None),
-        ("layer", "blocks.1.attention.out"),
-    ],
-)
-def test_the_module_at_fault_is_named(slip, module):
+SLIPS = [
+    ("scale", "blocks.1.attention"),
+    ("heads", "blocks.1.attention"),
+    ("residual", "blocks.1"),
+    ("epsilon", "blocks.1.norm"),
+    ("loss", None),
+    ("layer", "blocks.1.attention.out"),
+]
+
+
+def compare_blocks(loss, dtype=torch.float64):
     torch.manual_seed(0)
-    model = nn.ModuleDict({"blocks": nn.Sequential(Block(), Block())}).double()
+    model = nn.ModuleDict({"blocks": nn.Sequential(Block(), Block())}).to(dtype)
     like = {"qkv": {"weight": np.zeros((2, 12, 4))}, "out": {"weight": np.zeros((2, 4, 4))}}
-    report = testing.compare(
+    return testing.compare(
         *(model, torch.optim.SGD(model.parameters()), lambda model, x: model["blocks"](x).sin().mean()),
-        *(functools.partial(jax_loss, slip=slip), fo.sgd(), BATCHES),
+        *(loss, fo.sgd(), BATCHES),
         layout=interop.Layout({"blocks": {"attention": like}}),
     )
+
+
+@pytest.mark.sample(every=2)
+@pytest.mark.parametrize(("slip", "module"), SLIPS)
+def test_the_module_at_fault_is_named(slip, module):
+    report = compare_blocks(functools.partial(jax_loss, slip=slip))
     assert (report.kind, report.module) == ("loss", module), report
     assert report.cause == "forward"
+
+
+def on_devices(loss, check_vma=True):
+    """The batch is split over one axis of the mesh, and repeated over the other."""
+    mesh = jax.make_mesh((2, 2), ("copies", "data"), 2 * (jax.sharding.AxisType.Auto,))
+
+    @jax.shard_map(mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P(), check_vma=check_vma)
+    def mean_loss(params, x):
+        return jax.lax.pmean(loss(params, x), "data")
+
+    return mean_loss
+
+
+@pytest.mark.sample(every=5)
+@pytest.mark.parametrize(("slip", "module"), SLIPS)
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_the_module_is_named_inside_a_shard_map(slip, module, check_vma):
+    report = compare_blocks(on_devices(functools.partial(jax_loss, slip=slip), check_vma))
+    assert (report.cause, report.module) == ("forward", module), report
+
+
+@pytest.mark.parametrize("slip", [None, pytest.param("epsilon", marks=pytest.mark.sweep)])
+def test_an_epsilon_is_checked_inside_a_shard_map(slip, x32):
+    report = compare_blocks(on_devices(functools.partial(jax_loss, slip=slip)), torch.float32)
+    assert (report.ok, report.module) == ((False, "blocks.1.norm") if slip else (True, None)), report
+    assert not report.unchecked
+
+
+def test_no_layer_is_blamed_for_running_in_a_while_loop_inside_a_shard_map():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Tanh()).requires_grad_(False)
+    model.append(nn.Linear(4, 1, bias=False))
+
+    def loss(params, x):
+        def layer(carry):
+            return jnp.sin(carry[0] @ params["0.weight"].T), False
+
+        start = jax.lax.stop_gradient(x), True
+        params = params | {"0.weight": jax.lax.stop_gradient(params["0.weight"])}
+        hidden, _ = jax.lax.while_loop(lambda carry: carry[1], layer, start)
+        return (hidden @ params["2.weight"].T).mean()
+
+    run = model, torch.optim.SGD(model[2].parameters()), lambda model, x: model(x).mean()
+    report = testing.compare(*run, on_devices(loss), fo.sgd(), BATCHES)
+    assert (report.cause, report.module) == ("forward", None) and "while_loop" in report.message
 
 
 def test_a_slip_behind_a_layer_of_zeros_is_named_and_one_in_the_backward_pass_is_not():
@@ -123,15 +172,24 @@ def test_a_right_layer_with_a_wrong_input_is_not_blamed(slip):
     assert testing.compare(*run, channels_last, fo.sgd(), BATCHES).module == "0"
 
 
-def test_no_layer_is_blamed_for_running_inside_a_shard_map():
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(4, 5, bias=False), nn.Tanh())
-    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+@pytest.mark.parametrize(("slip", "module"), [("halves", "0"), ("axis", "0.norm"), ("formula", "0.norm")])
+def test_a_norm_that_gets_the_other_half_is_not_blamed(slip, module):
+    class Gate(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up, self.norm = nn.Linear(4, 6, bias=False), nn.RMSNorm(3, 1e-2, False)
 
-    @jax.shard_map(mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P())
+        def forward(self, x):
+            value, gate = self.up(x).chunk(2, -1)
+            return value * self.norm(gate)
+
     def loss(params, x):
-        return jax.lax.pmean(jnp.sin(x @ params["0.weight"].T).mean(), "data")
+        value, gate = jnp.split(x @ params["0.up.weight"].T, 2, -1)[:: -1 if slip == "halves" else 1]
+        size = jnp.mean(gate**2, -2 if slip == "axis" else -1, keepdims=True)
+        root = jnp.sqrt(size) + 1e-2 if slip == "formula" else jnp.sqrt(size + 1e-2)
+        return jnp.sin(value * (gate / root)).mean()
 
-    run = model, torch.optim.SGD(model.parameters()), lambda model, x: model(x).mean()
-    report = testing.compare(*run, loss, fo.sgd(), BATCHES)
-    assert (report.cause, report.module) == ("forward", None) and "shard_map" in report.message
+    torch.manual_seed(0)
+    model = nn.Sequential(Gate())
+    run = model, torch.optim.SGD(model.parameters()), lambda model, x: model(x).sin().mean()
+    assert testing.compare(*run, loss, fo.sgd(), BATCHES).module == module

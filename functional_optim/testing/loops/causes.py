@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import math
-from fractions import Fraction
 
 import numpy as np
 
 from functional_optim.base.messages import listing
 from functional_optim.testing.buffers import diagnose_buffer
-from functional_optim.testing.causes import Cause, Diagnosis, common_factor, diagnose, factor_between
+from functional_optim.testing.causes import Cause, Diagnosis, diagnose, factor_between
+from functional_optim.testing.loops.loss_weights import of_loss_weights
 from functional_optim.testing.loops.scene import Scene
 from functional_optim.testing.loops.training_causes import of_training
 from functional_optim.testing.report import Finding
@@ -75,12 +74,8 @@ def _of_forward_pass(scene: Scene) -> Finding | None:
         return None
     cause: Cause = culprit.cause or "unknown"
     text = culprit.text or "The modules' outputs and the state agree, so look at how this value is computed."
-    if culprit.module is None and (factor := _common_factor(scene, pair)) is not None:
-        text = f"The value and the gradients are {factor:.6g} times torch's. Is a mean a sum?"
-        return scene.finding(pair, "scale", text)
-    if culprit.module is None and (times := _whole_multiple(scene, pair)) is not None:
-        # Clipping may have taken the factor out of the gradients.
-        return scene.finding(pair, "scale", f"The loss is {times} times torch's. Is a mean a sum?")
+    if culprit.module is None and (diagnosis := of_loss_weights(scene, pair)) is not None:
+        return scene.finding(pair, *diagnosis)
     if undrawn and (culprit.module is None or culprit.drawn):  # others cannot have misled that module
         cause = "draws"
         text += (
@@ -88,31 +83,6 @@ def _of_forward_pass(scene: Scene) -> Finding | None:
             "the same two yields."
         )
     return scene.finding(pair, cause, text)._replace(module=culprit.module, drawn=culprit.drawn)
-
-
-def _common_factor(scene: Scene, loss: Difference) -> float | None:
-    """The factor on a loss, if the first moments that differ have it too."""
-    moments = [x for x in scene.differing if x.name in ("exp_avg", "momentum_buffer") and x.is_comparable]
-    if not moments or loss.name != "value" or not loss.is_comparable or loss.arrays.expected.size != 1:
-        return None
-    ours = np.concatenate([np.ravel(pair.arrays.found) for pair in moments])
-    theirs = np.concatenate([np.ravel(pair.arrays.expected) for pair in moments])
-    return common_factor(*loss.arrays, ours, theirs)
-
-
-def _whole_multiple(scene: Scene, loss: Difference) -> Fraction | None:
-    """The factor on a loss, if it is a count or one over a count, and rounding leaves no doubt of that."""
-    if loss.kind != "loss" or not loss.is_comparable or loss.arrays.expected.size != 1:
-        return None
-    ours, theirs = (widened(array).item().real for array in loss.arrays)
-    if not 0 < ours * theirs < math.inf:
-        return None
-    count = round(max(ours / theirs, theirs / ours))
-    times = Fraction(count) if abs(ours) > abs(theirs) else Fraction(1, count)
-    allowed = scene.rounding.allowed(loss)
-    # A large ratio is always near some whole number.
-    is_telling = count > 1 and 100 * count * allowed < abs(theirs)
-    return times if is_telling and abs(ours / times - theirs) <= allowed else None
 
 
 def _of_resizing(scene: Scene) -> Finding | None:

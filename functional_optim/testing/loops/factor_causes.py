@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from functional_optim.testing.causes import Diagnosis, factor_between, times_as_large
+from functional_optim.testing.loops.loss_weights import miscounted
 from functional_optim.testing.loops.measuring import pairs_of
 from functional_optim.testing.loops.rescaling import Rescaled, norm_of
 from functional_optim.testing.loops.scene import Scene
@@ -71,7 +72,7 @@ class _Unclipped(NamedTuple):
 
 def _unclipped(scene: Scene, paths: Collection[str], run: Rescaled) -> _Unclipped:
     accumulated = {path: each for path, each in run.accumulated.items() if path in paths}
-    passes = max(each.passes for each in accumulated.values())
+    passes = max(len(each.passes) for each in accumulated.values())
     norm = math.hypot(*(each.norm for each in accumulated.values()))
     total_norm = math.hypot(*(each.norm for each in run.accumulated.values()))
     stepped = [np.asarray(scene.expected["gradient", path, "grad"]) for path in accumulated]
@@ -91,8 +92,7 @@ def _source_of(factor: float, theirs: _Unclipped, port_numbers: list[float]) -> 
     miscounted_norms = [norm * miscount for norm in theirs.norms for miscount in miscounts]
     has_miscounted_norm = _any_agree(port_numbers, miscounted_norms, _SAME_NORM)
     if has_miscounted_norm or _any_agree([port_keeps], miscounts, _SAME_FACTOR):
-        text = f"torch adds up {theirs.passes} backward passes, and one side sums what the other averages."
-        return Diagnosis("accumulation", f"{found} {text}")
+        return Diagnosis("accumulation", f"{found} {miscounted(theirs.passes)}")
     if 0 < port_keeps < 1 and _any_agree(port_numbers, theirs.norms, _SAME_NORM):
         text = f"Clipping leaves {port_keeps:.4g} of it in the port, and {theirs.kept:.4g} in torch."
         return Diagnosis("clipping", f"{found} {text}")

@@ -19,9 +19,9 @@ from functional_optim.testing.torch_operations import tensors_in
 
 
 class Accumulated(NamedTuple):
-    """The number of backward passes in a gradient, and its norm after the last, before any clipping."""
+    """What each backward pass has added to a gradient, and its norm after the last, before any clipping."""
 
-    passes: int
+    passes: tuple[np.ndarray, ...]
     norm: float
 
 
@@ -57,6 +57,7 @@ class _Probe:
     def __init__(self, paths: Collection[str], factor: float) -> None:
         self._scaled, self._factor = paths, factor
         self._paths: dict[Tensor, str] = {}
+        self._incoming: dict[Tensor, np.ndarray] = {}
         self._sums: dict[Tensor, Accumulated] = {}
         self.stepped: dict[str, Accumulated] = {}
         self.numbers: list[float] = []
@@ -67,23 +68,25 @@ class _Probe:
                 continue
             self._paths[param] = path
             if param.requires_grad:
-                param.register_hook(lambda gradient, param=param: self._before_pass(param))
+                param.register_hook(lambda gradient, param=param: self._before_pass(param, gradient))
                 param.register_post_accumulate_grad_hook(self._after_pass)
 
-    def _before_pass(self, param: Tensor) -> None:
+    def _before_pass(self, param: Tensor, gradient: Tensor) -> None:
+        self._incoming[param] = to_numpy(gradient)
         if param.grad is None or not to_numpy(param.grad).any():
             self._sums.pop(param, None)
 
     def _after_pass(self, param: Tensor) -> None:
-        earlier = self._sums[param].passes if param in self._sums else 0
-        self._sums[param] = Accumulated(earlier + 1, norm_of(to_numpy(param.grad)))
+        earlier = self._sums[param].passes if param in self._sums else ()
+        self._sums[param] = Accumulated((*earlier, self._incoming[param]), norm_of(to_numpy(param.grad)))
 
     def before_step(self, optimizer: LiveOptimizer, args: object, kwargs: object) -> None:
         for param in parameters_of(optimizer):
             if param.grad is None or param not in self._paths:
                 continue
             path = self._paths[param]
-            assigned = Accumulated(1, norm_of(to_numpy(param.grad)))  # by a loop that sets `grad` itself
+            gradient = to_numpy(param.grad)
+            assigned = Accumulated((gradient,), norm_of(gradient))  # by a loop that sets `grad` itself
             self.stepped[path] = self._sums.get(param, assigned)
             if path in self._scaled:
                 param.grad = self._factor * param.grad

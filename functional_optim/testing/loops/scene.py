@@ -37,6 +37,7 @@ class Scene:
         skipped: The parameters that a torch optimizer holds, and has skipped in some step.
         named: The parameters whose options are known to agree.
         same_gradients: Those whose gradients are known to agree from a state that names cannot pair.
+        stateless: Those for which neither optimizer keeps an array, if names cannot pair the two.
         narrow_state: A part of the port's optimizers that is less precise than the parameters.
         batch_norms: For each buffer of a BatchNorm that has run, its momentum and its number of calls.
         complaints: Sentences about the port's draws for which torch had none.
@@ -61,6 +62,7 @@ class Scene:
     skipped: set[str]
     named: set[str]
     same_gradients: set[str]
+    stateless: set[str]
     narrow_state: NarrowState | None
     batch_norms: Mapping[str, BatchNormCalls]
     complaints: Sequence[str]
@@ -78,6 +80,20 @@ class Scene:
         rounding.rtol += rtol
         differing = [pair for pair in self.differing if not rounding.excuses(pair)]
         return dataclasses.replace(self, differing=differing, rounding=rounding)
+
+    def first_to_differ(self) -> list[str]:
+        """The parameters of the first optimizer in which something differs. Later ones may inherit it."""
+        differing = {pair.path for pair in self.differing if pair.is_comparable}
+        first = next((group.source for path, group in self.groups.items() if path in differing), None)
+        return [path for path, group in self.groups.items() if group.source is first]
+
+    def passes(self, paths: Collection[str]) -> dict[str, tuple[np.ndarray, ...]]:
+        """What each of torch's backward passes has added to the gradients of these parameters."""
+        try:
+            accumulated = self.rescaled(paths, 1.0).accumulated
+        except Exception:  # the verdict stands without them
+            return {}
+        return {path: each.passes for path, each in accumulated.items() if path in paths}
 
     def of_kind(self, *kinds: Kind) -> list[Difference]:
         """Those of `differing`."""

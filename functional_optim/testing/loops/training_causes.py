@@ -8,6 +8,7 @@ import numpy as np
 
 from functional_optim.testing.causes import Diagnosis, factor_between, fitted_options
 from functional_optim.testing.loops.factor_causes import of_factor
+from functional_optim.testing.loops.loss_weights import of_unequal_passes
 from functional_optim.testing.loops.scene import Scene
 from functional_optim.testing.report import Finding
 from functional_optim.testing.rounding import magnitude
@@ -27,7 +28,9 @@ _GRADIENT_OR_OPTIMIZER = "The gradient or the optimizer differs. Yield the gradi
 
 def of_training(scene: Scene) -> Finding | None:
     """A difference in a parameter that an optimizer has stepped, or in its moments."""
-    paths = _first_to_differ(scene)
+    paths = scene.first_to_differ()
+    if (diagnosis := of_unequal_passes(scene, paths)) is not None:
+        return scene.finding(next(x for x in scene.differing if x.path in paths), *diagnosis, kind="gradient")
     gradients, moments, weights = (_telling(scene, kind, paths) for kind in ("gradient", "state", "update"))
     if gradients:
         return _of_gradient(scene, paths, _most_telling(gradients))
@@ -40,13 +43,6 @@ def of_training(scene: Scene) -> Finding | None:
     if moments:
         return _of_moments(scene, paths, moments)
     return _of_weight(scene, paths, _most_telling(weights))
-
-
-def _first_to_differ(scene: Scene) -> list[str]:
-    """The parameters of the first optimizer to step in which something differs. Later ones may inherit it."""
-    differing = {pair.path for pair in scene.differing if pair.is_comparable}
-    first = next((group.source for path, group in scene.groups.items() if path in differing), None)
-    return [path for path, group in scene.groups.items() if group.source is first]
 
 
 def _is_lone_number(pair: Difference) -> bool:
@@ -116,7 +112,8 @@ def _of_weight(scene: Scene, paths: Collection[str], pair: Difference) -> Findin
             return scene.finding(pair, *fitted)
         if is_gradient_right:
             return scene.finding(pair, "hyperparameters", "The optimizers' options or formulas differ.")
-        return scene.finding(pair, "unknown", _GRADIENT_OR_OPTIMIZER)
+        if not _is_same_plain_step(scene, pair):
+            return scene.finding(pair, "unknown", _GRADIENT_OR_OPTIMIZER)
     if not is_gradient_right:
         return scene.finding(pair, "backward", _OTHER_GRADIENT, kind="gradient")
     if text := scene.options_in_doubt(pair.path):
@@ -126,6 +123,12 @@ def _of_weight(scene: Scene, paths: Collection[str], pair: Difference) -> Findin
         "it, or at a schedule between two yields."
     )
     return scene.finding(pair, "unknown", text)
+
+
+def _is_same_plain_step(scene: Scene, pair: Difference) -> bool:
+    """Whether both optimizers have just taken one step without a state, at one rate."""
+    is_plain = pair.path in scene.stepped_once and pair.path in scene.stateless
+    return is_plain and bool(scene.evidence(pair).has_same_rate(pair.path))
 
 
 def _of_step_length(scene: Scene, paths: Collection[str], pair: Difference) -> Diagnosis | None:

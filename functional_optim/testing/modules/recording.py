@@ -36,12 +36,18 @@ class Call:
         name: Its name in `named_modules()`.
         caller: The call that it was made from.
         arguments: What it was called with, by position and by name.
+        first_node: The index of the first node from this call on.
     """
 
     name: str
     module: Module
     caller: Call | None
     arguments: Arguments
+    first_node: int
+
+    def outermost(self) -> Call:
+        """The call that the user's loop or loss has made."""
+        return self if self.caller is None else self.caller.outermost()
 
     def is_within(self, other: Call) -> bool:
         """Whether it is `other`, or was made from it at any depth."""
@@ -85,6 +91,21 @@ class Drawn(NamedTuple):
     node: int
 
 
+class DirectRead(NamedTuple):
+    """A weight that was read outside its own module, to make the node of this index."""
+
+    name: str
+    weight: Tensor
+    node: int
+
+
+class Held(NamedTuple):
+    """Values that some weights are made to keep, under their names, from the node `start` on."""
+
+    start: int
+    values: Mapping[str, Tensor]
+
+
 class Recording:
     """A handler of torch's operations, which must run inside `hooked()`.
 
@@ -94,15 +115,22 @@ class Recording:
         versions: For each parameter under its `id`, the values that it has had.
         epsilons: The small constants that were added, in that order too.
         draws: The random tensors.
+        direct_reads: Where code reads a module's weight without calling that module.
     """
 
-    def __init__(self, modules: Mapping[Module, str]) -> None:
-        self.modules = modules
+    def __init__(self, modules: Mapping[Module, str], held: Held | None = None) -> None:
+        self.modules, self._held = modules, held
         self.nodes: list[Node] = []
         self.versions: dict[int, list[Tensor]] = {}
         self.epsilons: list[Epsilon] = []
         self.draws: list[Drawn] = []
-        self._weights = {storage_of(p): p for module in modules for p in module.parameters(recurse=False)}
+        self.direct_reads: list[DirectRead] = []
+        self._named: dict[str, Tensor] = {}
+        for module, name in modules.items():
+            self._named.update(module.named_parameters(name, recurse=False))
+        self._names = {storage_of(weight): name for name, weight in self._named.items()}
+        self._weights = {storage: self._named[name] for storage, name in self._names.items()}
+        self._is_holding = False
         self._writers: dict[Hashable, tuple[int, ...]] = {}
         self._views: dict[int, int] = {}
         self._alive: list[Tensor] = []  # so that no later tensor gets the same memory
@@ -135,14 +163,22 @@ class Recording:
     def forward_pass(self) -> set[int]:
         """The nodes that lead to a loss; or, if the backward pass comes later, to a module's output."""
         last_role = "loss" if any(node.role == "loss" for node in self.nodes) else "output"
-        leading: set[int] = set()
-        for index, node in reversed(list(enumerate(self.nodes))):
-            if node.role == last_role or index in leading:
-                leading.update((index, *node.parents))
+        return self.leading_to({index for index, node in enumerate(self.nodes) if node.role == last_role})
+
+    def leading_to(self, ends: set[int]) -> set[int]:
+        """Those nodes, and all that they were computed from."""
+        leading = set(ends)
+        for index in reversed(range(len(self.nodes))):
+            if index in leading:
+                leading.update(self.nodes[index].parents)
         return leading
 
+    def sizes(self) -> set[int]:
+        """The numbers of elements that the values have."""
+        return {node.value.size for node in self.nodes if node.value is not None}
+
     def _enter(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._call = Call(self.modules[module], module, self._call, (args, kwargs))
+        self._call = Call(self.modules[module], module, self._call, (args, kwargs), len(self.nodes))
         self._note("input", [args, kwargs])
 
     def _leave(self, module: Module, args: tuple[Any, ...], output: object) -> None:
@@ -153,8 +189,21 @@ class Recording:
     def _note(self, role: Literal["input", "output", "loss"], nest: object) -> None:
         self._is_paused = True
         for tensor in tensors_in(nest):
+            self._before_reading([tensor])
             self._add(Node(role, _floats(tensor), self._sources([tensor]), self._call))
         self._is_paused = False
+
+    def _before_reading(self, tensors: list[Tensor]) -> None:
+        """Puts the held values in place once their time has come, and notes the direct reads."""
+        if self._held is not None and len(self.nodes) >= self._held.start and not self._is_holding:
+            self._is_holding = True
+            for name, value in self._held.values.items():
+                self._named[name].data.copy_(value)
+        own = [] if self._call is None else map(storage_of, self._call.module.parameters(recurse=False))
+        for storage in {storage_of(tensor) for tensor in tensors}.intersection(self._names).difference(own):
+            self.direct_reads.append(
+                DirectRead(self._names[storage], self._weights[storage], len(self.nodes))
+            )
 
     def _add(self, node: Node) -> int:
         self.nodes.append(node)
@@ -174,10 +223,12 @@ class Recording:
     def __call__(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._is_paused:
             return operation(*args, **kwargs)
+        self._before_reading(tensors_in([args, kwargs]))
         written = written_by(operation, args, kwargs)
         for tensor in written:
             if (weight := self._weights.get(storage_of(tensor))) is not None:
                 self.versions.setdefault(id(weight), []).append(weight.detach().clone())
+                self._is_holding = False
         if is_random(operation) and not written:
             self._add(Node("law", None, self._sources(tensors_in(args))))
         is_source = is_random(operation) or reads_only_shapes(operation)
