@@ -79,6 +79,7 @@ def test_only_the_adapter_imports_what_jax_may_change():
         assert [name for name in imported_names(module) if name.startswith(forbidden)] == [], module
 
 
-def test_the_core_of_fo_grad_imports_no_saving():
+def test_the_core_of_fo_grad_imports_neither_savings_nor_parts():
     core = [module for module in MODULES if module.startswith("gradients.autodiff.presence.")]
-    assert core and not [other for module in core for other in imported_modules(module) if "savings" in other]
+    imported = {other for module in core for other in imported_modules(module)}
+    assert core and not [other for other in imported if ".savings." in other or ".parts." in other]

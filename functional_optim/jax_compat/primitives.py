@@ -55,6 +55,11 @@ def is_sum(eqn: Any) -> bool:
     return eqn.primitive.name in ("add", "sub")
 
 
+def is_copysign(eqn: Any) -> bool:
+    """Whether an equation is `jnp.copysign`. Its body only compares the sign, which gets zeros in torch."""
+    return eqn.primitive.name == "jit" and eqn.params["name"] == "copysign" and len(eqn.invars) == 2
+
+
 def has_backward_rule(eqn: Any) -> bool:
     """Whether an equation is a `custom_vjp`, or the like."""
     return role_of(eqn) == "vjp"

@@ -14,6 +14,7 @@ import numpy as np
 from functional_optim.jax_compat.control_flow import Control, control_of, inlined_body, rerun
 from functional_optim.jax_compat.jaxprs import bind, context_of, evaluate, is_float_array, is_number_added
 from functional_optim.jax_compat.mesh_axes import is_unreduced
+from functional_optim.jax_compat.primitives import has_side_effects
 
 
 class Seen(NamedTuple):
@@ -73,17 +74,12 @@ def _evaluate(jaxpr: Any, inputs: Sequence[Any]) -> tuple[list[Any], Seen]:
 
 def _see_branch(seen: Seen, branch: Any, is_taken: jax.Array, operands: Sequence[Any]) -> None:
     """A `cond` cannot return other values for each branch. So each runs once more, beside it."""
-    if _has_side_effects(branch):
+    if has_side_effects(branch):
         return
     _, inner = _evaluate(branch, operands)
     inner = jax.tree.map(lambda value: jnp.where(is_taken, value, 0), inner)
     for whole, part in zip(seen, inner, strict=True):
         whole.extend(part)
-
-
-def _has_side_effects(jaxpr: Any) -> bool:
-    """Whether running it twice would show. JAX also counts a collective as an effect."""
-    return any(type(effect).__name__ != "NamedAxisEffect" for effect in jaxpr.effects)
 
 
 def floats_in(seen: Seen, control: Control, depth: int = 0) -> Iterator[np.ndarray]:

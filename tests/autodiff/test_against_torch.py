@@ -111,3 +111,20 @@ def test_tokens_routed_through_ragged_dot_train_a_stack_as_a_module_list():
     step = lambda carry, batch: (opt.step(carry[0], grad(carry[0], *batch), carry[1]), None)  # noqa: E731
     (params, _), _ = lax.scan(step, (params, opt.init(params)), (xs, sizes))
     np.testing.assert_allclose(params["experts"], torch.stack(experts).detach(), atol=1e-12)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint])
+def test_the_sign_of_copysign_gets_zeros_and_the_odds_of_a_boolean_draw_get_none(wrap):
+    values = {"size": [1.0, -2.0], "sign": [-3.0, 4.0], "odds": [1.0, 1.0]}
+    tensors = {name: torch.tensor(value, requires_grad=True) for name, value in values.items()}
+    (
+        torch.copysign(tensors["size"], tensors["sign"]) * torch.bernoulli(tensors["odds"]).bool()
+    ).sum().backward()
+
+    def loss(p):
+        return (jnp.copysign(p["size"], p["sign"]) * jax.random.bernoulli(jax.random.key(0), p["odds"])).sum()
+
+    grads = fo.grad(wrap(loss))({name: jnp.array(value) for name, value in values.items()})
+    assert grads["odds"] is None and tensors["odds"].grad is None
+    for name in ("size", "sign"):
+        np.testing.assert_array_equal(grads[name], tensors[name].grad)

@@ -48,7 +48,7 @@ class Backward:
     def can_save_memory(self) -> bool:
         """Whether the pass has a scan, and is part of a traced program, where arrays can change in place."""
         is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((self.pull, self.seed)))
-        return is_traced and plans.Loop in self.recording.plan.kinds
+        return is_traced and plans.Loop in self.recording.plan.step_types
 
     def traced(self) -> TracedPass:
         """The pass in the form that the savings rewrite."""

@@ -15,6 +15,7 @@ from functional_optim.base.patterns import check_pattern, first_matches
 from functional_optim.base.types import Pattern, PyTree
 from functional_optim.gradients.autodiff.backward import Backward
 from functional_optim.gradients.autodiff.nnx_modules import lifted, position_and_filter
+from functional_optim.gradients.autodiff.parts.tables import Table
 from functional_optim.gradients.autodiff.presence.tape import Tape
 from functional_optim.gradients.autodiff.savings.choice import NO_SAVINGS, Savings
 from functional_optim.gradients.autodiff.traced_pass import Recording
@@ -166,7 +167,8 @@ def _differentiate(
     aside: dict[str, Any] = {}
 
     def taped(*values: Any) -> Any:
-        tape, given = Tape(values, sparse, savings.switch_for), dict(zip(positions, values, strict=True))
+        tape = Tape(values, dict.fromkeys(sparse, Table.WHOLE), savings.switch_for)
+        given = dict(zip(positions, values, strict=True))
         with intercepted(tape):
             loss, aux = f(flat.rebuild(given.get(i, leaf) for i, leaf in enumerate(flat.leaves)))
         # Only the tracers of `aux` go through JAX, which would refuse its other objects.

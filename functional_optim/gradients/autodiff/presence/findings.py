@@ -85,7 +85,7 @@ def _settled(plan: Plan) -> Plan:
             return dataclasses.replace(step, rule=step.rule.answer or frozenset())
         return step
 
-    return plans.plan(plan.inputs, plan.outputs, list(map(settled, plan.steps)), plan.tables)
+    return plans.plan(plan.inputs, plan.outputs, list(map(settled, plan.steps)), plan.kinds)
 
 
 # The jit is for calls outside any other, which would otherwise compile each scan of the walk every time.

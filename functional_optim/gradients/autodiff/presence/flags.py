@@ -9,21 +9,17 @@
 """
 
 import dataclasses
-import itertools
-import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from functional_optim.gradients import slices
 from functional_optim.gradients.rows import UNUSED
 from functional_optim.jax_compat.axes import Axes
 from functional_optim.jax_compat.dropping_scatter import scatter
 from functional_optim.jax_compat.mesh_axes import greatest
-from functional_optim.jax_compat.rearrangements import Move
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,6 +82,16 @@ def as_array(flag: Flag) -> jax.Array:
     if isinstance(flag, Listing):
         return scatter(jnp.zeros(flag.length, bool), flag.indices, True, "set")
     return jnp.asarray(flag)
+
+
+def widest(*shapes: Sequence[int]) -> tuple[int, ...]:
+    """Broadcasts shapes that line up at their first axes."""
+    return jnp.broadcast_shapes(*(shape[::-1] for shape in shapes))[::-1]
+
+
+def widened(flag: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """An array of flags in a shape that `widest` has given."""
+    return jnp.broadcast_to(slices.padded(flag, len(shape)), shape)
 
 
 def either(first: Flag, second: Flag) -> Flag:
@@ -166,85 +172,6 @@ def moved(flag: Flag, axes: Axes) -> Flag:
     merged = [axis for axis in range(flag.ndim) if axis not in kept.values()]
     shape = [flag.shape[kept[axis]] if axis in kept else 1 for axis in range(max(kept) + 1)]
     return flag.any(merged, keepdims=True).transpose(*kept.values(), *merged).reshape(shape)
-
-
-def before_move(flag: Flag, move: Move) -> Flag:
-    """The flag of a stack, from that of a result in which its slices have other places."""
-    if isinstance(flag, bool):
-        return flag
-    if isinstance(flag, Unknown):  # the part that is always reached may be another operand's
-        return dataclasses.replace(flag, is_certain=False)
-    flag = as_array(flag)
-    for run in move.runs:
-        if run.axis in slices.varying_axes(flag):
-            along = jnp.moveaxis(flag, run.axis, 0)
-            in_old_places = jnp.zeros((run.length, *along.shape[1:]), bool)
-            in_old_places = in_old_places.at[np.array(run.source, int)].set(along[np.array(run.target, int)])
-            flag = jnp.moveaxis(in_old_places, 0, run.axis)
-    return moved(flag, move.axes)
-
-
-def before_reshape(flag: Flag, before: tuple[int, ...], after: tuple[int, ...]) -> Flag:
-    """The flag of a stack of the shape `before`, from its flag in the shape `after`."""
-    if isinstance(flag, bool | Unknown):
-        return flag
-    flag = as_array(flag)
-    old, new = _counts(before), _counts(after)
-    varying = [new[axis + 1] for axis in slices.varying_axes(flag)]
-    # The counts that both shapes have cut their axes into groups, each of which is reshaped alone. In each,
-    # the flag gets the fewest old axes that tell its entries apart, and repeats them to fill those.
-    shape, entries, repeats = [1] * len(before), [], []
-    for start, end in itertools.pairwise(sorted({*old} & {*new})):
-        finest = max((count for count in varying if start < count <= end), default=start)
-        needed = next(count for count in old if count % finest == 0)
-        entries.append(finest // start)
-        repeats.append(needed // finest)
-        for axis, size in enumerate(before):
-            if start < old[axis + 1] <= needed:
-                shape[axis] = size
-        spanned = [size if start < new[axis + 1] <= finest else 1 for axis, size in enumerate(after)]
-        flag = slices.both(flag, np.ones(spanned, bool))
-    flag = flag.reshape(entries)
-    for axis, count in enumerate(repeats):
-        flag = jnp.repeat(flag, count, axis)
-    flag = flag.reshape(shape)
-    return flag.reshape(shape[: slices.varying_rank(flag)])
-
-
-def _counts(shape: Sequence[int]) -> list[int]:
-    """The number of elements in the first 0, 1, 2, ... axes."""
-    return [math.prod(shape[:rank]) for rank in range(len(shape) + 1)]
-
-
-def looked_up(flag: Flag, rows: jax.Array, length: int, is_window: bool) -> Flag:
-    """The flag of a table, from that of a lookup whose elements come from `rows`."""
-    if isinstance(flag, Listing):
-        indices = rows.at[flag.indices].get(mode="fill", fill_value=UNUSED, wrap_negative_indices=False)
-        return Listing(flag.present, indices, length)
-    flag = jnp.asarray(flag)
-    if is_window and slices.varying_rank(flag) > 1:  # some experts of some layers
-        each = jnp.broadcast_to(flag, (len(rows), *flag.shape[1:]))
-        return scatter(jnp.zeros((length, *flag.shape[1:]), bool), rows, each, "set")
-    by_row = moved(flag, tuple(None if size == 1 else axis for axis, size in enumerate(rows.shape)))
-    return Listing(whole(flag), jnp.where(slices.padded(by_row, rows.ndim), rows, UNUSED).ravel(), length)
-
-
-def looked_up_in_copies(flag: Flag, rows: jax.Array, length: int, axis: int, axes: Axes) -> jax.Array:
-    """`looked_up` along `axis` of an array that holds a table for each example. Each gets its own flags."""
-    rank = max(jnp.ndim(flag), rows.ndim)
-    rows = jnp.where(
-        slices.padded(slices.both(flag, rows != UNUSED), rank), slices.padded(rows, rank), length
-    )
-    shape, index = [], []
-    for to in axes:
-        if to is None or to >= rank:
-            shape.append(1)
-            index.append(jnp.zeros_like(rows))
-        else:
-            shape.append(rows.shape[to])
-            index.append(jax.lax.broadcasted_iota(rows.dtype, rows.shape, to))
-    shape[axis], index[axis] = length + 1, rows  # one more row takes the unused entries
-    return jax.lax.slice_in_dim(jnp.zeros(shape, bool).at[tuple(index)].set(True), 0, length, axis=axis)
 
 
 def in_any(stacked: Flag) -> Flag:

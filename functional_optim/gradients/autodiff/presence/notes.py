@@ -10,11 +10,10 @@ import jax.numpy as jnp
 
 from functional_optim.gradients.autodiff.presence import plans
 from functional_optim.gradients.autodiff.presence.plans import Plan, Step
-from functional_optim.jax_compat import jaxprs, lookups
+from functional_optim.jax_compat import jaxprs
 from functional_optim.jax_compat.control_flow import Control, control_of, rerun, rerun_branch
 from functional_optim.jax_compat.nesting import Work, finish
 from functional_optim.jax_compat.primitives import name_of
-from functional_optim.jax_compat.provenance import before_made_varying
 
 Noted: TypeAlias = tuple[list[Any], list[Any]]
 """Results, and notes."""
@@ -60,15 +59,8 @@ def notes_beside(eqn: Any, step: Step, operands: Sequence[Any], results: Sequenc
     match step:
         case plans.Predicate():
             return [results[0]]
-        case plans.LookupInCopies():
-            return [lookups.rows_read(eqn, operands, step.axis)]
-        case plans.Lookup() if step.notes:
-            return [lookups.rows_read(eqn, operands)]
-        case plans.Experts():
-            # Devices that split only the experts' columns agree on the flags, and the type must say so.
-            return [
-                (before_made_varying(operands[2]) > 0).reshape(*[1] * (lookups.expert_axis(eqn) or 0), -1)
-            ]
+        case plans.Part():
+            return [step.note(eqn, operands)]
         case plans.StandIn() if step.notes:
             # Only the notes are used, so XLA drops the rest of this second run.
             tangents = [jaxprs.plain_zeros(jaxprs.tangent_type(operands[i])) for i in step.moving]

@@ -10,15 +10,17 @@ import jax
 
 from functional_optim.gradients.autodiff.presence import plans
 from functional_optim.gradients.autodiff.presence.custom_rules import BackwardRule
-from functional_optim.gradients.autodiff.presence.operations import FOLLOWED, Made, Value, plain_step
+from functional_optim.gradients.autodiff.presence.operations import plain_step
 from functional_optim.gradients.autodiff.presence.plans import (
+    FOLLOWED,
     IDLE,
     NO_GRADIENT,
-    Copies,
+    PLAIN,
     Kind,
+    Made,
     Plan,
     Step,
-    Table,
+    Value,
 )
 from functional_optim.jax_compat import lookups, primitives, rules
 from functional_optim.jax_compat.control_flow import Control, control_of
@@ -47,11 +49,11 @@ class Planner:
         """What is known of the value at `key`."""
         return self._values.get(key, Value())
 
-    def follow(self, key: Hashable, table: Kind = Table.NO, source: int = NO_GRADIENT) -> int:
+    def follow(self, key: Hashable, kind: Kind = PLAIN, source: int = NO_GRADIENT) -> int:
         """Returns the number of a value that depends on the parameters, and gives it one if it has none."""
         if not self.known(key).number:
             number = len(self._numbered) + 1
-            self._values[key] = self._numbered[number] = Value(number, table, source or number)
+            self._values[key] = self._numbered[number] = Value(number, kind, source or number)
         return self._values[key].number
 
     def numbered(self, number: int) -> Value:
@@ -70,7 +72,7 @@ class Planner:
                 self.follow(key)
         values = list(map(self.known, keys))
         moving = [i for i, value in enumerate(values) if value.number]
-        if not moving or lookups.lookup_kind(eqn) == "empty":
+        if not moving or lookups.lookup_kind(eqn) == "empty" or primitives.is_copysign(eqn):
             return None
         if control_flow := control_of(eqn):
             return (yield _control_step(eqn, *control_flow, values))
@@ -88,7 +90,7 @@ class Planner:
         """Adds and returns an equation's step. `results` has the types of its results under their keys."""
         values, types = list(map(self.known, keys)), list(results.values())
         refs = [value.number for value, atom in zip(values, eqn.invars, strict=True) if is_ref(atom.aval)]
-        if isinstance(begun, plans.StandIn) and len(begun.bodies[0].tables) != len(types):
+        if isinstance(begun, plans.StandIn) and len(begun.bodies[0].kinds) != len(types):
             begun = Step(operands=tuple(value.number for value in values))  # its jaxpr was not its body
         if begun is None:
             step, facts = self._predicate(eqn, keys, types) or plain_step(eqn, values, types)
@@ -97,7 +99,7 @@ class Planner:
         numbers = []
         for (key, aval), fact in zip(results.items(), facts, strict=True):
             if (fact.number and carries_gradient(aval)) or is_ref(aval):
-                numbers.append(self.follow(key, fact.table, fact.source))
+                numbers.append(self.follow(key, fact.kind, fact.source))
             else:
                 numbers.append(NO_GRADIENT)
                 if fact.predicate or fact.source:
@@ -133,7 +135,7 @@ class Planner:
             return dataclasses.replace(step, count=counts[step.switch])
 
         numbers = [*(value.number for value in outputs), *refs]
-        return plans.plan(inputs, numbers, list(map(completed, self.steps)), [v.table for v in outputs])
+        return plans.plan(inputs, numbers, list(map(completed, self.steps)), [v.kind for v in outputs])
 
 
 def _result_facts(step: Step, types: Sequence[Any]) -> list[Value]:
@@ -141,19 +143,19 @@ def _result_facts(step: Step, types: Sequence[Any]) -> list[Value]:
         return [FOLLOWED] * len(types)
     carried = {result: operand for operand, result in step.carried} if isinstance(step, plans.Loop) else {}
     is_rule = isinstance(step, plans.StandIn) and bool(step.moving)  # it links even operands that it drops
-    keeps_tables = isinstance(step, plans.Call | plans.StandIn)
+    keeps_kinds = isinstance(step, plans.Call | plans.StandIn)
 
     def fact(i: int) -> Value:
         is_given = i in carried and step.operands[carried[i]] != NO_GRADIENT  # a loop may not run at all
         if not is_given and not is_rule and not any(body.outputs[i] for body in step.bodies):
             return Value()
-        return FOLLOWED._replace(table=step.bodies[0].tables[i] if keeps_tables else Table.NO)
+        return FOLLOWED._replace(kind=step.bodies[0].kinds[i] if keeps_kinds else PLAIN)
 
     return list(map(fact, range(len(types))))
 
 
 def _inputs(values: Sequence[Value]) -> Inputs:
-    return tuple(value.table if value.number else None for value in values)
+    return tuple(value.kind if value.number else None for value in values)
 
 
 def _control_step(eqn: Any, control: Control, jaxprs: Sequence[Any], values: Sequence[Value]) -> Work[Step]:
@@ -176,11 +178,11 @@ def shard_map_step(control: Control, body: Plan, values: Sequence[Value], types:
     """The step of a `shard_map`. `values` has its operands, of `types`, then what its body closes over."""
 
     def block(position: int, value: Value) -> Any:
-        if value.table is Table.NO:
-            return None
         if position >= len(types):  # every device has all of what the body closes over
-            return (), ()
-        return types[position].shape, control.splits("in_specs", position)
+            return value.kind.blocks((), ())
+        if value.kind is PLAIN:  # which need not be an array
+            return None
+        return value.kind.blocks(types[position].shape, control.splits("in_specs", position))
 
     return plans.ShardMap(
         operands=tuple(value.number for value in values),
@@ -191,29 +193,22 @@ def shard_map_step(control: Control, body: Plan, values: Sequence[Value], types:
     )
 
 
-def _slice_of(table: Kind) -> Table | None:
-    """What an iteration's slice of a value is, or `None` unless the scan goes through a sparse leaf."""
-    if isinstance(table, Copies):
-        return Table.NO if table.axis == 0 else None
-    return None if table is Table.NO else Table.LAYER
-
-
 def _loop_step(control: Control, jaxpr: Any, values: Sequence[Value], types: Sequence[Any]) -> Work[Step]:
     start, end = control.consts, control.consts + control.carry
-    tables = tuple(i for i in range(end, len(values)) if _slice_of(values[i].table) is not None)
+    tables = tuple(i for i in range(end, len(values)) if values[i].kind.in_iteration() is not None)
     inputs = list(_inputs(values))
     for i in range(start, len(values)):
         if inputs[i]:
-            inputs[i] = _slice_of(values[i].table) if i in tables else Table.NO
+            inputs[i] = values[i].kind.in_iteration() if i in tables else PLAIN
     while True:  # a carry may come to depend on the parameters in a later iteration
         body = yield plan_of(jaxpr, tuple(inputs))
         late = [i for i in range(start, end) if body.outputs[i - start] and not inputs[i]]
         if not late:
             break
         for i in late:
-            inputs[i] = Table.NO
+            inputs[i] = PLAIN
     # A ref that every iteration is handed behaves as a carry.
-    refs = enumerate((i for i, aval in enumerate(types) if is_ref(aval)), len(body.tables))
+    refs = enumerate((i for i, aval in enumerate(types) if is_ref(aval)), len(body.kinds))
     carried = [*zip(range(start, end), itertools.count()), *((i, result) for result, i in refs if i < start)]
     length = control.length if control.kind == "scan" else None
     return plans.Loop(
@@ -257,7 +252,7 @@ def _stand_in_step(
 def _served_by(transposition: Any, first_cotangent: int, first_linear: int) -> Work[set[int]]:
     """The operands of a `linear_call` whose cotangents depend on those of its results."""
     positions = range(len(opened(transposition).invars))
-    plan = yield plan_of(transposition, tuple(Table.NO if i >= first_cotangent else None for i in positions))
+    plan = yield plan_of(transposition, tuple(PLAIN if i >= first_cotangent else None for i in positions))
     return {i for i, number in enumerate(plan.outputs, first_linear) if number}
 
 
@@ -286,9 +281,9 @@ def plan_of(jaxpr: Any, inputs: Inputs) -> Work[Plan]:
     def keys(atoms: Sequence[Any]) -> list[Hashable]:
         return [object() if is_literal(atom) else atom for atom in atoms]
 
-    for var, table in zip(jaxpr.invars, inputs, strict=True):
-        if table:
-            planner.follow(var, table)
+    for var, kind in zip(jaxpr.invars, inputs, strict=True):
+        if kind:
+            planner.follow(var, kind)
     for eqn in jaxpr.eqns:
         begun = yield planner.begin(eqn, keys(eqn.invars))
         planner.end(eqn, keys(eqn.invars), begun, {var: var.aval for var in eqn.outvars})

@@ -6,39 +6,16 @@ those of its steps, in order.
 """
 
 import dataclasses
-import enum
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from functional_optim.gradients.autodiff.presence.custom_rules import BackwardRule
+from functional_optim.gradients.autodiff.presence.flags import Flag
 from functional_optim.jax_compat.axes import Axes
-from functional_optim.jax_compat.rearrangements import Move
 
 NO_GRADIENT = 0
 """The number of every value that does not depend on the parameters, or that has no gradient."""
-
-
-class Table(enum.Enum):
-    """What a value is to a leaf that `sparse=` names. Only such values are reached in parts."""
-
-    NO = enum.auto()
-    WHOLE = enum.auto()  # the leaf or a run of its rows, perhaps cast: axis 0 is the leaf's
-    LAYER = enum.auto()  # one slice of it, whose axis 0 may hold experts
-    DERIVED = enum.auto()  # made from those slice by slice: scaled, say, or with another axis in front
-
-
-class Copies(NamedTuple):
-    """A `WHOLE` table or a `LAYER` of which every example has a copy, and whose axis 0 is now `axis`.
-
-    `vmap` makes these of whatever a mapped branch uses.
-    """
-
-    of: Table
-    axis: int
-
-
-Kind: TypeAlias = Table | Copies
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,6 +29,8 @@ class Step:
         is_view: Whether the result only rearranges or casts the one operand.
         is_collective: Whether a gradient may pass between devices here.
         notes: How many notes the step needs.
+        is_lookup: Whether steps of its class choose rows, which the backward pass scatters.
+        differs_by_device: Whether they may give each device other flags, even without notes.
     """
 
     operands: tuple[int, ...] = ()
@@ -60,6 +39,9 @@ class Step:
     is_view: bool = False
     is_collective: bool = False
     notes: int = 0
+
+    is_lookup: ClassVar[bool] = False
+    differs_by_device: ClassVar[bool] = False
 
 
 IDLE = Step()
@@ -100,61 +82,20 @@ class Gate(Step):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Lookup(Step):
-    """Some of a table's `length` rows. The note says which, and there is none if the result is empty.
+class Part(Step):
+    """An equation that reaches only some slices or rows of a table. `autodiff/parts/` has these steps."""
 
-    If `is_window`, the result is a table too: a run of whole rows.
-    """
+    def note(self, eqn: Any, operands: Sequence[Any]) -> Any:
+        """Its note, if it needs one."""
+        raise NotImplementedError
 
-    length: int
-    is_window: bool = False
+    def outline(self, results: Sequence[Flag]) -> list[Flag]:
+        """The flags of its operands in the walk without notes. Some result is reached."""
+        raise NotImplementedError
 
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Copy(Step):
-    """The broadcast that makes `Copies` of a whole table of `length` rows."""
-
-    length: int
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class LookupInCopies(Lookup):
-    """A lookup along `axis` of `Copies`."""
-
-    axis: int
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Rearranged(Step):
-    """The slices of some stacks in other places, as after `rev` or `concatenate`."""
-
-    moves: tuple[Move, ...]
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Reshaped(Step):
-    """A stack in another shape, such as layers in blocks. `shapes` has the old one and the new one."""
-
-    shapes: tuple[tuple[int, ...], tuple[int, ...]]
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Gathered(Step):
-    """The shards of a stack or a table on the devices along `names`, each with `length` indices of `axis`."""
-
-    names: tuple[Any, ...]
-    axis: int
-    length: int
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Unstack(Step):
-    """Each row of a table as a result of its own."""
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Experts(Step):
-    """A `ragged_dot` of some tokens and a stack. The note says which experts have any tokens."""
+    def follow(self, results: Sequence[Flag], notes: Sequence[Any], names: Mapping[Any, Any]) -> list[Flag]:
+        """The same in the walk with notes, where `names` has the stand-in for each axis of the mesh."""
+        return self.outline(results)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -211,11 +152,63 @@ class ShardMap(Nested):
 
     Attributes:
         devices: The name and size of each of its axes.
-        blocks: For each operand that is a table, its shape and the axes that split each dimension.
+        blocks: For each operand that is a table, the function that joins the flags of its blocks.
     """
 
     devices: tuple[tuple[Any, int], ...]
-    blocks: tuple[tuple[tuple[int, ...], tuple[tuple[Any, ...], ...]] | None, ...]
+    blocks: tuple[Callable[[Flag, Mapping[Any, int]], Flag] | None, ...]
+
+
+class Kind:
+    """How a value is reached. This kind is reached as a whole, and `autodiff/parts/` has those of tables."""
+
+    def refined(self, plain: "Made", eqn: Any, values: Sequence["Value"], types: Sequence[Any]) -> "Made":
+        """The step of an equation that has such an operand, in place of `plain`."""
+        return plain
+
+    def in_iteration(self) -> "Kind | None":
+        """The kind of a scan's slice of it, or `None` unless each slice gets a flag of its own."""
+        return None
+
+    def in_mapped_branch(self) -> "Kind":
+        """Its kind behind a `Gate`."""
+        return PLAIN
+
+    def blocks(self, shape: tuple[int, ...], splits: tuple[tuple[Any, ...], ...]) -> Any:
+        """Its entry in `ShardMap.blocks`, given the axes that split each of its dimensions."""
+        return None
+
+    def empty_lookup(self, number: int, aval: Any) -> Step:
+        """The step of indexing that selects nothing. It reaches the array, but none of its rows."""
+        return Step(operands=(number,))
+
+
+PLAIN = Kind()
+
+
+class Value(NamedTuple):
+    """What is known of a value.
+
+    Attributes:
+        number: Its number, if it depends on the parameters.
+        kind: How it is reached.
+        source: The number of the value that it is a view of, even through `stop_gradient`.
+        predicate: The predicate that it is a view of.
+        examples: For each of its axes, the predicate's axis that it came from.
+    """
+
+    number: int = NO_GRADIENT
+    kind: Kind = PLAIN
+    source: int = NO_GRADIENT
+    predicate: Predicate | None = None
+    examples: Axes = ()
+
+
+FOLLOWED = Value(number=-1)
+"""A result that depends on the parameters, and that the planner has yet to number."""
+
+Made: TypeAlias = tuple[Step, list[Value]]
+"""A step that has no results yet, and what is known of each."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -226,37 +219,35 @@ class Plan:
         inputs: The numbers of its inputs.
         outputs: The numbers of its outputs, followed by those of the inputs that are refs.
         steps: One for each equation.
-        tables: What each output is to a sparse leaf.
+        kinds: How each output is reached.
         notes: How many notes it needs.
         depth: How deep its bodies are nested.
-        kinds: The classes of its steps, at any depth.
+        step_types: The classes of its steps, at any depth.
     """
 
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     steps: tuple[Step, ...]
-    tables: tuple[Kind, ...]
+    kinds: tuple[Kind, ...]
     notes: int
     depth: int
-    kinds: frozenset[type[Step]]
+    step_types: frozenset[type[Step]]
 
 
 _plans: weakref.WeakValueDictionary[Any, Plan] = weakref.WeakValueDictionary()
 
 
-def plan(
-    inputs: Sequence[int], outputs: Sequence[int], steps: Sequence[Step], tables: Sequence[Kind]
-) -> Plan:
+def plan(inputs: Sequence[int], outputs: Sequence[int], steps: Sequence[Step], kinds: Sequence[Kind]) -> Plan:
     """The one `Plan` with these parts.
 
     Equal plans are the same object, so comparing two never descends into their bodies, and `jit` recognises
     the plan of a loss that is differentiated again.
     """
-    parts = tuple(inputs), tuple(outputs), tuple(steps), tuple(tables)
+    parts = tuple(inputs), tuple(outputs), tuple(steps), tuple(kinds)
     bodies = [body for step in steps for body in bodies_of(step)]
     depth = max((body.depth + 1 for body in bodies), default=0)
-    kinds = frozenset(map(type, steps)).union(*(body.kinds for body in bodies))
-    return _plans.setdefault(parts, Plan(*parts, sum(step.notes for step in steps), depth, kinds))
+    step_types = frozenset(map(type, steps)).union(*(body.step_types for body in bodies))
+    return _plans.setdefault(parts, Plan(*parts, sum(step.notes for step in steps), depth, step_types))
 
 
 def bodies_of(step: Step) -> tuple[Plan, ...]:

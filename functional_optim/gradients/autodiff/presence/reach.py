@@ -117,26 +117,11 @@ class Outline:
                 return self.rule(step, as_whole(results))
             case plans.Gate():
                 return [_if_reached(lambda flag: self.gate(step, flag, *notes), *results)]
-            case plans.Lookup():
-                return [_if_reached(lambda flag: self.lookup(step, flag, *notes), *results)]
-            case plans.Copy():
-                return [each(functools.partial(self.copy, step), *results)]
-            case plans.Rearranged():
-                uses: list[list[Reach]] = [[] for _ in step.operands]
-                for move in step.moves:
-                    uses[move.operand].append(
-                        each(functools.partial(flags.before_move, move=move), results[move.result])
-                    )
-                return list(map(any_of, uses))
-            case plans.Reshaped():
-                return [each(lambda flag: flags.before_reshape(flag, *step.shapes), *results)]
-            case plans.Gathered():
-                return [each(functools.partial(self.shard, step), *results)]
-            case plans.Unstack():
-                return [each(self.unstack, *results)]
-            case plans.Experts():
-                reach = as_whole(results)
-                return [reach, _if_reached(lambda flag: self.experts(flag, *notes), reach)]
+            case plans.Part():
+                served, linked = (
+                    self.through(step, of_results, notes) for of_results in zip(*results, strict=True)
+                )
+                return list(map(Reach, served, linked))
         if not step.axes:
             return [as_whole(results)] * len(step.operands)
         operands = []
@@ -147,6 +132,13 @@ class Outline:
                 moved = functools.partial(flags.moved, axes=axes)
                 operands.append(any_of([each(moved, reach) for reach in results]))
         return operands
+
+    def through(self, step: plans.Part, results: Sequence[Flag], notes: Sequence[Any]) -> list[Flag]:
+        """The flag of each operand of a step that reaches only parts of a table."""
+        if all(flag is False for flag in results):
+            return [False] * len(step.operands)
+        self.skips_rows |= step.is_lookup and not flags.is_certain(results[0])
+        return self.part(step, results, notes)
 
     def rule(self, step: plans.Rule, reach: Reach) -> list[Reach]:
         """A rule runs whenever its results are linked to the loss, and serves the operands that it likes."""
@@ -252,30 +244,12 @@ class Outline:
             Unknown(gates=frozenset([(step.switch, step.branch, step.count)])) if flag is True else SOMETIMES
         )
 
-    def lookup(self, step: plans.Lookup, flag: Flag, *notes: Any) -> Flag:
-        """The flag of a table that is looked up."""
-        self.skips_rows |= not flags.is_certain(flag)
-        return PARTLY if flags.is_certain(flag) else SOMETIMES
-
-    def copy(self, step: plans.Copy, flag: Flag) -> Flag:
-        """The flag of a table, from that of its copies."""
-        return flags.moved(flag, step.axes[0])
-
-    def shard(self, step: plans.Gathered, flag: Flag) -> Flag:
-        """The flag of a device's shard, from that of the gathered array."""
-        return flags.outline(flag)
-
-    def unstack(self, *rows: Flag) -> Flag:
-        """The flag of a table, from those of its rows."""
-        if all(flag is rows[0] for flag in rows):
-            return flags.outline(rows[0])
-        return PARTLY if any(map(flags.is_certain, rows)) else SOMETIMES
-
-    def experts(self, flag: Flag, *notes: Any) -> Flag:
-        """The flag of the stack of a `ragged_dot`."""
-        return SOMETIMES
+    def part(self, step: plans.Part, results: Sequence[Flag], notes: Sequence[Any]) -> list[Flag]:
+        """The flags of a `Part`'s operands."""
+        return step.outline(results)
 
 
 def _looks_up(step: Step) -> bool:
     """Whether a step holds a lookup whose rows the backward pass would show as a scatter."""
-    return isinstance(step, plans.Lookup) or any(plans.Lookup in body.kinds for body in plans.bodies_of(step))
+    inner = [step_type for body in plans.bodies_of(step) for step_type in body.step_types]
+    return any(step_type.is_lookup for step_type in (type(step), *inner))

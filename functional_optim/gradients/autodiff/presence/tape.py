@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,9 +11,8 @@ import jax.numpy as jnp
 
 from functional_optim.gradients.autodiff.presence import missing_derivatives, notes, plans
 from functional_optim.gradients.autodiff.presence.custom_rules import BackwardRule
-from functional_optim.gradients.autodiff.presence.operations import Value, empty_lookup
 from functional_optim.gradients.autodiff.presence.planner import Planner, shard_map_step
-from functional_optim.gradients.autodiff.presence.plans import Plan, Step, Table
+from functional_optim.gradients.autodiff.presence.plans import PLAIN, Kind, Plan, Step, Value
 from functional_optim.gradients.autodiff.presence.reach import Outline, Reach
 from functional_optim.jax_compat.control_flow import Control, rerun
 from functional_optim.jax_compat.interception import Operation, differentiation, has_tangent, without_tangent
@@ -31,7 +30,7 @@ class Tape:
 
     Args:
         inputs: The values.
-        sparse: The positions of those that are tables.
+        kinds: Those of the tables among them, under their positions.
         switch_for: Chooses how to run the branches within a step.
 
     Attributes:
@@ -41,7 +40,7 @@ class Tape:
     def __init__(
         self,
         inputs: Sequence[Any],
-        sparse: Collection[int] = (),
+        kinds: Mapping[int, Kind] = {},
         switch_for: Callable[[Step], notes.Switch] = lambda _: notes.plain_switch,
     ) -> None:
         self.axes: frozenset[Any] = frozenset()
@@ -53,8 +52,9 @@ class Tape:
         self._follows_plain_arrays = False
         self._unread_empties: dict[int, None] = {}  # their keys
         self._blocked: dict[int, Exception] = {}  # the operands that lost their tangents, and JAX's errors
-        tables = [Table.WHOLE if i in sparse else Table.NO for i in range(len(inputs))]
-        self._inputs = tuple(map(self._planner.follow, map(self._key, inputs), tables))
+        self._inputs = tuple(
+            self._planner.follow(self._key(value), kinds.get(i, PLAIN)) for i, value in enumerate(inputs)
+        )
 
     def result(self, loss: Any, aux: Sequence[Any] = ()) -> tuple[Plan, list[Any]]:
         """The plan that ends in `loss`, and its notes. Raises if the loss needs a missing derivative."""
@@ -149,8 +149,8 @@ class Tape:
             self._append(Step(operands=numbers), floats)
         if len(floats) == 1 and 0 in getattr(floats[0], "shape", ()) and not self._known(floats[0]).number:
             array = array_being_indexed()
-            if array is not None and self._known(array).number:
-                self._append(empty_lookup(self._known(array), jax.typeof(array)), floats)
+            if array is not None and (known := self._known(array)).number:
+                self._append(known.kind.empty_lookup(known.number, jax.typeof(array)), floats)
 
     def _append(self, step: Step, results: Sequence[Any]) -> None:
         numbers = tuple(self._planner.follow(self._key(result)) for result in results)
@@ -176,7 +176,7 @@ class Tape:
                 if value.number == plans.NO_GRADIENT:
                     inputs.append(plans.NO_GRADIENT)
                 else:
-                    inputs.append(planner.follow(self._key(block), value.table))
+                    inputs.append(planner.follow(self._key(block), value.kind))
             results = body(*blocks)
             outputs = list(map(planner.known, self._operand_keys(results)))
             captured = _read_from_outside(planner.steps, inputs, outputs)

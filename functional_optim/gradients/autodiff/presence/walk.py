@@ -2,21 +2,17 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from functional_optim.base.windows import Window
 from functional_optim.gradients.autodiff.presence import flags, plans
-from functional_optim.gradients.autodiff.presence.flags import Flag, Listing
+from functional_optim.gradients.autodiff.presence.flags import Flag
 from functional_optim.gradients.autodiff.presence.plans import Plan
 from functional_optim.gradients.autodiff.presence.reach import Outline, Reach, each, with_carry
-from functional_optim.gradients.rows import UNUSED
-from functional_optim.gradients.slices import padded, varying_rank
-from functional_optim.jax_compat.mesh_axes import as_varying, greatest, varying_axes
+from functional_optim.jax_compat.mesh_axes import as_varying, varying_axes
 from functional_optim.jax_compat.nesting import Work, finish
 
 
@@ -57,47 +53,8 @@ class Walk(Outline):
     def gate(self, step: plans.Gate, flag: Flag, *notes: Any) -> Flag:
         return flags.only_if(flag, flags.moved(notes[0], step.examples))
 
-    def lookup(self, step: plans.Lookup, flag: Flag, *notes: Any) -> Flag:
-        if not notes:
-            return Listing(jnp.asarray(flags.whole(flag)), jnp.full(1, UNUSED, jnp.int32), step.length)
-        if isinstance(step, plans.LookupInCopies):
-            return flags.looked_up_in_copies(flag, notes[0], step.length, step.axis, step.axes[0])
-        return flags.looked_up(flag, notes[0], step.length, step.is_window)
-
-    def copy(self, step: plans.Copy, flag: Flag) -> Flag:
-        flag = flags.moved(flag, step.axes[0])
-        if varying_rank(flag) != 1:
-            return flag
-        return Listing(
-            flag.any(), jnp.where(flag.ravel(), jnp.arange(step.length, dtype=jnp.int32), UNUSED), step.length
-        )
-
-    def shard(self, step: plans.Gathered, flag: Flag) -> Flag:
-        """A part of a shard is reached if any of the devices that gather it reaches that part."""
-        if isinstance(flag, bool):
-            return flag
-        names = tuple(self.stand_ins.get(name, name) for name in step.names)
-        start = jax.lax.axis_index(names) * step.length
-        if isinstance(flag, Listing):
-            present = flags.on_any_device(flag.present, names)
-            is_mine = jnp.arange(jax.lax.axis_size(names), dtype=jnp.int32) == jax.lax.axis_index(names)
-            rows = greatest(jnp.where(is_mine[:, None], flag.indices[None], UNUSED), names).ravel()
-            if step.axis != 0:
-                return Listing(present, rows, flag.length)
-            is_own = (start <= rows) & (rows < start + step.length)
-            return Listing(present, jnp.where(is_own, rows - start.astype(rows.dtype), UNUSED), step.length)
-        flag = Window(step.axis, start, step.length).of_flag(flags.on_any_device(flag, names))
-        return flags.moved(flag, step.axes[0])
-
-    def unstack(self, *rows: Flag) -> Flag:
-        if isinstance(rows[0], bool) and all(flag is rows[0] for flag in rows):
-            return rows[0]
-        arrays = list(map(flags.as_array, rows))
-        shape = _widest(*(array.shape for array in arrays))
-        return jnp.stack([_widened(array, shape) for array in arrays])
-
-    def experts(self, flag: Flag, *notes: Any) -> Flag:
-        return flags.only_if(flag, notes[0])
+    def part(self, step: plans.Part, results: Sequence[Flag], notes: Sequence[Any]) -> list[Flag]:
+        return step.follow(results, notes, self.stand_ins)
 
     def loop(self, step: plans.Loop, results: list[Reach], notes: Sequence[Any]) -> Work[list[Reach]]:
         """Goes back through the iterations in a scan of its own, unless they do not depend on each other."""
@@ -158,12 +115,12 @@ class Walk(Outline):
         shapes = [array.shape for array in arrays]
 
         def typed(arrays: Sequence[Any]) -> list[Any]:
-            return [as_varying(_widened(*pair), axes) for pair in zip(arrays, shapes, strict=True)]
+            return [as_varying(flags.widened(*pair), axes) for pair in zip(arrays, shapes, strict=True)]
 
-        may_widen = plans.Gate in step.bodies[0].kinds or any(map(jnp.ndim, jax.tree.leaves(outputs)))
+        may_widen = plans.Gate in step.bodies[0].step_types or any(map(jnp.ndim, jax.tree.leaves(outputs)))
         while may_widen:
             after, _ = jax.eval_shape(iteration, typed(arrays), [note[0] for note in notes])
-            wider = [_widest(shape, new.shape) for shape, new in zip(shapes, after, strict=True)]
+            wider = [flags.widest(shape, new.shape) for shape, new in zip(shapes, after, strict=True)]
             may_widen, shapes = wider != shapes, wider
 
         def back(arrays: Sequence[Any], slices: Any) -> Any:
@@ -179,7 +136,7 @@ class Walk(Outline):
         self, step: plans.ShardMap, results: list[Reach], notes: Sequence[Any]
     ) -> Work[list[Reach]]:
         """Walks the body once for each device, under a `vmap` for each of the mesh's axes."""
-        if not notes and plans.Gathered not in step.bodies[0].kinds:
+        if not notes and not any(kind.differs_by_device for kind in step.bodies[0].step_types):
             return (yield self.body(step.bodies[0], results))
         names = {axis: f"{axis} at depth {len(self.axes)}" for axis, _ in step.devices}
         inside = Walk(self.outline, (*self.axes, *names.values()), {**self.stand_ins, **names})
@@ -195,10 +152,9 @@ class Walk(Outline):
             on_all = jax.sharding.auto_axes(on_all, axes=explicit, out_sharding=jax.P())
         by_axis = on_all([note.reshape(*grid, *note.shape[1:]) for note in notes])
         stacked = jax.tree.map(lambda flag: jax.lax.collapse(flag, 0, len(grid)), by_axis)
-        blocks = zip(step.blocks, stacked, strict=True)
         return [
-            each(functools.partial(_over_devices, dict(step.devices), block), by_device)
-            for block, by_device in blocks
+            each(functools.partial(_over_devices, step, position), by_device)
+            for position, by_device in enumerate(stacked)
         ]
 
 
@@ -211,15 +167,6 @@ def _traceable(flag: Flag) -> Any:
     if flag is False:
         return None
     return jnp.asarray(flag) if flag is True else flag
-
-
-def _widest(*shapes: Sequence[int]) -> tuple[int, ...]:
-    """Broadcasts shapes that line up at their first axes."""
-    return jnp.broadcast_shapes(*(shape[::-1] for shape in shapes))[::-1]
-
-
-def _widened(flag: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    return jnp.broadcast_to(padded(flag, len(shape)), shape)
 
 
 def _of_any_slice(flag: Flag) -> Flag:
@@ -239,35 +186,9 @@ def _over_iterations(step: plans.Loop, position: int, stacked: Any) -> Flag:
     return _of_every_slice(flags.in_any(stacked)) if position >= step.first_sliced else flags.in_any(stacked)
 
 
-def _over_devices(sizes: dict[Any, int], block: Any, stacked: Any) -> Flag:
+def _over_devices(step: plans.ShardMap, position: int, stacked: Any) -> Flag:
     """The flag of an operand of a `shard_map`, from the flag of each device's block."""
     if stacked is None:
         return False
-    if block is None:
-        return flags.whole(stacked)
-    shape, splits = block
-    names, grid = list(sizes), tuple(sizes.values())
-    if isinstance(stacked, Listing):
-        if not splits or not splits[0]:
-            return flags.in_any(stacked)
-        places = jnp.unravel_index(jnp.arange(math.prod(grid)), grid)
-        place = jnp.zeros_like(places[0])
-        for axis in splits[0]:
-            place = place * sizes[axis] + places[names.index(axis)]
-        first_rows = (place * stacked.length).astype(stacked.indices.dtype)[:, None]
-        indices = jnp.where(stacked.indices == UNUSED, UNUSED, stacked.indices + first_rows)
-        return flags.in_any(Listing(stacked.present, indices, shape[0]))
-    # Blocks are joined along a dimension if they have a flag for each index of it, and are merged otherwise.
-    local = (*stacked.shape[1:], 1)
-    order, joined = [], []
-    for dimension, size in enumerate(local):
-        split = splits[dimension] if dimension < len(splits) else ()
-        total = size * math.prod(sizes[axis] for axis in split)
-        is_joined = bool(split) and total == shape[dimension]
-        order += [*(names.index(axis) for axis in split if is_joined), len(grid) + dimension]
-        joined.append(total if is_joined else size)
-    merged = [axis for axis in range(len(grid)) if axis not in order]
-    assembled = (
-        stacked.reshape(*grid, *local).any(merged, keepdims=True).transpose(*merged, *order).reshape(joined)
-    )
-    return assembled if joined[-1] != 1 else assembled[..., 0]
+    join = step.blocks[position]
+    return flags.whole(stacked) if join is None else join(stacked, dict(step.devices))
