@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from functional_optim.base.messages import NOT_TREE_MAP
+from functional_optim.jax_compat.jaxprs import is_float_array
 from functional_optim.jax_compat.tree_arithmetic import is_result_of_arithmetic
 
 _DTYPE = np.dtype(jnp.float8_e4m3fn)
@@ -77,9 +78,10 @@ def take_tripwire(node: object, guarded: Any, tripwire: Any) -> None:
     """Checks the extra leaf that `node` is rebuilt from, and drops it, so that the next one is fresh."""
     if isinstance(tripwire, np.ndarray) and tripwire.dtype == _AS_SAVED:
         tripwire = tripwire.view(_DTYPE)
-    is_ours = isinstance(tripwire, jax.Array | np.ndarray) and tripwire.dtype == _DTYPE
-    if is_ours and is_result_of_arithmetic(tripwire, untouched=(0, _VALUE)):
+    has_values = isinstance(tripwire, jax.Array | np.ndarray)
+    if has_values and tripwire.dtype == _DTYPE and is_result_of_arithmetic(tripwire, untouched=(0, _VALUE)):
         _refuse()
+    is_ours = has_values and is_float_array(tripwire)  # also after a cast, since a wider float would not trip
     # JAX also fills trees with specs, axes and other placeholders, and expects to get them back.
     if not (is_ours and _is_array(guarded)):
         vars(node)["_tripwire"] = tripwire

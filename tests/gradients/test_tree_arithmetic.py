@@ -44,6 +44,7 @@ def under_shard_map(collective):
 
 ARITHMETIC = {
     "optax's norm": optax.tree.norm,
+    "a norm after a cast": lambda grads: optax.tree.norm(jax.tree.map(jnp.float32, grads)),
     "optax's clipping": lambda grads: optax.clip_by_global_norm(1.0).update(grads, optax.EmptyState()),
     "squares": lambda grads: sum((g**2).sum() for g in jax.tree.leaves(grads)),
     "squares in float32": lambda grads: sum(

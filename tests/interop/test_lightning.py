@@ -39,15 +39,14 @@ class Model(lightning.LightningModule):
         return [optimizer], [{"scheduler": scheduler, **self.hparams}]
 
 
-def fit(model, folder, resume=None, extra=(), **saving):
+def fit(model, folder, resume=None, extra=(), clip=None, **saving):
     """Saves after each epoch, or as `saving` says, under the number of the step."""
     saver = callbacks.ModelCheckpoint(
         folder, "{step}", save_top_k=-1, auto_insert_metric_name=False, **saving
     )
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = lightning.Trainer(
-        accelerator="cpu", max_epochs=4, accumulate_grad_batches=2, callbacks=[*extra, saver], **quiet
-    )
+    loop = {"max_epochs": 4, "accumulate_grad_batches": 2, "gradient_clip_val": clip}
+    trainer = lightning.Trainer(accelerator="cpu", callbacks=[*extra, saver], **loop, **quiet)
     loaders = (torch.utils.data.DataLoader(X.repeat(n, 1), 4) for n in (5, 1))
     trainer.fit(model, *loaders, ckpt_path=resume)
     return trainer
@@ -123,6 +122,28 @@ def test_a_scheduler_with_a_frequency_is_not_guessed_at(tmp_path):
     fit(Model("step", frequency=2), tmp_path)
     with pytest.raises(ValueError, match="stepped 4 times in 6 steps"):
         interop.from_checkpoint(tmp_path / "6.ckpt")
+
+
+@pytest.mark.parametrize("setting", ["gradient_clip_val", "requires_grad"])
+def test_what_only_the_script_knows_is_resumed_as_lightning_resumes_it(setting, tmp_path):
+    """Neither side finds it in the file. Both go on without it, unless they are told again."""
+
+    def run(is_told, folder, resume=None):
+        model = Model("step")
+        model.fc.bias.requires_grad_(not (is_told and setting == "requires_grad"))
+        fit(
+            model, tmp_path / folder, resume, clip=0.1 if is_told and setting == "gradient_clip_val" else None
+        )
+        return model.state_dict()
+
+    file = tmp_path / "first" / "6.ckpt"
+    unbroken, untold = run(True, "first"), run(False, "second", file)
+    assert not torch.allclose(unbroken["fc.bias"], untold["fc.bias"])
+    told = {"max_grad_norm": 0.1} if setting == "gradient_clip_val" else {"frozen": "fc.bias"}
+    for arguments, expected in ((told, unbroken), ({}, untold)):
+        params, *_ = continued(file, 12, **arguments)
+        for name, weight in expected.items():
+            np.testing.assert_allclose(params[name], weight, rtol=0, atol=1e-12)
 
 
 def test_the_optimizer_goes_with_the_trained_weights_and_not_with_their_average(tmp_path):
