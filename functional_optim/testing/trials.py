@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from functional_optim.base.paths import flatten
 from functional_optim.engine.state import State
 from functional_optim.interop.state.optimizer_options import plain
 from functional_optim.interop.tensors import to_numpy
@@ -124,9 +125,14 @@ class _Trials:
     def _of_decay(self) -> OtherOptions | None:
         our_plain, our_grown = self._port(1, _GRADIENT), self._port(_GROWTH, _GRADIENT)
         their_plain, their_grown = self._torch(1, _GRADIENT), self._torch(_GROWTH, _GRADIENT)
+        port_weights = flatten(
+            self._steps.port.params
+        ).by_path()  # not torch's, after a step that has differed
         for index, each in enumerate(self._trained):
             weight = widened(to_numpy(each.tensor))
-            ours = _decay(weight, our_plain.updates[index], our_grown.updates[index])
+            ours = _decay(
+                widened(each.read(port_weights)), our_plain.updates[index], our_grown.updates[index]
+            )
             theirs = _decay(weight, their_plain.updates[index], their_grown.updates[index])
             if ours is None or theirs is None:
                 continue
@@ -135,8 +141,13 @@ class _Trials:
             would_have_shown = gap * magnitude(weight) > 2 * each.allowed
             if is_within_error or would_have_shown or not _differ(ours.share, theirs.share):
                 continue
-            # A rate that the loop sets between the steps scales both parts of an update alike.
-            if _differ(ours.share / ours.rest, theirs.share / theirs.rest):
+            # Another rate scales both parts of an update alike. After a step that has differed, the weights'
+            # signs do too, and only an update from cleared moments shows the rate.
+            our_size, their_size = (
+                step(0, _GRADIENT, afresh=True).size(index) for step in (self._port, self._torch)
+            )
+            is_rate = our_size > 0 and not _differ(ours.share * their_size, theirs.share * our_size)
+            if not is_rate and _differ(ours.share / ours.rest, theirs.share / theirs.rest):
                 text = (
                     f"weight_decay differs: in a trial step in float64, the port shrinks the weight by "
                     f"{_shown_share(ours)} of itself, and torch by {_shown_share(theirs)}."

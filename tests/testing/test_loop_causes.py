@@ -1,6 +1,7 @@
 """Slips of a loop that leave every layer right: other weights, another order, other shares of a batch."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -40,13 +41,15 @@ def make_mlp():
         ("a bias is missing", ("forward", "second.0")),
     ],
 )
-def test_a_slip_in_one_twin_is_told_from_running_the_other(slip, expected):
+@pytest.mark.parametrize("again", [0, 1], ids=["once", "also called rightly"])
+def test_a_slip_in_one_twin_is_told_from_running_the_other(slip, expected, again):
     def theirs():
         torch.manual_seed(0)
         twins = {"first": make_mlp(), "second": make_mlp()}
         yield twins
         first, second = (twin(torch.tensor(X[0])) for twin in twins.values())
-        yield {"loss": (torch.minimum(first, second + 0.5).sin() + first * second).mean()}
+        loss = (torch.minimum(first, second + 0.5).sin() + first * second).mean()
+        yield {"loss": loss + twins["second"](torch.tensor(X[1])).mean() if again else loss}
 
     def ours(start):
         twins = {
@@ -60,7 +63,8 @@ def test_a_slip_in_one_twin_is_told_from_running_the_other(slip, expected):
             "a bias is missing": twins["second"] | {"0.bias": 0.0},
         }[slip]
         first, second = mlp(twins["first"], X[0]), mlp(wrong, X[0])
-        yield {"loss": (jnp.sin(jnp.minimum(first, second + 0.5)) + first * second).mean()}
+        loss = (jnp.sin(jnp.minimum(first, second + 0.5)) + first * second).mean()
+        yield {"loss": loss + mlp(twins["second"], X[1]).mean() if again else loss}
 
     report = testing.compare_loops(theirs, ours)
     assert (report.cause, report.module) == expected, report
@@ -174,3 +178,33 @@ def test_a_wrong_gradient_is_named_under_an_optax_sgd_that_has_no_state(slip, ca
 
     report = testing.compare_loops(theirs, ours)
     assert report.cause == cause, report
+
+
+def test_another_rate_is_not_taken_for_another_decay():
+    """The rate is so high that the step turns the signs of some weights on one side alone."""
+
+    def theirs():
+        torch.manual_seed(0)
+        model = make_mlp()
+        run = {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), 0.3, weight_decay=0.1)}
+        yield run
+        for x in torch.tensor(X):
+            model.zero_grad()
+            model(x).sin().mean().backward()
+            run["optimizer"].step()
+            yield run
+
+    def ours(start):
+        opt = optax.adamw(optax.piecewise_constant_schedule(0.3, {1: 0.5}), weight_decay=0.1)
+        params, *_ = interop.from_torch(start["model"], start["optimizer"])
+        state = opt.init(params)
+        yield {"model": params, "optimizer": (params, opt, state)}
+        for x in X:
+            grads = jax.grad(lambda params, x: jnp.sin(mlp(params, x)).mean())(params, x)
+            updates, state = opt.update(grads, state, params)
+            params = optax.apply_updates(params, updates)
+            yield {"model": params, "optimizer": (params, opt, state)}
+
+    report = testing.compare_loops(theirs, ours)
+    rate = re.search(r"as if lr were (\S+)", " ".join(report.message.split()))
+    assert report.step == 2 and rate and float(rate[1]) == pytest.approx(0.15, 1e-3), report

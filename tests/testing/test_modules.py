@@ -48,13 +48,15 @@ def jax_loss(params, x, slip):
         heads = jax.nn.softmax(q @ k.mT * (1 if slip == "scale" else 2**-0.5)) @ v
         merged = (heads if slip == "heads" else heads.swapaxes(1, 2)).reshape(x.shape)
         out = weights["out"]["weight"] * (1.01 if slip == "layer" else 1)
+        out = jnp.roll(out, 1, 0) if slip == "rolled" else out
         return (normed if slip == "residual" else x) + merged @ out.T
 
     def layer(x, inputs):
         branches = [functools.partial(block, slip=own) for own in (None, slip)]
         return jax.lax.switch(inputs[1], branches, x, inputs[0]), None
 
-    x, _ = jax.lax.scan(layer, x, (params["blocks"]["attention"], jnp.arange(2)))
+    x = 2 * x if slip == "scaled input" else x
+    x, _ = jax.lax.scan(layer, x, (params["blocks"]["attention"], jnp.arange(2)), reverse=slip == "reversed")
     return jnp.sin(x).mean() + (0.1 if slip == "loss" else 0)
 
 
@@ -65,6 +67,9 @@ SLIPS = [
     ("epsilon", "blocks.1.norm"),
     ("loss", None),
     ("layer", "blocks.1.attention.out"),
+    ("rolled", "blocks.1.attention.out"),
+    ("reversed", "blocks"),
+    ("scaled input", None),
 ]
 
 

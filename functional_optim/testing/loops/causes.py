@@ -172,7 +172,9 @@ def _of_untrained_weight(scene: Scene, pair: Difference, before: np.ndarray) -> 
     elif factor := factor_between(our_move, their_move, allowed):
         text = f"The port moves it {factor:.6g} times as far as torch, so the rate differs."
     else:
-        text = "The port moves it another way. It may average before the update and not after."
+        source = _source_of(scene, pair, before)
+        way = "another way" if source is None else f"towards {source!r}"
+        text = f"The port moves it {way}. It may follow other weights, or average before their update."
     return Diagnosis("average", f"No optimizer trains it, as with a target network or an average. {text}")
 
 

@@ -82,8 +82,8 @@ def of_unequal_passes(scene: Scene, paths: Collection[str]) -> Diagnosis | None:
     if distance(basis @ weights, gap) > 1 or factor_between(gap, basis.sum(1), 1) is not None:
         return None
     text = (
-        f"The port has the gradients of torch's {count} backward passes, and weighs them otherwise. If they "
-        "are micro-batches, does one side divide each by its own count, and the other by the total?"
+        f"The port has the gradients of torch's {count} backward passes, and weighs them otherwise. Does it "
+        "leave one out? Or does one side divide each micro-batch by its count, and the other by the total?"
     )
     return Diagnosis("accumulation", text)
 

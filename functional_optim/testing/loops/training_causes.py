@@ -16,8 +16,8 @@ from functional_optim.testing.snapshot import Difference, Kind, widened
 
 _OTHER_GRADIENT = (
     "The gradient that reaches the optimizer differs, and the forward pass before it agrees. Look for a "
-    "missing stop_gradient, a custom derivative, a kink or other clipping; or for a slip in the loss' own "
-    "code to which its value is blind."
+    "missing stop_gradient or psum, a custom derivative, a kink or other clipping; or for a slip in the "
+    "loss' own code to which its value is blind."
 )
 _OWN_FACTOR = (
     "Its gradient reaches the optimizer as a multiple of torch's. Look for a weight on one term of the loss, "

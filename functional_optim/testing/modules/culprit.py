@@ -165,6 +165,8 @@ class _Search:
     def _blame(self, index: int, last: str) -> Culprit:
         call = self.nodes[index].call
         assert call is not None
+        if (maker := self._maker_of_scrambled(index)) is not None:
+            return self._blamed(maker, "The port has its output, but with the elements out of place.")
         if self.nodes[index].role == "input":
             return self._blamed(call.caller, f"The port does not reproduce the input of {call.name!r}.{last}")
         if self._mix_ups.used_other_weights(call, index):
@@ -176,17 +178,35 @@ class _Search:
         assert value is not None
         if not self.nodes[first].parents and not self.is_found(first):
             return self._blamed(None, f"The port does not have the data that {call.name!r} is called with.")
-        if self.pool.has_scrambled(value, self.allowed(first)):
+        if self._is_scrambled(first):
             text = f"The port has the input of {call.name!r} with its elements out of place."
             maker = self._maker_of(first)
             return self._blamed(call.caller if maker is None else maker, text)
-        if self._mix_ups.used_other_input(call, value, index):
-            text = f"The port computes {call.name!r} as torch does, but from another input."
-            return self._blamed(None if self._is_models_input(call, value) else call.caller, text)
+        if (right := self._mix_ups.call_with_other_input(call)) is not None:
+            text = f"The port computes {right.name!r} as torch does, but from another input."
+            return self._blamed(None if self._is_models_input(right, value) else right.caller, text)
         if (peer := self._mix_ups.peer_in_its_place(call, index)) is not None:
             text = f"The port runs {peer!r} in the place of {call.name!r}."
             return self._blamed(call.outermost(), text)._replace(cause="swap")
         return self._blamed(call, "The port has its input, and does not reproduce its output.")
+
+    def _maker_of_scrambled(self, miss: int) -> Call | None:
+        """The call that has put the elements of a source of the miss out of place, if one has.
+
+        Such an output counts as found, and the miss shows only once something is added to it.
+        """
+        sources = self.recording.leading_to({miss}) & self._reached - self._suspects
+        for index, node in enumerate(self.nodes[:miss]):
+            if node.role != "output" or node.call is None or sources.isdisjoint(node.parents):
+                continue
+            given = self._first_input(node.call)
+            if self._is_scrambled(index) and (given is None or not self._is_scrambled(given)):
+                return node.call
+        return None
+
+    def _is_scrambled(self, index: int) -> bool:
+        value = self.nodes[index].value
+        return value is not None and self.pool.has_scrambled(value, self.allowed(index))
 
     def _maker_of(self, index: int) -> Call | None:
         """The innermost call that has returned an input just as it is, as a `Flatten` does for a `Linear`."""

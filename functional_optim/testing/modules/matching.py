@@ -45,10 +45,11 @@ class Matching:
 
     def torch_has(self, value: np.ndarray, index: int) -> bool:
         """Whether torch has such a value anywhere."""
-        return bool(self._torch_pool.near(value, self.allowed(index)))
+        return bool(self.torch_pool.near(value, self.allowed(index)))
 
     @functools.cached_property
-    def _torch_pool(self) -> Pool:
+    def torch_pool(self) -> Pool:
+        """All of torch's values."""
         pool = Pool(self.recording.sizes())
         for node in self.nodes:
             if node.value is not None:

@@ -7,23 +7,33 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping
+import math
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from functional_optim.interop.tensors import is_tensor, to_numpy, to_tensor
 from functional_optim.interop.torch_types import Module, Tensor
-from functional_optim.testing.modules.matching import NEAR, Matching, is_blank
-from functional_optim.testing.modules.pool import size_of
+from functional_optim.testing.modules.matching import NEAR, Matching, is_blank, is_same
+from functional_optim.testing.modules.pool import Pool, size_of
 from functional_optim.testing.modules.recording import Arguments, Call, Held, Recording
 from functional_optim.testing.rounding import distance
 from functional_optim.testing.torch_operations import tensors_in
 
-_MOST_INPUTS = 256
+_MOST_INPUTS = 1024
+_MOST_SUSPECTED_WEIGHTS = 4
+
+
+class _Application(NamedTuple):
+    """An input of a module, and its output."""
+
+    input: np.ndarray
+    output: np.ndarray
 
 
 class MixUps:
-    """Guesses about a value that the port lacks. In each method, `miss` is the index of its node.
+    """Guesses about a value that the port lacks. `miss` is always the index of its node.
 
     Args:
         repeat: Records the step again, with some weights held at other values.
@@ -36,41 +46,65 @@ class MixUps:
         self._matching, self._repeat, self._ends = matching, repeat, ends
         self._recording, self._nodes = matching.recording, matching.nodes
 
-    def used_other_input(self, call: Call, given: np.ndarray, miss: int) -> bool:
-        """Whether the port has what a layer gives for a value that torch never passes to it.
+    def call_with_other_input(self, call: Call) -> Call | None:
+        """The outermost call, from a layer's outwards, that the port makes as torch does on another input.
 
         That the port has a layer's input does not prove that it passes it on. It may scale it first, or pass
         another.
         """
-        args, kwargs = call.arguments
-        is_plain_call = len(args) == 1 and is_tensor(args[0]) and not kwargs
-        if not is_plain_call or given.size == 1 or list(call.module.children()):
-            return False
-        is_unique = self._has_own_matrix(call.module)
-        for other in self._unusual_inputs(call.module, given):
-            # One GELU or norm computes what the next does, whose input may differ only because of the miss.
-            # So for those, the input must be one that torch has too. It must not be the usual one with its
-            # axes turned either, since a softmax or a norm over the wrong axis is the layer's own slip.
-            if not is_unique and (not self._matching.torch_has(other, miss) or _is_reordered(other, given)):
-                continue
-            for _, output in self._runs_in_port(call.module, ((to_tensor(other).to(args[0]),), {}), miss):
-                if is_unique or not self._matching.torch_has(output, miss):
-                    return True
-        return False
+        outer = None if call.caller is None else self.call_with_other_input(call.caller)
+        if outer is not None:
+            return outer
+        return call if self._has_other_input(call) else None
 
-    def _unusual_inputs(self, module: Module, given: np.ndarray) -> Iterator[np.ndarray]:
-        """The port's arrays of the shape of `given` that torch never passes to a module."""
-        usual = [np.zeros_like(given)]  # an input that is nearly 0 gives the bias, which the port has anyway
-        for node in self._nodes:
-            is_its_input = node.role == "input" and node.call is not None and node.call.module is module
-            if is_its_input and node.value is not None and node.value.shape == given.shape:
-                usual.append(node.value)
-        for other in itertools.islice(self._matching.pool.shaped(given.shape), _MOST_INPUTS):
-            if all(distance(other, value) > NEAR * size_of(given) for value in usual):
-                yield other
+    def _has_other_input(self, call: Call) -> bool:
+        """Whether the port has what the module gives for one of its arrays, and torch has not."""
+        args, _ = call.arguments
+        outputs = [i for i, node in enumerate(self._nodes) if node.call is call and node.role == "output"]
+        if not args or not is_tensor(args[0]) or not outputs or self._nodes[outputs[0]].value is None:
+            return False
+        given, output = self._nodes[call.first_node].value, outputs[0]
+        if given is None or given.size == 1 or self._matching.is_found(output):
+            return False
+        runs = self._runs(call.module, call.arguments)
+        moment = next((moment for moment, value in runs if self._matching.torch_has(value, output)), None)
+        if moment is None:  # it is random, or has changed its input
+            return False
+
+        def applications(pool: Pool) -> list[_Application]:
+            """The arrays like the input in a pool that also has what the module makes of them."""
+            pairs = []
+            for other in itertools.islice(pool.shaped(given.shape), _MOST_INPUTS):
+                if size_of(other) <= NEAR * size_of(given):  # it gives the bias, which the pool has anyway
+                    continue
+                for _, value in self._runs(call.module, _with_first_argument(other, call), moment):
+                    if pool.near(value, self._matching.allowed(output)):
+                        pairs.append(_Application(other, value))
+            return pairs
+
+        in_port = applications(self._matching.pool)
+        if in_port and not self._has_own_matrix(call.module):
+            # One GELU or norm computes what the next does, whose input may differ only because of the miss.
+            # So the port must apply this function as often as torch does.
+            in_port = [each for each in in_port if _is_telling(each) and not _is_turned(each.input, given)]
+            in_torch = list(filter(_is_telling, applications(self._matching.torch_pool)))
+            if self._count(in_port, output) != self._count(in_torch, output):
+                return False
+        return any(not self._matching.torch_has(each.output, output) for each in in_port)
+
+    def _count(self, applications: list[_Application], miss: int) -> int:
+        """The number of their different outputs, whatever the order of the axes."""
+        outputs: list[np.ndarray] = []
+        for each in applications:
+            output = np.sort(each.output, axis=None)
+            if all(distance(output, other) > self._matching.allowed(miss) for other in outputs):
+                outputs.append(output)
+        return len(outputs)
 
     def _has_own_matrix(self, module: Module) -> bool:
         """Whether it is a layer whose results no other can have made."""
+        if list(module.children()):
+            return False
         layers = {node.call.module for node in self._nodes if node.call is not None} - {module}
         others = [weight for layer in layers for weight in layer.parameters(recurse=False)]
         for weight in module.parameters():
@@ -93,9 +127,15 @@ class MixUps:
         if not weights:
             return []
         start = min(read.node for read in reads if read.name in weights)
-        for moment in (0, -1):  # before the first update, and after the last
-            if self._explains(Held(start, self._at(weights, moment)), [miss]):
-                return list(weights)
+        # Each guess takes a run of the step. One weight alone is the more telling answer.
+        guesses = [{name: weight} for name, weight in weights.items()][:_MOST_SUSPECTED_WEIGHTS]
+        if len(weights) > 1:
+            guesses.append(weights)
+        for guess, moment in itertools.product(
+            guesses, (0, -1)
+        ):  # before the first update, or after the last
+            if self._explains(Held(start, self._at(guess, moment)), [miss]):
+                return list(guess)
         return []
 
     def peer_in_its_place(self, call: Call, miss: int) -> str | None:
@@ -125,7 +165,9 @@ class MixUps:
         weights = self._at(dict(stand_in.named_parameters(call.name)), moment)
         later = range(call.first_node, len(self._nodes))
         borders = [i for i in later if i in self._ends or self._nodes[i].role in ("input", "output")]
-        return self._explains(Held(call.first_node, weights), borders)
+        last = max(index for index in later if self._nodes[index].call is call)
+        # The port may mix the two up in this call alone, or from here on.
+        return any(self._explains(Held(call.first_node, weights, end), borders) for end in (last, math.inf))
 
     def _explains(self, held: Held, indices: Collection[int]) -> bool:
         """Whether, with `held`, one of these nodes gets a value that only the port had."""
@@ -150,18 +192,38 @@ class MixUps:
         histories = {name: self._history(weight) for name, weight in weights.items()}
         return {name: history[min(moment, len(history) - 1)] for name, history in histories.items()}
 
-    def _runs_in_port(self, module: Module, arguments: Arguments, miss: int) -> list[tuple[int, np.ndarray]]:
-        """Each moment of the step at which the module would give an output that the port has, and that."""
+    def _runs(
+        self, module: Module, arguments: Arguments, only: int | None = None
+    ) -> list[tuple[int, np.ndarray]]:
+        """Each moment of the step, or `only` one, with what the module would give then."""
         import torch
 
         weights = dict(module.named_parameters())
+        moments = max((len(self._history(weight)) for weight in weights.values()), default=1)
         runs = []
-        for moment in range(max((len(self._history(weight)) for weight in weights.values()), default=1)):
+        for moment in range(moments) if only is None else [only]:
             with torch.no_grad(), contextlib.suppress(RuntimeError):  # as if the weights changed their shape
                 outputs = torch.func.functional_call(module, self._at(weights, moment), *arguments)
                 runs += [(moment, to_numpy(output)) for output in tensors_in(outputs)[:1]]
+        return runs
+
+    def _runs_in_port(self, module: Module, arguments: Arguments, miss: int) -> list[tuple[int, np.ndarray]]:
+        """Those of them whose output the port has."""
+        runs = self._runs(module, arguments)
         return [(moment, output) for moment, output in runs if self._matching.port_has(output, miss)]
 
 
-def _is_reordered(array: np.ndarray, other: np.ndarray) -> bool:
-    return distance(np.sort(array, axis=None), np.sort(other, axis=None)) <= NEAR * size_of(other)
+def _with_first_argument(value: np.ndarray, call: Call) -> Arguments:
+    (first, *others), kwargs = call.arguments
+    return (to_tensor(value).to(first), *others), kwargs
+
+
+def _is_telling(application: _Application) -> bool:
+    """A ReLU of its own output proves nothing, and neither does a norm of what is already normalised."""
+    is_normalised = abs(np.mean(np.abs(application.input) ** 2) - 1) < NEAR
+    return not is_normalised and not is_same(*application)
+
+
+def _is_turned(array: np.ndarray, given: np.ndarray) -> bool:
+    """Whether it is `given` with its axes turned. A softmax over the wrong axis is the layer's own slip."""
+    return distance(np.sort(array, axis=None), np.sort(given, axis=None)) <= NEAR * size_of(given)

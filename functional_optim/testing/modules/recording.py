@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -100,10 +101,11 @@ class DirectRead(NamedTuple):
 
 
 class Held(NamedTuple):
-    """Values that some weights are made to keep, under their names, from the node `start` on."""
+    """Values that some weights are made to keep, under their names, from the node `start` to `end`."""
 
     start: int
     values: Mapping[str, Tensor]
+    end: float = math.inf
 
 
 class Recording:
@@ -130,7 +132,7 @@ class Recording:
             self._named.update(module.named_parameters(name, recurse=False))
         self._names = {storage_of(weight): name for name, weight in self._named.items()}
         self._weights = {storage: self._named[name] for storage, name in self._names.items()}
-        self._is_holding = False
+        self._displaced: dict[str, Tensor] = {}  # by the held values
         self._writers: dict[Hashable, tuple[int, ...]] = {}
         self._views: dict[int, int] = {}
         self._alive: list[Tensor] = []  # so that no later tensor gets the same memory
@@ -194,16 +196,27 @@ class Recording:
         self._is_paused = False
 
     def _before_reading(self, tensors: list[Tensor]) -> None:
-        """Puts the held values in place once their time has come, and notes the direct reads."""
-        if self._held is not None and len(self.nodes) >= self._held.start and not self._is_holding:
-            self._is_holding = True
-            for name, value in self._held.values.items():
-                self._named[name].data.copy_(value)
+        """Notes the direct reads."""
+        if self._held is not None:
+            self._hold(self._held)
         own = [] if self._call is None else map(storage_of, self._call.module.parameters(recurse=False))
         for storage in {storage_of(tensor) for tensor in tensors}.intersection(self._names).difference(own):
             self.direct_reads.append(
                 DirectRead(self._names[storage], self._weights[storage], len(self.nodes))
             )
+
+    def _hold(self, held: Held) -> None:
+        """Puts the held values in place while it is their time, and the others back afterwards."""
+        is_due = held.start <= len(self.nodes) <= held.end
+        if is_due and not self._displaced:
+            self._displaced = {name: self._named[name].detach().clone() for name in held.values}
+            values = held.values
+        elif not is_due:
+            values, self._displaced = self._displaced, {}
+        else:
+            return
+        for name, value in values.items():
+            self._named[name].data.copy_(value)
 
     def _add(self, node: Node) -> int:
         self.nodes.append(node)
@@ -228,7 +241,7 @@ class Recording:
         for tensor in written:
             if (weight := self._weights.get(storage_of(tensor))) is not None:
                 self.versions.setdefault(id(weight), []).append(weight.detach().clone())
-                self._is_holding = False
+                self._displaced = {}  # so that the held values are put in place again
         if is_random(operation) and not written:
             self._add(Node("law", None, self._sources(tensors_in(args))))
         is_source = is_random(operation) or reads_only_shapes(operation)
