@@ -104,6 +104,7 @@ def test_the_right_port_passes(precision, axis_type):
         ("residual", EXPLICIT, (1, 2), "forward", "model.blocks.1"),
         ("threshold", AUTO, (2, 1), "clipping", None),
         ("sum", EXPLICIT, (2, 2), "accumulation", None),
+        ("residual", AUTO, (2, 2), "forward", "model.blocks.1"),
     ],
 )
 def test_a_slip_is_named(slip, axis_type, passes, cause, module):

@@ -168,6 +168,8 @@ class _Search:
         if (maker := self._maker_of_scrambled(index)) is not None:
             return self._blamed(maker, "The port has its output, but with the elements out of place.")
         if self.nodes[index].role == "input":
+            if call.caller is not None and (culprit := self._of_other_input(call.caller)) is not None:
+                return culprit
             return self._blamed(call.caller, f"The port does not reproduce the input of {call.name!r}.{last}")
         if self._mix_ups.used_other_weights(call, index):
             return _other_order(f"runs {call.name!r}")
@@ -182,9 +184,8 @@ class _Search:
             text = f"The port has the input of {call.name!r} with its elements out of place."
             maker = self._maker_of(first)
             return self._blamed(call.caller if maker is None else maker, text)
-        if (right := self._mix_ups.call_with_other_input(call)) is not None:
-            text = f"The port computes {right.name!r} as torch does, but from another input."
-            return self._blamed(None if self._is_models_input(right, value) else right.caller, text)
+        if (culprit := self._of_other_input(call)) is not None:
+            return culprit
         if (peer := self._mix_ups.peer_in_its_place(call, index)) is not None:
             text = f"The port runs {peer!r} in the place of {call.name!r}."
             return self._blamed(call.outermost(), text)._replace(cause="swap")
@@ -216,10 +217,16 @@ class _Search:
                 return node.call
         return None
 
-    def _is_models_input(self, call: Call, value: np.ndarray) -> bool:
-        """Whether the loop itself has passed `value` to the model that makes this call."""
-        first = self._first_input(call.outermost())
-        return first is not None and is_same(self.nodes[first].value, value)
+    def _of_other_input(self, call: Call) -> Culprit | None:
+        if (right := self._mix_ups.call_with_other_input(call)) is None:
+            return None
+        text = f"The port computes {right.name!r} as torch does, but from another input."
+        # The loop has passed this input to the model. Unless the model could be tried on others, and has
+        # failed, the loop's data is the likelier fault.
+        model = right.outermost()
+        values = [None if i is None else self.nodes[i].value for i in map(self._first_input, (right, model))]
+        is_data = is_same(*values) and not self._mix_ups.can_repeat(model)
+        return self._blamed(None if is_data else right.caller, text)
 
     def _first_input(self, call: Call) -> int | None:
         for index, node in enumerate(self.nodes):

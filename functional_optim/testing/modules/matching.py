@@ -45,11 +45,10 @@ class Matching:
 
     def torch_has(self, value: np.ndarray, index: int) -> bool:
         """Whether torch has such a value anywhere."""
-        return bool(self.torch_pool.near(value, self.allowed(index)))
+        return bool(self._torch_pool.near(value, self.allowed(index)))
 
     @functools.cached_property
-    def torch_pool(self) -> Pool:
-        """All of torch's values."""
+    def _torch_pool(self) -> Pool:
         pool = Pool(self.recording.sizes())
         for node in self.nodes:
             if node.value is not None:

@@ -8,28 +8,20 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Collection, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 import numpy as np
 
 from functional_optim.interop.tensors import is_tensor, to_numpy, to_tensor
 from functional_optim.interop.torch_types import Module, Tensor
-from functional_optim.testing.modules.matching import NEAR, Matching, is_blank, is_same
-from functional_optim.testing.modules.pool import Pool, size_of
+from functional_optim.testing.modules.matching import NEAR, Matching, is_blank
+from functional_optim.testing.modules.pool import size_of
 from functional_optim.testing.modules.recording import Arguments, Call, Held, Recording
 from functional_optim.testing.rounding import distance
 from functional_optim.testing.torch_operations import tensors_in
 
-_MOST_INPUTS = 1024
+_MOST_INPUTS = 512
 _MOST_SUSPECTED_WEIGHTS = 4
-
-
-class _Application(NamedTuple):
-    """An input of a module, and its output."""
-
-    input: np.ndarray
-    output: np.ndarray
 
 
 class MixUps:
@@ -57,55 +49,63 @@ class MixUps:
             return outer
         return call if self._has_other_input(call) else None
 
-    def _has_other_input(self, call: Call) -> bool:
-        """Whether the port has what the module gives for one of its arrays, and torch has not."""
+    def can_repeat(self, call: Call) -> bool:
+        """Whether a call can be tried with other inputs."""
+        return self._repeatable(call) is not None
+
+    def _repeatable(self, call: Call) -> tuple[np.ndarray, int, int] | None:
+        """A call's input, the index of its output, and the moment whose weights give that output again.
+
+        There is none for a call that is random, or whose first argument is no array of floats.
+        """
         args, _ = call.arguments
         outputs = [i for i, node in enumerate(self._nodes) if node.call is call and node.role == "output"]
         if not args or not is_tensor(args[0]) or not outputs or self._nodes[outputs[0]].value is None:
-            return False
-        given, output = self._nodes[call.first_node].value, outputs[0]
-        if given is None or given.size == 1 or self._matching.is_found(output):
-            return False
-        runs = self._runs(call.module, call.arguments)
-        moment = next((moment for moment, value in runs if self._matching.torch_has(value, output)), None)
-        if moment is None:  # it is random, or has changed its input
-            return False
+            return None
+        given = self._nodes[call.first_node].value
+        if given is None or given.size == 1:
+            return None
+        for moment, value in self._runs(call.module, call.arguments):
+            if self._matching.torch_has(value, outputs[0]):
+                return given, outputs[0], moment
+        return None
 
-        def applications(pool: Pool) -> list[_Application]:
-            """The arrays like the input in a pool that also has what the module makes of them."""
-            pairs = []
-            for other in itertools.islice(pool.shaped(given.shape), _MOST_INPUTS):
-                if size_of(other) <= NEAR * size_of(given):  # it gives the bias, which the pool has anyway
-                    continue
-                for _, value in self._runs(call.module, _with_first_argument(other, call), moment):
-                    if pool.near(value, self._matching.allowed(output)):
-                        pairs.append(_Application(other, value))
-            return pairs
-
-        in_port = applications(self._matching.pool)
-        if in_port and not self._has_own_matrix(call.module):
+    def _has_other_input(self, call: Call) -> bool:
+        """Whether the port has what the module gives for one of its arrays, and torch has not."""
+        if (repeatable := self._repeatable(call)) is None:
+            return False
+        given, output, moment = repeatable
+        if self._matching.is_found(output):
+            return False
+        is_unique = self._has_own_matrix(call.module)
+        for other in self._other_inputs(call.module, given):
             # One GELU or norm computes what the next does, whose input may differ only because of the miss.
-            # So the port must apply this function as often as torch does.
-            in_port = [each for each in in_port if _is_telling(each) and not _is_turned(each.input, given)]
-            in_torch = list(filter(_is_telling, applications(self._matching.torch_pool)))
-            if self._count(in_port, output) != self._count(in_torch, output):
-                return False
-        return any(not self._matching.torch_has(each.output, output) for each in in_port)
+            # So for those, the input must be one that torch has too.
+            if not is_unique and (not self._matching.torch_has(other, output) or _is_turned(other, given)):
+                continue
+            for _, value in self._runs(call.module, _with_first_argument(other, call), moment):
+                if self._matching.port_has(value, output) and not self._matching.torch_has(value, output):
+                    return True
+        return False
 
-    def _count(self, applications: list[_Application], miss: int) -> int:
-        """The number of their different outputs, whatever the order of the axes."""
-        outputs: list[np.ndarray] = []
-        for each in applications:
-            output = np.sort(each.output, axis=None)
-            if all(distance(output, other) > self._matching.allowed(miss) for other in outputs):
-                outputs.append(output)
-        return len(outputs)
+    def _other_inputs(self, module: Module, given: np.ndarray) -> Iterator[np.ndarray]:
+        """The port's arrays that could stand in the place of a module's input.
+
+        One near 0 gives the bias, which the port has anyway. And one from inside the module is its own slip:
+        a residual that is taken after the norm looks like the whole block on a normalised input.
+        """
+        inner, layers = [np.zeros_like(given)], set(module.modules()) - {module}
+        for node in self._nodes:
+            is_inner_output = node.role == "output" and node.call is not None and node.call.module in layers
+            if is_inner_output and node.value is not None and node.value.shape == given.shape:
+                inner.append(node.value)
+        for other in itertools.islice(self._matching.pool.shaped(given.shape), _MOST_INPUTS):
+            if all(distance(other, value) > NEAR * size_of(given) for value in inner):
+                yield other
 
     def _has_own_matrix(self, module: Module) -> bool:
-        """Whether it is a layer whose results no other can have made."""
-        if list(module.children()):
-            return False
-        layers = {node.call.module for node in self._nodes if node.call is not None} - {module}
+        """Whether no other module can have made its results."""
+        layers = {node.call.module for node in self._nodes if node.call is not None} - set(module.modules())
         others = [weight for layer in layers for weight in layer.parameters(recurse=False)]
         for weight in module.parameters():
             is_copy = any(other.dtype == weight.dtype and other.equal(weight) for other in others)
@@ -216,12 +216,6 @@ class MixUps:
 def _with_first_argument(value: np.ndarray, call: Call) -> Arguments:
     (first, *others), kwargs = call.arguments
     return (to_tensor(value).to(first), *others), kwargs
-
-
-def _is_telling(application: _Application) -> bool:
-    """A ReLU of its own output proves nothing, and neither does a norm of what is already normalised."""
-    is_normalised = abs(np.mean(np.abs(application.input) ** 2) - 1) < NEAR
-    return not is_normalised and not is_same(*application)
 
 
 def _is_turned(array: np.ndarray, given: np.ndarray) -> bool:
