@@ -92,6 +92,7 @@ class Decoder {
       Write(units_ + i, (F32)(Widen(Read<U16>(tops + i)) << 16) * static_cast<float>(1.0 / 127));
       for (int k = 1; k < kSlots; ++k) {
         const U32 scale = Read<U32>(ranges[k] + i), old_step = (scale >> 16) * kFormat2Level;
+        unsplit_ |= scale < kIsSplit;
         for (int half = 0; half < 2; ++half) {
           const U32 levels = scale >> 16 * half, step = (U32{} + 65536) << (levels & 7);
           const U32 start = ((levels & 0x7FF8u) << 16) - (half ? kFirstUpper : kFirstLower) * step;
@@ -102,19 +103,32 @@ class Decoder {
     }
   }
 
-  // Decodes one vector of each slot into `slots`. Unless kMarked is set, no code may be a mark.
-  template <bool kMarked>
+  // Whether no block has the scales of format 2, which a new state has too.
+  FO_INLINE bool AllSplit() const { return !Any(unsplit_); }
+
+  // Decodes the second moments of a block that is split and has no marks. Its levels are whole heights, so this
+  // takes 16 bits for each, and a vector holds twice as many.
+  FO_INLINE void FindHeights(char* const* codes, int64_t block) {
+    for (int k = 1; k < kSlots; ++k) {
+      const Halves starts[] = {UpperHalfOf(starts_[k][0] + block), UpperHalfOf(starts_[k][1] + block)};
+      const Halves steps[] = {UpperHalfOf(steps_[k][0] + block), UpperHalfOf(steps_[k][1] + block)};
+      for (int64_t at = block * kBlock; at < (block + 1) * kBlock; at += 2 * kWidth) {
+        const Halves code = WidenToHalves(Read<HalfBytes>(codes[k] + at));
+        const SignedHalves is_upper = (SignedHalves)code >= static_cast<int16_t>(kFirstUpper);
+        const Halves height = (is_upper ? starts[1] : starts[0]) + code * (is_upper ? steps[1] : steps[0]);
+        Write(heights_[k] + at, code == 0 ? code : height);
+      }
+    }
+  }
+
+  // Decodes one vector of each slot into `slots`. kFromHeights says that `FindHeights` has had this block.
+  template <bool kFromHeights>
   FO_INLINE void Decode(char* const* codes, int64_t block, int64_t at, F32* slots) const {
     const U32 level = WidenSigned(Read<U8>(codes[0] + at));
     slots[0] = ToFloat(level) * units_[block];
-    if (kMarked) slots[0] = (level & 255) == MarkOf(0) ? (F32)(U32{} + kNaN) : slots[0];
+    if (!kFromHeights) slots[0] = (level & 255) == MarkOf(0) ? (F32)(U32{} + kNaN) : slots[0];
     for (int k = 1; k < kSlots; ++k) {
-      const U32 code = Widen(Read<U8>(codes[k] + at));
-      const I32 is_upper = (I32)code >= static_cast<int32_t>(kFirstUpper);
-      const U32 start = is_upper ? U32{} + starts_[k][1][block] : U32{} + starts_[k][0][block];
-      const U32 step = is_upper ? U32{} + steps_[k][1][block] : U32{} + steps_[k][0][block];
-      slots[k] = (F32)(code == 0 ? code : start + code * step);
-      if (kMarked) slots[k] = code == MarkOf(k) ? (F32)(U32{} + kInfinity) : slots[k];
+      slots[k] = (F32)(kFromHeights ? Widen(Read<U16>(heights_[k] + at)) << 16 : BitsOf(codes[k] + at, k, block));
     }
     if (kSlots > 1) slots[0] *= RoughRoot(slots[1]);
   }
@@ -133,6 +147,22 @@ class Decoder {
   }
 
  private:
+  // In every lane. Both x86-64 and Arm keep the upper half at the higher address.
+  static FO_INLINE Halves UpperHalfOf(const uint32_t* word) {
+    return Halves{} + Read<uint16_t>(reinterpret_cast<const char*>(word) + 2);
+  }
+
+  // The bits of one vector of slot `k`, whatever its scales and codes.
+  FO_INLINE U32 BitsOf(const char* codes, int k, int64_t block) const {
+    const U32 code = Widen(Read<U8>(codes));
+    const I32 is_upper = (I32)code >= static_cast<int32_t>(kFirstUpper);
+    const U32 start = is_upper ? U32{} + starts_[k][1][block] : U32{} + starts_[k][0][block];
+    const U32 step = is_upper ? U32{} + steps_[k][1][block] : U32{} + steps_[k][0][block];
+    return code == MarkOf(k) ? U32{} + kInfinity : code == 0 ? code : start + code * step;
+  }
+
+  I32 unsplit_ = {};
+  alignas(64) uint16_t heights_[kSlots][kChunk];
   alignas(64) float units_[kBlocks];  // the value of one level of slot 0
   // The bits of the other slots' levels, in the lower and in the upper half of each block.
   alignas(64) uint32_t starts_[kSlots][2][kBlocks], steps_[kSlots][2][kBlocks];
@@ -154,25 +184,27 @@ struct Dither {
 };
 
 // The new moments of one chunk, from the time they are computed until they are encoded.
+template <int kSlots>
 struct Encoder {
-  int blocks = 0;  // 0 when nothing waits to be encoded
-  uint32_t first_index = 0;
-  char* codes[kMostSlots] = {};
-  void* scales[kMostSlots];
-  alignas(64) float values[kMostSlots][kChunk];
+  char* const* const codes;
+  void* const* const scales;
+  const int blocks;
+  const uint32_t first_index;
+  alignas(64) float values[kSlots][kChunk];
   // A value's code, in 65,536ths, is `value * rate` for slot 0. For the others it is `(bits >> shift) + offset`, with
   // the shift and offset of the half that the value lies in.
   alignas(64) float rates[kBlocks];
-  alignas(64) uint32_t last_lower[kMostSlots][kBlocks], shifts[kMostSlots][2][kBlocks], offsets[kMostSlots][2][kBlocks];
+  alignas(64) uint32_t last_lower[kSlots][kBlocks], shifts[kSlots][2][kBlocks], offsets[kSlots][2][kBlocks];
 
-  template <int kSlots>
+  FO_INLINE Encoder(char* const* codes, void* const* scales, int blocks, uint32_t first_index)
+      : codes(codes), scales(scales), blocks(blocks), first_index(first_index) {}
+
   FO_INLINE void Put(int64_t at, const F32* slots) {
     Write(values[0] + at, kSlots > 1 ? slots[0] / RoughRoot(slots[1]) : slots[0]);
     for (int k = 1; k < kSlots; ++k) Write(values[k] + at, slots[k]);
   }
 
   // Finds and stores the scales of the values. They are of no use unless it returns true, for all finite.
-  template <int kSlots>
   FO_INLINE bool StoreScales() {
     alignas(64) uint16_t tops[kBlocks];
     alignas(64) uint32_t ranges[kSlots][kBlocks];
@@ -230,7 +262,6 @@ struct Encoder {
   }
 
   // `to` is a copy of `codes` that the compiler can keep in registers.
-  template <int kSlots>
   FO_INLINE void EncodeBlock(char* const* to, int64_t block, Dither<kSlots>& dither) const {
     U32 levels[kSlots][kPerBlock];
 #pragma GCC unroll 8
@@ -251,18 +282,17 @@ struct Encoder {
     }
   }
 
-  // Encodes whatever waits.
-  template <int kSlots>
-  __attribute__((noinline)) void Finish() {
-    char* const to[] = {codes[0], codes[1], codes[2]};
+  // Encodes the values, once `StoreScales` has found their scales.
+  __attribute__((noinline)) void StoreCodes() {
+    char* to[kSlots];
+    std::copy_n(codes, kSlots, to);
     Dither<kSlots> dither(first_index);
-    for (int64_t block = 0, count = std::exchange(blocks, 0); block < count; ++block) EncodeBlock(to, block, dither);
+    for (int64_t block = 0, count = blocks; block < count; ++block) EncodeBlock(to, block, dither);
   }
 
   // Encodes zeros in place of the values that are not finite, so that their neighbours' scales ignore them, and
   // then marks them.
-  template <int kSlots>
-  __attribute__((noinline)) void FinishWithMarks() {
+  __attribute__((noinline)) void StoreWithMarks() {
     const int count = blocks * kBlock;
     alignas(64) uint32_t marked[kSlots][kChunk];
     for (int at = 0; at < count; at += kWidth) {
@@ -273,8 +303,8 @@ struct Encoder {
         Write(values[k] + at, Size(value) >= kTooLarge ? F32{} : k == 0 ? value : (F32)Size(value));
       }
     }
-    StoreScales<kSlots>();
-    Finish<kSlots>();
+    StoreScales();
+    StoreCodes();
     for (int k = 0; k < kSlots; ++k) {
       char* const to = codes[k];
       for (int at = 0; at < count; ++at) to[at] = marked[k][at] ? MarkOf(k) : to[at];

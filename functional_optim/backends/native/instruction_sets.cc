@@ -14,15 +14,17 @@
 #endif
 
 #define FO_INLINE inline __attribute__((always_inline))
-// Bytes and Halves fill a vector. U8 and U16 have as many lanes as F32.
-#define FO_VECTOR_TYPES(bytes)                                 \
-  typedef float F32 __attribute__((vector_size(bytes)));       \
-  typedef double F64 __attribute__((vector_size(bytes)));      \
-  typedef uint32_t U32 __attribute__((vector_size(bytes)));    \
-  typedef int32_t I32 __attribute__((vector_size(bytes)));     \
-  typedef uint8_t Bytes __attribute__((vector_size(bytes)));   \
-  typedef uint16_t Halves __attribute__((vector_size(bytes))); \
-  typedef uint8_t U8 __attribute__((vector_size(bytes / 4)));  \
+// Bytes and Halves fill a vector. U8 and U16 have as many lanes as F32, and HalfBytes as many as Halves.
+#define FO_VECTOR_TYPES(bytes)                                       \
+  typedef float F32 __attribute__((vector_size(bytes)));             \
+  typedef double F64 __attribute__((vector_size(bytes)));            \
+  typedef uint32_t U32 __attribute__((vector_size(bytes)));          \
+  typedef int32_t I32 __attribute__((vector_size(bytes)));           \
+  typedef uint8_t Bytes __attribute__((vector_size(bytes)));         \
+  typedef uint16_t Halves __attribute__((vector_size(bytes)));       \
+  typedef int16_t SignedHalves __attribute__((vector_size(bytes)));  \
+  typedef uint8_t HalfBytes __attribute__((vector_size(bytes / 2))); \
+  typedef uint8_t U8 __attribute__((vector_size(bytes / 4)));        \
   typedef uint16_t U16 __attribute__((vector_size(bytes / 2)))
 #define FO_PRAGMA(text) _Pragma(#text)
 #if defined(__clang__)
@@ -59,6 +61,7 @@ FO_INLINE F64 Sqrt(F64 x) { return (F64)vsqrtq_f64((float64x2_t)x); }
 FO_INLINE U32 Widen(U16 x) { return __builtin_convertvector(x, U32); }
 FO_INLINE U16 Narrow(U32 x) { return __builtin_convertvector(x, U16); }
 FO_INLINE U32 Widen(U8 x) { return __builtin_convertvector(x, U32); }
+FO_INLINE Halves WidenToHalves(HalfBytes x) { return __builtin_convertvector(x, Halves); }
 FO_INLINE U32 WidenSigned(U8 x) { return (U32)((I32)(Widen(x) << 24) >> 24); }
 // Writes bits 16 to 23 of each lane of `a`, and then of `b`.
 FO_INLINE void WriteThirdBytes(char* to, U32 a, U32 b) {
@@ -85,6 +88,7 @@ FO_INLINE U16 Narrow(U32 x) {
   return (U16)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
 }
 FO_INLINE U32 Widen(U8 x) { return (U32)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)x)); }
+FO_INLINE Halves WidenToHalves(HalfBytes x) { return (Halves)_mm256_cvtepu8_epi16((__m128i)x); }
 FO_INLINE U32 WidenSigned(U8 x) { return (U32)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((int64_t)x)); }
 FO_INLINE void WriteThirdBytes(char* to, U32 a, U32 b) {
   const __m256i thirds = _mm256_set1_epi32(0x0E0A0602);
@@ -109,6 +113,7 @@ FO_INLINE F64 Sqrt(F64 x) { return _mm512_sqrt_pd(x); }
 FO_INLINE U32 Widen(U16 x) { return (U32)_mm512_cvtepu16_epi32((__m256i)x); }
 FO_INLINE U16 Narrow(U32 x) { return (U16)_mm512_cvtepi32_epi16((__m512i)x); }
 FO_INLINE U32 Widen(U8 x) { return (U32)_mm512_cvtepu8_epi32((__m128i)x); }
+FO_INLINE Halves WidenToHalves(HalfBytes x) { return (Halves)_mm512_cvtepu8_epi16((__m256i)x); }
 FO_INLINE U32 WidenSigned(U8 x) { return (U32)_mm512_cvtepi8_epi32((__m128i)x); }
 FO_INLINE void WriteThirdBytes(char* to, U32 a, U32 b) {
   const U32 odd = U32{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x40004u + 0x30001u;

@@ -5,7 +5,7 @@ FO_INLINE void Advance(Run& run, int64_t count) {
 }
 
 template <typename Arithmetic, typename Real>
-FO_INLINE void ApplyToStored(const Leaf& leaf, const Run& run, const Operands<Real>& x, const double* c, Encoder& encoder) {
+FO_INLINE void ApplyToStored(const Leaf& leaf, const Run& run, const Operands<Real>& x, const double* c) {
   if constexpr (std::is_same_v<Real, float> && Arithmetic::kSlots > 0) {
     if (leaf.encoding == Encoding::kBfloat16) return Apply<Arithmetic, true>(x, c);
     if (leaf.encoding == Encoding::kEightBit) {
@@ -13,23 +13,23 @@ FO_INLINE void ApplyToStored(const Leaf& leaf, const Run& run, const Operands<Re
       for (int k = 1; k < Arithmetic::kSlots; ++k) scales[k] = static_cast<uint32_t*>(leaf.scales[k]) + run.block;
       const Array ahead[] = {{leaf.grad.At(run.in_grad + kChunk), leaf.grad.type},
                              {leaf.param.At(run.in_leaf + kChunk), leaf.param.type}};
-      return ApplyInBlocks<Arithmetic>(x, c, scales, encoder, ahead, run.count <= kChunk);
+      return ApplyInBlocks<Arithmetic>(x, c, scales, ahead);
     }
   }
   Apply<Arithmetic, false>(x, c);
 }
 
 template <typename Real>
-FO_INLINE void ApplyRule(const Leaf& leaf, const Run& run, const Operands<Real>& x, const double* c, Encoder& encoder) {
+FO_INLINE void ApplyRule(const Leaf& leaf, const Run& run, const Operands<Real>& x, const double* c) {
   switch (leaf.rule) {
     case Rule::kAdam:
-      return x.slots[2] ? ApplyToStored<Adam<Real, 3>>(leaf, run, x, c, encoder)
-                        : ApplyToStored<Adam<Real, 2>>(leaf, run, x, c, encoder);
+      return x.slots[2] ? ApplyToStored<Adam<Real, 3>>(leaf, run, x, c)
+                        : ApplyToStored<Adam<Real, 2>>(leaf, run, x, c);
     case Rule::kSGD:
-      return x.slots[0] ? ApplyToStored<SGD<Real, 1>>(leaf, run, x, c, encoder)
-                        : ApplyToStored<SGD<Real, 0>>(leaf, run, x, c, encoder);
+      return x.slots[0] ? ApplyToStored<SGD<Real, 1>>(leaf, run, x, c)
+                        : ApplyToStored<SGD<Real, 0>>(leaf, run, x, c);
     case Rule::kAdagrad:
-      return ApplyToStored<Adagrad<Real>>(leaf, run, x, c, encoder);
+      return ApplyToStored<Adagrad<Real>>(leaf, run, x, c);
   }
 }
 
@@ -45,7 +45,6 @@ void Update(const Leaf& leaf, Run run, const double* c, uint32_t seed) {
   const Array& param = full ? leaf.master : leaf.param;
   Chunk<Real> grad, value, rounded;
   CompactChunk halves;
-  Encoder encoder;
   Padding<sizeof(Real)> slots[kMostSlots];
   for (int64_t count; run.count > 0; Advance(run, count)) {
     count = std::min(run.count, longest);
@@ -59,7 +58,7 @@ void Update(const Leaf& leaf, Run run, const double* c, uint32_t seed) {
     }
     x.count = Padded(count), x.first_index = seed + run.in_leaf, x.ahead = ahead;
 
-    ApplyRule(leaf, run, x, c, encoder);
+    ApplyRule(leaf, run, x, c);
 
     if (compact) halves.Store(leaf, run.in_leaf, count);
     if (!compact) value.Store(x.param, param, run.in_leaf, count);
