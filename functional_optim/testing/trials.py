@@ -125,14 +125,11 @@ class _Trials:
     def _of_decay(self) -> OtherOptions | None:
         our_plain, our_grown = self._port(1, _GRADIENT), self._port(_GROWTH, _GRADIENT)
         their_plain, their_grown = self._torch(1, _GRADIENT), self._torch(_GROWTH, _GRADIENT)
-        port_weights = flatten(
-            self._steps.port.params
-        ).by_path()  # not torch's, after a step that has differed
+        # After a step that has differed, the port's weights are not torch's.
+        port_weights = flatten(self._steps.port.params).by_path()
         for index, each in enumerate(self._trained):
-            weight = widened(to_numpy(each.tensor))
-            ours = _decay(
-                widened(each.read(port_weights)), our_plain.updates[index], our_grown.updates[index]
-            )
+            our_weight, weight = widened(each.read(port_weights)), widened(to_numpy(each.tensor))
+            ours = _decay(our_weight, our_plain.updates[index], our_grown.updates[index])
             theirs = _decay(weight, their_plain.updates[index], their_grown.updates[index])
             if ours is None or theirs is None:
                 continue
@@ -143,9 +140,8 @@ class _Trials:
                 continue
             # Another rate scales both parts of an update alike. After a step that has differed, the weights'
             # signs do too, and only an update from cleared moments shows the rate.
-            our_size, their_size = (
-                step(0, _GRADIENT, afresh=True).size(index) for step in (self._port, self._torch)
-            )
+            our_size = self._port(0, _GRADIENT, afresh=True).size(index)
+            their_size = self._torch(0, _GRADIENT, afresh=True).size(index)
             is_rate = our_size > 0 and not _differ(ours.share * their_size, theirs.share * our_size)
             if not is_rate and _differ(ours.share / ours.rest, theirs.share / theirs.rest):
                 text = (

@@ -198,3 +198,19 @@ def test_a_norm_that_gets_the_other_half_is_not_blamed(slip, module):
     model = nn.Sequential(Gate())
     run = model, torch.optim.SGD(model.parameters()), lambda model, x: model(x).sin().mean()
     assert testing.compare(*run, loss, fo.sgd(), BATCHES).module == module
+
+
+def test_the_search_survives_a_module_that_refuses_other_inputs_and_leaves_the_generator_alone():
+    class Picky(nn.Sequential):
+        def forward(self, x):
+            assert abs(x.sum().item() - BATCHES[0].sum()) < 1e-3
+            if not torch.is_grad_enabled():
+                torch.rand(1)
+            return super().forward(x)
+
+    torch.manual_seed(0)
+    model = Picky(nn.Linear(4, 4, bias=False), nn.Tanh())
+    run = model, torch.optim.SGD(model.parameters()), lambda model, x: model(x).mean()
+    generator = torch.get_rng_state()
+    report = testing.compare(*run, lambda p, x: jnp.sin(x @ p["0.weight"].T).mean(), fo.sgd(), BATCHES)
+    assert report.module == "1" and torch.equal(torch.get_rng_state(), generator)

@@ -221,8 +221,8 @@ class _Search:
         if (right := self._mix_ups.call_with_other_input(call)) is None:
             return None
         text = f"The port computes {right.name!r} as torch does, but from another input."
-        # The loop has passed this input to the model. Unless the model could be tried on others, and has
-        # failed, the loop's data is the likelier fault.
+        # If that is the model's own input, and the model cannot be tried on others, the data is the likelier
+        # fault.
         model = right.outermost()
         values = [None if i is None else self.nodes[i].value for i in map(self._first_input, (right, model))]
         is_data = is_same(*values) and not self._mix_ups.can_repeat(model)

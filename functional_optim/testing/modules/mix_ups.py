@@ -202,7 +202,8 @@ class MixUps:
         moments = max((len(self._history(weight)) for weight in weights.values()), default=1)
         runs = []
         for moment in range(moments) if only is None else [only]:
-            with torch.no_grad(), contextlib.suppress(RuntimeError):  # as if the weights changed their shape
+            # The module may refuse this input, and its dropout must not move the user's generator.
+            with torch.no_grad(), torch.random.fork_rng([]), contextlib.suppress(Exception):
                 outputs = torch.func.functional_call(module, self._at(weights, moment), *arguments)
                 runs += [(moment, to_numpy(output)) for output in tensors_in(outputs)[:1]]
         return runs

@@ -196,7 +196,7 @@ class Recording:
         self._is_paused = False
 
     def _before_reading(self, tensors: list[Tensor]) -> None:
-        """Notes the direct reads."""
+        """Sees to the held weights, and notes those that are read outside their modules."""
         if self._held is not None:
             self._hold(self._held)
         own = [] if self._call is None else map(storage_of, self._call.module.parameters(recurse=False))
