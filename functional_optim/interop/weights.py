@@ -69,6 +69,7 @@ class Loaded(NamedTuple):
             it has, under that tensor's `id`. The others, which are the base model, come from the module.
         never_saved: The names of tensors that the module leaves out when it saves, and so supplies itself.
         idle: The keys of the state dict that are known to play no part in the run.
+        advice: What to add to an error that says that the two do not fit.
     """
 
     module: Module
@@ -76,6 +77,7 @@ class Loaded(NamedTuple):
     adapter_keys: Mapping[int, str] | None = None
     never_saved: Collection[str] = ()
     idle: Collection[str] = ()
+    advice: str = ""
 
 
 def identity(tensor: Tensor) -> Hashable:
@@ -200,7 +202,7 @@ def _of_loaded(model: Loaded) -> list[Weight]:
             raise ValueError(
                 f"The checkpoint has no {weight.name!r} of shape {weight.shape}; "
                 + (f"its own has {copies[0].shape}." if copies else f"it has {listing(model.state_dict)}.")
-                + " Pass the model that it was saved from."
+                + f" Pass the model that it was saved from.{model.advice}"
             )
     return weights
 

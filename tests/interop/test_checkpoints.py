@@ -254,3 +254,12 @@ def test_a_fault_in_the_last_leaf_is_found_before_the_first_is_written():
         interop.to_torch(params, opt, opt.init(params), *run)
     with runs.unchanged(*run), pytest.raises(ValueError, match="made for another parameter tree"):
         interop.to_torch(params, opt, opt.init(jax.tree.leaves(params)), *run)
+
+
+def test_a_parameter_without_state_that_shares_a_shape_is_an_ambiguity_and_not_another_model():
+    model = torch.nn.ModuleDict({"idle": torch.nn.Linear(2, 3), "head": torch.nn.Linear(5, 3)})
+    optimizer = torch.optim.AdamW(model.parameters())
+    model["head"](torch.ones(5, dtype=model["head"].bias.dtype)).sum().backward()
+    optimizer.step()
+    with pytest.raises(ValueError, match="cannot tell 'idle.bias'.*'head.bias' apart"):
+        interop.from_checkpoint({"model": model.state_dict(), "optimizer": optimizer.state_dict()})

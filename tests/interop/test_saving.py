@@ -253,6 +253,35 @@ def test_an_adapter_is_read_before_the_shards_of_its_merged_export(checkpoint_of
         tools.assert_same_weights(tools.continued(*run)[0], tool.theirs(like))
 
 
+def test_an_adapter_that_the_module_lacks_is_the_users(checkpoint_of, tmp_path):
+    like, other = (tools.copy_of(checkpoint_of("Peft"), tmp_path / name) for name in ("like", "other"))
+    for seed, folder in enumerate((like, other, tmp_path / "elsewhere")):
+        model = tools.TOOLS["Peft"].model()
+        torch.manual_seed(seed)
+        for weight in model.parameters():
+            nn.init.normal_(weight)
+        model.save_pretrained(folder / "best")
+    (like / "linked").symlink_to(tmp_path / "elsewhere/best")
+    before = {folder: files_in(folder / "best") for folder in (like, other, tmp_path / "elsewhere")}
+    run, arguments = two_steps_on("Peft", like)
+    for target in (other, tmp_path / "new", like):
+        interop.save_checkpoint(target, *run, like=like, **arguments)
+        tools.assert_same_weights(run[0], interop.from_checkpoint(target, **arguments)[0])
+    assert before[like] != before[other] and files_in(tmp_path / "new/best") == before[like]
+    assert {folder: files_in(folder / "best") for folder in before} == before
+
+
+@pytest.mark.parametrize("export", ["model.safetensors", "default/adapter_model.safetensors"])
+def test_an_export_that_the_tool_would_take_for_the_run_is_named(export, checkpoint_of, tmp_path):
+    like, model = tools.copy_of(checkpoint_of("Peft"), tmp_path / "{like}"), tools.TOOLS["Peft"].model()
+    if export.startswith("default"):
+        model.save_pretrained(like / "default")
+    else:
+        require("safetensors.torch").save_file(model.merge_and_unload().state_dict(), like / export)
+    with pytest.raises(ValueError, match=f"The weights are from .*'{export}'.*Move any export"):
+        interop.from_checkpoint(like, **tools.TOOLS["Peft"].arguments())
+
+
 def test_links_empty_folders_and_permissions_reach_the_new_folder(checkpoint_of, tmp_path):
     like = with_users_files(tools.copy_of(checkpoint_of("Accelerate"), tmp_path), "mine")
     (tmp_path / "blob").write_text("cached")

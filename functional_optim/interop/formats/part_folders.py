@@ -93,6 +93,7 @@ class PartFolder(Storage):
         self._index, weight_files = _weight_files(self.path)
         self._spare = self.spare_files(self.path)
         self._weights: dict[str, str] = {}  # the file of each weight
+        self._idle: set[str] = set()  # the keys of the adapters that the module lacks
         for name in weight_files:
             prefix = self._prefix(name)
             tensors = {prefix + key: x for key, x in load_file(self.path / name, mapped=mapped).items()}
@@ -149,10 +150,21 @@ class PartFolder(Storage):
     def loaded(self, module: Module, state_dict: dict[str, Tensor]) -> Loaded:
         model, is_converted = loaded(module, state_dict, is_pretrained_format=not self.has_module_names)
         self.has_module_names |= is_converted
-        # Trainer loads any other subfolder as an adapter that is not active.
+        # Trainer loads any other subfolder as an adapter that is not active. Such a folder is the user's.
         idle = {self._prefix(name) for name in self._weights.values()} - {""}
         idle -= {self._prefix(self._weights.get(key, "")) for key in (model.adapter_keys or {}).values()}
-        return model._replace(idle={key for key, name in self._weights.items() if self._prefix(name) in idle})
+        self._idle = {key for key, name in self._weights.items() if self._prefix(name) in idle}
+        return model._replace(idle=self._idle, advice=self._advice_on_exports())
+
+    def _advice_on_exports(self) -> str:
+        """Among several sets of weights, the tool's choice may be why they do not fit the module."""
+        files = sorted(set(self._weights.values()))
+        has_others = any(map(_ANY_WEIGHTS.fullmatch, self._spare)) or len(set(map(self._prefix, files))) > 1
+        if not has_others:
+            return ""
+        return (
+            f" The weights are from {listing(files)}, as the tool takes them. Move any export of yours out."
+        )
 
     def identify(self, parts: Mapping[str, Any]) -> dict[str, Any]:
         model = parts["model"]
@@ -189,12 +201,12 @@ class PartFolder(Storage):
             )
         problem = (
             "The folder also has {}, which the run is not resumed from, and which would stay as it is beside "
-            "the new weights."
+            f"the new weights. Those replace {listing(sorted(set(self._weights.values())))}."
         )
         check_ignored(self._spare, run.arguments.get("ignore", ()), problem)
 
     def write(self, target: Path) -> None:
-        model = self.content.get("model", {})
+        model = {key: x for key, x in self.content.get("model", {}).items() if key not in self._idle}
         shards: dict[str, dict[str, Tensor]] = {name: {} for name in self._weights.values()}
         sizes = collections.Counter[str]()
         # A tensor that was renamed has no file yet. Those come last, and each goes to the smallest file.

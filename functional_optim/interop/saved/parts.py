@@ -106,6 +106,7 @@ def _check_module_has_all(model: Loaded, ignore: Ignore) -> None:
     problem = (
         "The checkpoint's weights hold {}, which the module lacks. Pass the model that it was saved from."
     )
+    problem += model.advice
     check_ignored([key for key in extra if without_wrappers(key) not in in_module], ignore, problem)
 
 

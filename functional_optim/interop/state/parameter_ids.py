@@ -70,7 +70,7 @@ def by_shapes(groups: Sequence[Sequence[Shape | None]], weights: Sequence[Weight
     partners = {name.removesuffix("bias") + "weight" for name in names if name.endswith("bias")}
     if (twins or idle > 1) and names == sorted(names) and partners & {*names}:  # torch puts the weight first
         cause = "the model's keys have been sorted, so not even their order is known"
-    elif idle > len(rest) or any(count > len(of_shape[shape]) for shape, count in ids.items()):
+    elif len(shapes) > len(weights) or any(count > len(of_shape[shape]) for shape, count in ids.items()):
         cause = "their shapes are another model's"
     elif twins:
         cause = f"more than one assignment fits the shapes, which cannot tell {listing(twins, most=4)} apart"
