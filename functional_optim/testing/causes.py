@@ -152,7 +152,7 @@ def _of_loss(pair: Difference, evidence: Evidence) -> Diagnosis:
         if distance(evidence.loss_with(trial), their_loss) <= evidence.allowed:
             return Diagnosis(
                 "transpose",
-                f"The loss is right once {listing(trial)} is transposed. Correct the model, or give the "
+                f"The loss is right after transposing {listing(trial)}. Correct the model, or give the "
                 "layout axes=.",
             )
     our_grads, their_grads = [], []

@@ -12,7 +12,7 @@ from functional_optim.base.types import PyTree
 from functional_optim.interop.layouts.layout import Layout
 from functional_optim.interop.torch_types import Module
 from functional_optim.testing.jitter import Jitter
-from functional_optim.testing.modules.recording import Held, Recording
+from functional_optim.testing.modules.recording import Change, Recording
 from functional_optim.testing.rounding import Rounding
 from functional_optim.testing.snapshot import Difference, Snapshot, pairs
 from functional_optim.testing.torch_operations import Handler, Reads
@@ -73,10 +73,10 @@ class TorchRuns:
         """A pass in one run."""
         return Pass(run.backward(self._loss, batch, *handlers), run.snapshot())
 
-    def record(self, batch: PyTree, jitter: Jitter | None, held: Held | None = None) -> Recording:
+    def record(self, batch: PyTree, jitter: Jitter | None, change: Change | None = None) -> Recording:
         """Repeats this step's pass, and records its values."""
         run = self.copy()
-        recording = Recording({layer: name for name, layer in run.model.named_modules()}, held)
+        recording = Recording({layer: name for name, layer in run.model.named_modules()}, change)
         with recording.hooked():
             run.backward(self._loss, batch, jitter, recording)
         return recording

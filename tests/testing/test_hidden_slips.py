@@ -184,6 +184,29 @@ def test_other_data_and_another_models_weights_are_not_blamed_on_a_layer():
     assert (report.cause, report.module) == ("forward", None), report
 
 
+@pytest.mark.parametrize(("slip", "module"), [("mode", "teacher.2"), ("order", "student")])
+def test_a_teacher_that_is_still_a_copy_does_not_hide_the_slip(slip, module):
+    def models():
+        student = nn.Sequential(
+            nn.Linear(4, 4, False), nn.Linear(4, 4, False), nn.BatchNorm1d(4, affine=False)
+        )
+        student[2].track_running_stats = False
+        return {"student": student, "teacher": copy.deepcopy(student).eval()}
+
+    def net(params, x, is_training):
+        for layer in "10" if slip == "order" else "01":
+            x = x @ params[f"{layer}.weight"].T
+        return standardised(x.T, 1e-5).T if is_training else x / np.sqrt(1 + 1e-5)
+
+    def ours(x, student, teacher):
+        return jnp.sin(net(student, x, True) + net(teacher, x.T, slip == "mode")).mean()
+
+    report = compare_losses(
+        models, lambda x, student, teacher: (student(x) + teacher(x.T)).sin().mean(), ours
+    )
+    assert (report.cause, report.module) == ("forward", module), report
+
+
 def test_a_flatten_in_another_order_is_named():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Tanh(), nn.Flatten(), nn.Linear(6, 2, False))

@@ -214,3 +214,44 @@ def test_the_search_survives_a_module_that_refuses_other_inputs_and_leaves_the_g
     generator = torch.get_rng_state()
     report = testing.compare(*run, lambda p, x: jnp.sin(x @ p["0.weight"].T).mean(), fo.sgd(), BATCHES)
     assert report.module == "1" and torch.equal(torch.get_rng_state(), generator)
+
+
+class Parallel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = (nn.RMSNorm(4, 1e-5, False) for _ in range(2))
+        self.mix, self.mlp = (nn.Linear(4, 4, bias=False) for _ in range(2))
+
+    def forward(self, x):
+        x = x + self.mix(self.first(x))
+        return x + self.mlp(self.second(x))
+
+
+@pytest.mark.sample(every=2)
+@pytest.mark.parametrize(
+    ("slip", "module", "words"),
+    [
+        ("no middle block", "1", "does not run it here"),
+        ("the first block twice", "", "runs '0' in the place of '1'"),
+        ("no last block", "2", "does not run it here"),
+        ("parallel", "0", "goes on with the output of '0.first'"),
+        ("no norm", "0.second", "does not run it here"),
+    ],
+)
+def test_a_module_that_the_port_goes_around_is_named(slip, module, words):
+    def norm(x):
+        return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-5)
+
+    def loss(params, x):
+        blocks = {"no middle block": "02", "no last block": "01", "the first block twice": "002"}
+        for block in blocks.get(slip, "012"):
+            mixed = x + norm(x) @ params[f"{block}.mix.weight"].T
+            normed = mixed if slip == "no norm" else norm(x if slip == "parallel" else mixed)
+            x = mixed + normed @ params[f"{block}.mlp.weight"].T
+        return jnp.sin(norm(x)).mean()
+
+    torch.manual_seed(0)
+    model = nn.Sequential(Parallel(), Parallel(), Parallel(), nn.RMSNorm(4, 1e-5, False))
+    run = model, torch.optim.SGD(model.parameters()), lambda model, x: model(x).sin().mean()
+    report = testing.compare(*run, loss, fo.sgd(), BATCHES)
+    assert report.module == module and words in " ".join(report.message.split()), report

@@ -36,7 +36,7 @@ from functional_optim.testing.loops.torch_values import TorchValues, Values, is_
 from functional_optim.testing.loops.twins import Taped, TorchLoops
 from functional_optim.testing.modules.culprit import find_culprit
 from functional_optim.testing.modules.epsilons import check_epsilons
-from functional_optim.testing.modules.recording import Held, Recording
+from functional_optim.testing.modules.recording import Change, Recording
 from functional_optim.testing.options import is_own_class, may_orthogonalise
 from functional_optim.testing.report import Distances, Finding, finding_of_epsilons
 from functional_optim.testing.rounding import distance, is_float64
@@ -128,9 +128,9 @@ class LoopLockstep:
         self._inspected |= called
         return finding_of_epsilons(check_epsilons(self._record, self._run_port), number, self._coverage)
 
-    def _record(self, jitter: Jitter | None, held: Held | None = None) -> Recording:
+    def _record(self, jitter: Jitter | None, change: Change | None = None) -> Recording:
         """Repeats the current step in torch."""
-        return self._loops.record(self._reference.loop.draws, jitter, held)
+        return self._loops.record(self._reference.loop.draws, jitter, change)
 
     def _run_port(self, stepper: Stepper) -> None:
         """Repeats the current step in the port."""

@@ -13,7 +13,7 @@ from functional_optim.testing.jitter import Jitter
 from functional_optim.testing.loops.draws import Draw
 from functional_optim.testing.loops.running import Globals, TorchLoop, Yielded
 from functional_optim.testing.loops.torch_values import TorchValues, Values
-from functional_optim.testing.modules.recording import Held, Recording
+from functional_optim.testing.modules.recording import Change, Recording
 from functional_optim.testing.torch_operations import Handler
 
 
@@ -130,11 +130,11 @@ class TorchLoops:
         """Makes the twins start anew."""
         self._twins.clear()
 
-    def record(self, draws: list[Draw], jitter: Jitter | None, held: Held | None = None) -> Recording:
+    def record(self, draws: list[Draw], jitter: Jitter | None, change: Change | None = None) -> Recording:
         """Repeats the current step in a new run, and records its values."""
         with self.passing() as run:
             run.catch_up()
-            recording = Recording(run.modules, held)
+            recording = Recording(run.modules, change)
             with recording.hooked():
                 run.loop.step(jitter, recording, draws)
         return recording

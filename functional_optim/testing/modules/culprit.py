@@ -22,7 +22,7 @@ from functional_optim.testing.modules.epsilons import PortSums, compare_epsilons
 from functional_optim.testing.modules.matching import NEAR, Matching, is_blank, is_same
 from functional_optim.testing.modules.mix_ups import MixUps
 from functional_optim.testing.modules.pool import Pool, size_of
-from functional_optim.testing.modules.recording import Call, Held, Node, Recording
+from functional_optim.testing.modules.recording import Call, Change, Node, Recording
 
 
 class Culprit(NamedTuple):
@@ -49,7 +49,7 @@ def find_culprit(
     """Runs both sides once more, and looks for the first of torch's values that the port lacks.
 
     Args:
-        record: Runs the step in torch, as it is or with a `Jitter`. It takes `held=`, as `Recording` does.
+        record: Runs the step in torch, as it is or with a `Jitter`. It takes `change=`, as `Recording` does.
         run_port: Runs the step in the port, through the stepper that it is given.
         differing: torch's value of a quantity that differs, which need not be a loss.
     """
@@ -65,7 +65,7 @@ def find_culprit(
     epsilons = compare_epsilons(recording, twins, sums)
     if epsilons.wrong is not None:
         return blamed(epsilons.wrong.call, epsilons.text)
-    search = _Search(Matching(recording, twins, pool), lambda held: record(None, held=held), differing)
+    search = _Search(Matching(recording, twins, pool), lambda change: record(None, change=change), differing)
     culprit = search.culprit()
     if culprit.cause == "forward" and stepper.is_partly_blind:
         text = "The port runs layers in a while_loop inside a shard_map. With a scan, the module is found."
@@ -75,7 +75,7 @@ def find_culprit(
 
 class _Search:
     def __init__(
-        self, matching: Matching, repeat: Callable[[Held], Recording], differing: np.ndarray | None
+        self, matching: Matching, repeat: Callable[[Change], Recording], differing: np.ndarray | None
     ) -> None:
         self.recording, self.nodes, self.pool = matching.recording, matching.nodes, matching.pool
         self.allowed, self.is_found = matching.allowed, matching.is_found
@@ -186,9 +186,20 @@ class _Search:
             return self._blamed(call.caller if maker is None else maker, text)
         if (culprit := self._of_other_input(call)) is not None:
             return culprit
+        if self._mix_ups.used_other_mode(call, index):
+            text = "The port runs it in training mode where torch evaluates it, or the reverse."
+            return self._blamed(call, text)
         if (peer := self._mix_ups.peer_in_its_place(call, index)) is not None:
             text = f"The port runs {peer!r} in the place of {call.name!r}."
             return self._blamed(call.outermost(), text)._replace(cause="swap")
+        if (skipped := self._mix_ups.skipped_call(call)) is not None:
+            return self._blamed(skipped, "The port does not run it here, and goes on with its input.")
+        if (exchange := self._mix_ups.block_in_its_place(call)) is not None:
+            block, other = exchange
+            return self._blamed(block.caller, f"The port runs {other!r} in the place of {block.name!r}.")
+        if (earlier := self._mix_ups.call_in_its_place(call)) is not None:
+            text = f"The port goes on with the output of {earlier.name!r}, in place of that of {call.name!r}."
+            return self._blamed(call.caller, text)
         return self._blamed(call, "The port has its input, and does not reproduce its output.")
 
     def _maker_of_scrambled(self, miss: int) -> Call | None:

@@ -1,4 +1,4 @@
-"""Telling a wrong layer from a right one that the port runs on another input, or with other weights.
+"""Telling a wrong layer from a right one that the port skips, or runs on other inputs or weights.
 
 Each guess is tried in torch, and counts only if the port has what torch then computes.
 """
@@ -16,7 +16,7 @@ from functional_optim.interop.tensors import is_tensor, to_numpy, to_tensor
 from functional_optim.interop.torch_types import Module, Tensor
 from functional_optim.testing.modules.matching import NEAR, Matching, is_blank
 from functional_optim.testing.modules.pool import size_of
-from functional_optim.testing.modules.recording import Arguments, Call, Held, Recording
+from functional_optim.testing.modules.recording import Arguments, Call, Change, Held, Recording, Replaced
 from functional_optim.testing.rounding import distance
 from functional_optim.testing.torch_operations import tensors_in
 
@@ -28,12 +28,12 @@ class MixUps:
     """Guesses about a value that the port lacks. `miss` is always the index of its node.
 
     Args:
-        repeat: Records the step again, with some weights held at other values.
+        repeat: Records the step again, with a change.
         ends: The nodes of the losses, and of the value that differs.
     """
 
     def __init__(
-        self, matching: Matching, repeat: Callable[[Held], Recording], ends: Collection[int]
+        self, matching: Matching, repeat: Callable[[Change], Recording], ends: Collection[int]
     ) -> None:
         self._matching, self._repeat, self._ends = matching, repeat, ends
         self._recording, self._nodes = matching.recording, matching.nodes
@@ -77,7 +77,7 @@ class MixUps:
         given, output, moment = repeatable
         if self._matching.is_found(output):
             return False
-        is_unique = self._has_own_matrix(call.module)
+        is_unique = self._has_own_matrix(call)
         for other in self._other_inputs(call.module, given):
             # One GELU or norm computes what the next does, whose input may differ only because of the miss.
             # So for those, the input must be one that torch has too.
@@ -103,9 +103,13 @@ class MixUps:
             if all(distance(other, value) > NEAR * size_of(given) for value in inner):
                 yield other
 
-    def _has_own_matrix(self, module: Module) -> bool:
-        """Whether no other module can have made its results."""
-        layers = {node.call.module for node in self._nodes if node.call is not None} - set(module.modules())
+    def _has_own_matrix(self, call: Call) -> bool:
+        """Whether no other module of its model can have made its results.
+
+        A copy in another model, such as a teacher, is no obstacle: it has the same slip, or torch's values.
+        """
+        module = call.module
+        layers = set(call.outermost().module.modules()) - set(module.modules())
         others = [weight for layer in layers for weight in layer.parameters(recurse=False)]
         for weight in module.parameters():
             is_copy = any(other.dtype == weight.dtype and other.equal(weight) for other in others)
@@ -163,17 +167,84 @@ class MixUps:
     def _goes_on_with(self, stand_in: Module, call: Call, moment: int) -> bool:
         """Whether the port has what follows once `call` is made with the weights of `stand_in`."""
         weights = self._at(dict(stand_in.named_parameters(call.name)), moment)
-        later = range(call.first_node, len(self._nodes))
-        borders = [i for i in later if i in self._ends or self._nodes[i].role in ("input", "output")]
-        last = max(index for index in later if self._nodes[index].call is call)
+        borders, last = self._borders_from(call.first_node), self._last_node(call)
         # The port may mix the two up in this call alone, or from here on.
         return any(self._explains(Held(call.first_node, weights, end), borders) for end in (last, math.inf))
 
-    def _explains(self, held: Held, indices: Collection[int]) -> bool:
-        """Whether, with `held`, one of these nodes gets a value that only the port had."""
+    def used_other_mode(self, call: Call, miss: int) -> bool:
+        """Whether the port has what a layer gives after `train()` in place of `eval()`, or the reverse."""
+        call.module.training = not call.module.training
         try:
-            changed = self._repeat(held).nodes
-        except Exception:  # the loop need not survive other weights
+            runs = self._runs_in_port(call.module, call.arguments, miss)
+        finally:
+            call.module.training = not call.module.training
+        return any(not self._matching.torch_has(output, miss) for _, output in runs)
+
+    def skipped_call(self, call: Call) -> Call | None:
+        """The outermost call, from a layer's outwards, whose input the port hands on as its output."""
+        if call.caller is None:
+            return None
+        if (outer := self.skipped_call(call.caller)) is not None:
+            return outer
+        return call if self._goes_on_from(self._nodes[call.first_node].value, call) else None
+
+    def block_in_its_place(self, call: Call) -> tuple[Call, str] | None:
+        """The outermost block around a layer in whose place the port runs another, and that one's name."""
+        block = call.caller
+        if block is None or block.caller is None:
+            return None
+        if (outer := self.block_in_its_place(block)) is not None:
+            return outer
+        output = self._last_node(block)
+        if self._nodes[output].value is None or self._matching.is_found(output):
+            return None
+        for other in block.caller.module.modules():
+            if other is block.module or type(other) is not type(block.module):
+                continue
+            for _, value in self._runs_in_port(other, block.arguments, output):
+                if not self._matching.torch_has(value, output):
+                    return block, self._recording.modules[other]
+        return None
+
+    def call_in_its_place(self, call: Call) -> Call | None:
+        """The last call of a layer of the same class, if the port uses its output once more.
+
+        Norms start with equal weights. So if the port gives the second the first one's input, as a parallel
+        block does, it computes nothing that torch lacks.
+        """
+        for node in reversed(self._nodes[: call.first_node]):
+            if (
+                node.role == "output"
+                and node.call is not None
+                and type(node.call.module) is type(call.module)
+            ):
+                is_sibling = node.call.caller is call.caller and call.caller is not None
+                return node.call if is_sibling and self._goes_on_from(node.value, call) else None
+        return None
+
+    def _goes_on_from(self, value: np.ndarray | None, call: Call) -> bool:
+        """Whether the port has what follows once `call` returns `value`."""
+        last = self._last_node(call)
+        output = self._nodes[last].value
+        if value is None or output is None or value.shape != output.shape:
+            return False
+        return self._explains(Replaced(call.first_node, value), self._borders_from(last + 1))
+
+    def _last_node(self, call: Call) -> int:
+        return max(
+            (index for index, node in enumerate(self._nodes) if node.call is call), default=call.first_node
+        )
+
+    def _borders_from(self, start: int) -> list[int]:
+        """The later inputs and outputs of modules, and the ends."""
+        later = range(start, len(self._nodes))
+        return [i for i in later if i in self._ends or self._nodes[i].role in ("input", "output")]
+
+    def _explains(self, change: Change, indices: Collection[int]) -> bool:
+        """Whether, with `change`, one of these nodes gets a value that only the port had."""
+        try:
+            changed = self._repeat(change).nodes
+        except Exception:  # the loop need not survive it
             return False
         for index in indices:
             if index >= len(changed) or self._nodes[index].value is None or is_blank(changed[index]):

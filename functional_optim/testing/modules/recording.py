@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from functional_optim.base.types import Shape
-from functional_optim.interop.tensors import to_numpy
+from functional_optim.interop.tensors import to_numpy, to_tensor
 from functional_optim.interop.torch_types import Module, Tensor
 from functional_optim.testing.torch_operations import (
     arguments_of,
@@ -108,8 +108,21 @@ class Held(NamedTuple):
     end: float = math.inf
 
 
+class Replaced(NamedTuple):
+    """What the call that begins at the node `start` is made to return."""
+
+    start: int
+    output: np.ndarray
+
+
+Change: TypeAlias = Held | Replaced
+
+
 class Recording:
     """A handler of torch's operations, which must run inside `hooked()`.
+
+    Args:
+        change: Makes the step depart from torch's, to try a guess about the port.
 
     Attributes:
         modules: Those whose calls are followed, with their names.
@@ -120,8 +133,8 @@ class Recording:
         direct_reads: Where code reads a module's weight without calling that module.
     """
 
-    def __init__(self, modules: Mapping[Module, str], held: Held | None = None) -> None:
-        self.modules, self._held = modules, held
+    def __init__(self, modules: Mapping[Module, str], change: Change | None = None) -> None:
+        self.modules, self._change = modules, change
         self.nodes: list[Node] = []
         self.versions: dict[int, list[Tensor]] = {}
         self.epsilons: list[Epsilon] = []
@@ -183,10 +196,15 @@ class Recording:
         self._call = Call(self.modules[module], module, self._call, (args, kwargs), len(self.nodes))
         self._note("input", [args, kwargs])
 
-    def _leave(self, module: Module, args: tuple[Any, ...], output: object) -> None:
+    def _leave(self, module: Module, args: tuple[Any, ...], output: Any) -> None:
+        call, change = self._call, self._change
+        if isinstance(change, Replaced) and call is not None and call.first_node == change.start:
+            self._is_paused = True
+            tensors_in(output)[-1].data.copy_(to_tensor(change.output))
+            self._is_paused = False
         self._note("output", vars(output) if dataclasses.is_dataclass(output) else output)
-        if self._call is not None:
-            self._call = self._call.caller
+        if call is not None:
+            self._call = call.caller
 
     def _note(self, role: Literal["input", "output", "loss"], nest: object) -> None:
         self._is_paused = True
@@ -197,8 +215,8 @@ class Recording:
 
     def _before_reading(self, tensors: list[Tensor]) -> None:
         """Sees to the held weights, and notes those that are read outside their modules."""
-        if self._held is not None:
-            self._hold(self._held)
+        if isinstance(self._change, Held):
+            self._hold(self._change)
         own = [] if self._call is None else map(storage_of, self._call.module.parameters(recurse=False))
         for storage in {storage_of(tensor) for tensor in tensors}.intersection(self._names).difference(own):
             self.direct_reads.append(
@@ -270,7 +288,7 @@ class Recording:
             total = _floats(result)
         elif arguments.get("running_var") is not None and not arguments.get("training"):
             total = to_numpy(arguments["running_var"]) + constant
-        elif "_norm" in name and isinstance(result, tuple):
+        elif "_norm" in name and "backward" not in name and isinstance(result, tuple):
             # These return their output, the mean unless it is an RMS norm, and 1 / sqrt(variance + eps).
             inverse_root = _floats(result[:3][-1])
             total = None if inverse_root is None else inverse_root**-2
