@@ -207,7 +207,10 @@ def save_checkpoint(
     path, saved = Path(path).expanduser(), open_checkpoint(like, mapped=os.name == "posix")
     saving.check_target(path, saved.storage)
     with _naming(saved):
-        saved.storage.move_counters(_update(saved, params, opt, state, arguments, path))
+        run = _update(saved, params, opt, state, arguments, path)
+    saving.check_target_folder(path, saved.storage)
+    with _naming(saved):
+        saved.storage.move_counters(run)
     saving.save(path, saved.storage)
 
 

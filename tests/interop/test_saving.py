@@ -282,6 +282,95 @@ def test_an_export_that_the_tool_would_take_for_the_run_is_named(export, checkpo
         interop.from_checkpoint(like, **tools.TOOLS["Peft"].arguments())
 
 
+def with_a_reference_adapter():
+    model = tools.TOOLS["Peft"].model()
+    model.add_adapter("reference", tools.peft.LoraConfig(r=2, target_modules=["first", "second"]))
+    for name, weight in model.named_parameters():
+        if "reference" in name:
+            nn.init.constant_(weight, 0.25)
+    return model
+
+
+def test_an_adapter_that_was_not_saved_keeps_the_modules_values(checkpoint_of, tmp_path):
+    like = tools.copy_of(checkpoint_of("Peft"), tmp_path)
+    with torch_in_double():
+        model, resumed = with_a_reference_adapter(), with_a_reference_adapter()
+    resumed.load_adapter(like, "default")
+    run = interop.from_checkpoint(like, model=model)
+    for name, weight in resumed.named_parameters():
+        np.testing.assert_array_equal(run[0][name], weight.detach())
+
+    # Trainer would load the target's own in its place.
+    target = tools.copy_of(like, tmp_path / "target")
+    model.save_pretrained(target, selected_adapters=["reference"])
+    with pytest.raises(FileExistsError, match="'reference/adapter_model.safetensors'"):
+        interop.save_checkpoint(target, *run, like=like, model=model)
+
+
+@pytest.mark.parametrize(
+    ("name", "extra"),
+    [
+        ("Accelerate", "model_2000.safetensors"),
+        ("Accelerate", "optimizer_2.bin"),
+        ("Accelerate", "random_states_42.pkl"),
+        ("Accelerate", "custom_checkpoint_0.pkl"),
+        ("Trainer", "rng_state_2024.pth"),
+        ("Trainer", "scaler.pt"),
+        ("Peft", "model.safetensors"),
+        ("Peft", "default/adapter_model.safetensors"),
+    ],
+)
+def test_a_target_loses_no_file_of_which_the_save_has_no_new_version(name, extra, checkpoint_of, tmp_path):
+    like, target = checkpoint_of(name), tools.copy_of(checkpoint_of(name), tmp_path)
+    (target / extra).parent.mkdir(exist_ok=True)
+    (target / extra).write_text("mine")
+    (run, arguments), before = two_steps_on(name, like), files_in(target)
+    with pytest.raises(FileExistsError, match=f"for it: '{extra}'. Name"):
+        interop.save_checkpoint(target, *run, like=like, **arguments)
+    assert files_in(target) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "refusal", "cure"),
+    [
+        ("model_7.safetensors", r"ignore=\['model_7.safetensors'\]", {"ignore": "model_7.safetensors"}),
+        ("model_1.safetensors", "Choose one with weights=", {"weights": "model"}),
+    ],
+)
+def test_a_numbered_file_that_is_kept_keeps_its_bytes(name, refusal, cure, checkpoint_of, tmp_path):
+    like = tools.copy_of(checkpoint_of("Accelerate"), tmp_path)
+    require("safetensors.torch").save_file(tools.Net().state_dict(), like / name, {"note": "the best"})
+    arguments, before = {"model": tools.Net(), **cure}, (like / name).read_bytes()
+    with pytest.raises(ValueError, match=refusal):
+        interop.from_checkpoint(like, model=tools.Net())
+    run = tools.continued(*interop.from_checkpoint(like, **arguments), 2)
+    for target in (tmp_path / "new", like):
+        interop.save_checkpoint(target, *run, like=like, average=None, **arguments)
+        assert (target / name).read_bytes() == before
+
+
+def test_a_read_only_subfolder_gets_no_file_and_leaves_no_litter(checkpoint_of, tmp_path, monkeypatch):
+    like, other = (tools.copy_of(checkpoint_of("Accelerate"), tmp_path / name) for name in ("like", "other"))
+    for folder in (like, other):
+        (folder / "export").mkdir()
+        (folder / "export" / folder.parent.name).touch()
+        (folder / "export").chmod(0o555)
+    unlink = os.unlink
+
+    def unlink_as_a_user(path, *, dir_fd=None):  # root may change any folder
+        if dir_fd is not None and not os.stat(dir_fd).st_mode & 0o200:
+            raise PermissionError(path)
+        unlink(path, dir_fd=dir_fd)
+
+    monkeypatch.setattr(os, "unlink", unlink_as_a_user)
+    run, arguments = two_steps_on("Accelerate", like)
+    for target in (other, like):
+        interop.save_checkpoint(target, *run, like=like, **arguments)
+        assert os.listdir(target / "export") == [target.parent.name]
+        assert (target / "export").stat().st_mode & 0o777 == 0o555
+    assert not list(tmp_path.rglob(".unfinished-*"))
+
+
 def test_links_empty_folders_and_permissions_reach_the_new_folder(checkpoint_of, tmp_path):
     like = with_users_files(tools.copy_of(checkpoint_of("Accelerate"), tmp_path), "mine")
     (tmp_path / "blob").write_text("cached")

@@ -56,20 +56,26 @@ class AccelerateFolder(PartFolder):
 
     def check(self, arguments: Mapping[str, Any], ignore: Ignore, *, writing: bool) -> None:
         super().check(arguments, ignore, writing=writing)
-        for part, name in self.files.items():
+        for part, name in list(self.files.items()):
             kind, _, number = part.rpartition("_")
-            if kind in ("optimizer", "scheduler", "model") and kind not in arguments:
-                before = kind if number == "1" else f"{kind}_{int(number) - 1}"
-                if before not in self.content:
-                    raise ValueError(
-                        f"The folder has {name!r}, but no file of {before!r}, which Accelerate saves before "
-                        f"it. Restore that, or say what to use with {kind}=."
-                    )
+            if kind not in ("optimizer", "scheduler", "model"):
+                continue
+            if is_ignored(name, ignore):
+                self.pass_over(part)
+                continue
+            before = kind if number == "1" else f"{kind}_{int(number) - 1}"
+            if before not in self.content and kind not in arguments:
+                raise ValueError(
+                    f"The folder has {name!r}, but no file of {before!r}, which Accelerate saves before it. "
+                    f"Restore that, or say what to use with {kind}=. If the file is your own, pass "
+                    f"ignore={[name]}."
+                )
         is_chosen = arguments.get("weights") is not None or isinstance(arguments.get("model"), str)
         if (models := [part for part in self.files if part.startswith("model_")]) and not is_chosen:
             raise ValueError(
                 f"The folder has a model under each of {listing(['model', *sorted(models)])}. Choose one "
-                "with weights=, and its optimizer with optimizer=."
+                "with weights=, and its optimizer with optimizer=. If the others are your own files, pass "
+                f"ignore={[self.files[part] for part in sorted(models)]}."
             )
         # A scheduler or an average that was registered for checkpointing is found like any other.
         unknown = []

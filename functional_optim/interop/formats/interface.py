@@ -135,3 +135,10 @@ class Storage(Format):
         The user has put them there, as when exporting an adapter beside the whole model.
         """
         return set()
+
+    def strangers_in(self, target: Path) -> set[str]:
+        """What a save would delete from another checkpoint of this tool, or leave to be loaded with its own.
+
+        Only the files that the save has a new version of are known to be the old run's.
+        """
+        return self.spare_files(target) - self.spare_files(self.path)

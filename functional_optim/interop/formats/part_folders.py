@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import re
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -19,8 +20,9 @@ from functional_optim.interop.saved.tensor_files import (
     save_file,
     write_json,
 )
-from functional_optim.interop.saved.transformers_names import loaded
+from functional_optim.interop.saved.transformers_names import adapters_of, loaded
 from functional_optim.interop.state.param_groups import groups_of, names_in
+from functional_optim.interop.tensors import is_tensor
 from functional_optim.interop.torch_types import Module, Tensor
 from functional_optim.interop.weights import Loaded, identity
 
@@ -94,9 +96,11 @@ class PartFolder(Storage):
         self._spare = self.spare_files(self.path)
         self._weights: dict[str, str] = {}  # the file of each weight
         self._idle: set[str] = set()  # the keys of the adapters that the module lacks
+        self._adapters: list[str] = []  # the names of those that it has
+        self._as_read: dict[str, dict[str, Any]] = {}
         for name in weight_files:
             prefix = self._prefix(name)
-            tensors = {prefix + key: x for key, x in load_file(self.path / name, mapped=mapped).items()}
+            tensors = {prefix + key: x for key, x in self._load(name, mapped).items()}
             content.setdefault("model", {}).update(tensors)
             self._weights |= dict.fromkeys(tensors, name)
         self.has_module_names = not (self.path / "config.json").exists()
@@ -108,11 +112,22 @@ class PartFolder(Storage):
                 self.has_module_names |= _UNCONVERTED.items() <= (file.metadata() or {}).items()
         self.files = self._part_files(self.path)
         for part in sorted(self.files, key=lambda part: (len(part), part)):
-            content[part] = load_file(self.path / self.files[part], mapped=mapped)
+            content[part] = self._load(self.files[part], mapped)
         for part, name in _FSDP_FOLDERS.items():
             if part not in content and (self.path / name).is_dir():
                 content[part] = load_folder(self.path / name)[part]
         return content
+
+    def _load(self, name: str, mapped: bool) -> Any:
+        content = load_file(self.path / name, mapped=mapped)
+        if isinstance(content, Mapping) and all(map(is_tensor, content.values())):
+            self._as_read[name] = dict(content)
+        return content
+
+    def pass_over(self, part: str) -> None:
+        """Takes a file that was read as one of the run's for the user's."""
+        self._spare.add(self.files.pop(part))
+        del self.content[part]
 
     def _part_files(self, folder: Path) -> dict[str, str]:
         """The file of each key that `part_of` gives."""
@@ -126,6 +141,21 @@ class PartFolder(Storage):
         index, weights = _weight_files(folder)
         used = {index, *weights, *self._part_files(folder).values()}
         return {path.name for path in folder.iterdir() if self._is_tools_name(path.name)} - used
+
+    def strangers_in(self, target: Path) -> set[str]:
+        index, weights = _weight_files(target)
+        names = {path.name for path in target.iterdir() if self.owns(path.name)}
+        if self._is_adapter:
+            # Beside any subfolder, Trainer would load the top level as the adapter "default".
+            is_flat = not any(map(self._prefix, self._weights.values()))
+            needs_none = is_flat and "default" not in self._adapters
+            subfolders = {name: self._prefix(name).removesuffix("/") for name in weights}
+            names |= {name for name, folder in subfolders.items() if needs_none or folder in self._adapters}
+        elif not any(name.endswith(_ADAPTERS) for name in weights):  # a model may be cut into other shards
+            names -= {index, *weights}
+        unmatched = {name for name in names if not (self.path / name).exists()}
+        # An export among those makes the run's own weights look spare, and is the one to name.
+        return unmatched or super().strangers_in(target)
 
     def _prefix(self, file: str) -> str:
         """What starts the keys of a file's tensors. A named adapter has a subfolder, whose name they get."""
@@ -148,11 +178,17 @@ class PartFolder(Storage):
             )
 
     def loaded(self, module: Module, state_dict: dict[str, Tensor]) -> Loaded:
-        model, is_converted = loaded(module, state_dict, is_pretrained_format=not self.has_module_names)
+        subfolders = {self._prefix(name) for name in self._weights.values()} - {""}
+        model, is_converted = loaded(
+            module,
+            state_dict,
+            is_pretrained_format=not self.has_module_names,
+            has_subfolders=bool(subfolders),
+        )
         self.has_module_names |= is_converted
+        self._adapters = adapters_of(module)
         # Trainer loads any other subfolder as an adapter that is not active. Such a folder is the user's.
-        idle = {self._prefix(name) for name in self._weights.values()} - {""}
-        idle -= {self._prefix(self._weights.get(key, "")) for key in (model.adapter_keys or {}).values()}
+        idle = subfolders - {f"{adapter}/" for adapter in self._adapters}
         self._idle = {key for key, name in self._weights.items() if self._prefix(name) in idle}
         return model._replace(idle=self._idle, advice=self._advice_on_exports())
 
@@ -217,12 +253,23 @@ class PartFolder(Storage):
         shards = {name: tensors for name, tensors in shards.items() if tensors}
         for name, tensors in shards.items():
             (target / name).parent.mkdir(exist_ok=True)
-            self._save(tensors, target / name)
+            # The shards of one model must agree in their metadata, so all of them are written.
+            if not (self._is_adapter and self._copy_if_unchanged(tensors, name, target)):
+                self._save(tensors, target / name)
         if self._index is not None:
             weight_map = {key: name for name, tensors in shards.items() for key in tensors}
             write_json({**read_json(self.path / self._index), "weight_map": weight_map}, target / self._index)
         for part, name in self.files.items():
-            self._save(self.content[part], target / name)
+            if not self._copy_if_unchanged(self.content[part], name, target):
+                self._save(self.content[part], target / name)
+
+    def _copy_if_unchanged(self, tensors: Any, name: str, target: Path) -> bool:
+        """Such a file may be the user's, with its own metadata. Tensors are replaced, never changed."""
+        old = self._as_read.get(name)
+        if old is None or old.keys() != tensors.keys() or any(tensors[key] is not old[key] for key in old):
+            return False
+        shutil.copyfile(self.path / name, target / name)
+        return True
 
     def _save(self, content: Any, path: Path) -> None:
         if path.suffix != ".safetensors":

@@ -5,6 +5,7 @@ import ctypes
 import errno
 import os
 import shutil
+import stat
 import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterator
@@ -80,7 +81,15 @@ def _scratch_beside(given: Path) -> Iterator[tuple[Path, Path]]:
         if scratch is not None:
             holds_only_copy = not target.exists() and (scratch / _DISPLACED / target.name).exists()
             if not holds_only_copy:
-                shutil.rmtree(scratch, ignore_errors=True)
+                _remove(scratch)
+
+
+def _remove(scratch: Path) -> None:
+    """The stand-in has the modes of the user's folders, and a read-only one cannot be emptied."""
+    with contextlib.suppress(OSError):
+        for folder, _, _ in os.walk(scratch):
+            os.chmod(folder, stat.S_IRWXU)
+    shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _system_error(error: BaseException | None) -> OSError | None:

@@ -20,7 +20,7 @@ def _is_folder(like: Storage) -> bool:
 
 
 def check_target(path: Path, like: Storage) -> None:
-    """Raises if saving to `path` would lose anything but an older checkpoint, or could not be read back."""
+    """Raises if `path` is of the wrong kind for a checkpoint such as `like`."""
     if path.is_symlink() and path.exists() and path.resolve().name != path.name:
         raise FileExistsError(
             f"{path} is a link to {path.resolve()}, which would be overwritten under its own name; expected "
@@ -35,11 +35,18 @@ def check_target(path: Path, like: Storage) -> None:
             f"{path} has the name of a safetensors file, which cannot hold an optimizer's state dict; "
             "expected another ending, such as '.pt'."
         )
+
+
+def check_target_folder(path: Path, like: Storage) -> None:
+    """Raises if saving would lose anything but an older checkpoint, or could not be read back.
+
+    Which files are the run's depends on the module and on `ignore=`, so `like` must have got those.
+    """
+    path = located(path)
     if not path.is_dir():
         return
     if (kind := storage_of(path)) is type(like):
-        # Such a file would be deleted, or if it stayed might be loaded in place of the new one.
-        others = list(like.spare_files(path) - like.spare_files(like.path))
+        others = list(like.strangers_in(path))
     else:
         # An exported model, or another tool's checkpoint, may have files of the same names.
         others = [each.name for each in path.iterdir() if kind is not None or like.owns(each.name)]
@@ -82,7 +89,7 @@ def _write_and_copy(like: Storage, target: Path, new: Path) -> None:
         is_tools = like.owns(name.name) and name.parent in own_folders
         is_taken = os.path.lexists(old / name) and not is_tools
         # The owner may write to each copy, so that the tool can save over a copy of a read-only checkpoint.
-        if name in own_folders or (_is_real_folder(source) and (not is_taken or _is_real_folder(old / name))):
+        if name in own_folders or (_is_real_folder(source) and (not is_taken or _takes_files(old / name))):
             (new / name).mkdir(stat.S_IMODE(source.stat().st_mode) | stat.S_IRWXU, exist_ok=True)
             pending += source.iterdir()
         elif is_taken:
@@ -96,6 +103,10 @@ def _write_and_copy(like: Storage, target: Path, new: Path) -> None:
 
 def _is_real_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink()
+
+
+def _takes_files(path: Path) -> bool:
+    return _is_real_folder(path) and bool(path.stat().st_mode & stat.S_IWUSR)
 
 
 def _link_text(link: Path, root: Path, target: Path) -> str | None:

@@ -15,9 +15,11 @@ from functional_optim.interop.torch_types import Module, Tensor
 from functional_optim.interop.weights import Loaded, class_names, identity, inner_module, outline, unwrapped
 
 
-def loaded(module: Module, saved: dict[str, Tensor], *, is_pretrained_format: bool) -> tuple[Loaded, bool]:
+def loaded(
+    module: Module, saved: dict[str, Tensor], *, is_pretrained_format: bool, has_subfolders: bool = False
+) -> tuple[Loaded, bool]:
     """`saved` as the weights of `module`, and whether that took a conversion, as `restore_names` says."""
-    keys = adapter_keys(module, saved)
+    keys = adapter_keys(module, saved, has_subfolders)
     is_converted = keys is None and restore_names(module, saved, is_pretrained_format)
     return Loaded(module, saved, keys, never_saved(module)), is_converted
 
@@ -27,10 +29,21 @@ def never_saved(module: Module) -> set[str]:
     return set(getattr(inner_module(module), "_keys_to_ignore_on_save", None) or ())
 
 
-def adapter_keys(module: Module, saved: Mapping[str, Tensor]) -> dict[int, str] | None:
-    """`Loaded.adapter_keys` if `saved` holds only the adapters of a PEFT model, and otherwise `None`."""
+def adapters_of(module: Module) -> list[str]:
+    """The names of a PEFT model's adapters. Any other module has none."""
+    return list(getattr(inner_module(module), "peft_config", None) or ())
+
+
+def adapter_keys(
+    module: Module, saved: Mapping[str, Tensor], has_subfolders: bool = False
+) -> dict[int, str] | None:
+    """`Loaded.adapter_keys` if `saved` holds only the adapters of a PEFT model, and otherwise `None`.
+
+    Keys do not have their adapter's name, unless they are from its subfolder. As in Trainer, the others are
+    of the adapter "default" if there are subfolders, and otherwise of the active one.
+    """
     module = inner_module(module)
-    if not getattr(module, "peft_config", None):
+    if not adapters_of(module):
         return None
     from peft import get_peft_model_state_dict
 
@@ -39,17 +52,20 @@ def adapter_keys(module: Module, saved: Mapping[str, Tensor]) -> dict[int, str] 
         return None
     ids = {identity(tensor): id(tensor) for tensor in in_module.values()}
     trainable = [tensor for tensor in in_module.values() if tensor.requires_grad]
+    active = module.active_adapters  # a property in PEFT, and a method in transformers
+    at_top = "default" if has_subfolders else next(iter(active() if callable(active) else active), None)
     keys = {}
-    for adapter in module.peft_config:
+    for adapter in adapters_of(module):
+        folders = [f"{adapter}/"] if any(key.startswith(f"{adapter}/") for key in saved) else []
+        if adapter == at_top:
+            folders.append("")
+        if not folders:  # it was not saved, and so counts as part of the base
+            continue
         tensors = get_peft_model_state_dict(module, dict(in_module), adapter, save_embedding_layers=False)
         for key, tensor in tensors.items():
-            # A named adapter has a subfolder, and transformers' own add_adapter saves with a prefix.
-            forms = [
-                f"{folder}{start}{key}"
-                for folder in (f"{adapter}/", "")
-                for start in ("", "base_model.model.")
-            ]
-            key = next((form for form in forms if form in saved), key)
+            # transformers' own add_adapter saves with a prefix.
+            forms = [f"{folder}{start}{key}" for folder in folders for start in ("", "base_model.model.")]
+            key = next((form for form in forms if form in saved), forms[0])
             if identity(tensor) in ids:
                 keys[ids[identity(tensor)]] = key
             else:  # prompt tuning saves its encoder's output, which may be a copy of the parameter
