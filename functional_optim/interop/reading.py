@@ -26,7 +26,7 @@ from functional_optim.interop.schedules.reading import (
     ReadSchedules,
     Request,
     check_needs_no_scheduler,
-    check_plateaus_act_alone,
+    check_schedulers_act_alone,
     first_rate,
 )
 from functional_optim.interop.schedules.timetable import Timetable
@@ -157,7 +157,7 @@ def from_torch(
     check_reads_as_plain(sign_of_opacus(model, groups), private)
     timing = {"interval": interval, "steps_per_epoch": steps_per_epoch, "scheduler_stride": scheduler_stride}
     requests = _requests(optimizer, groups, scheduler, timing, options)
-    check_plateaus_act_alone(requests, groups, ignore)
+    check_schedulers_act_alone(requests, groups, ignore)
     if is_lbfgs(groups) or constructor is lbfgs:
         return read_lbfgs(model, weights, groups, layout, param_names, requests[0], count, options, ignore)
     options = _with_masters(groups, options)

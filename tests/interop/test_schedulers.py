@@ -158,7 +158,7 @@ def test_schedulers_that_are_not_torchs_or_not_this_optimizers_are_refused():
         def get_lr(self):
             return [0.5, 0.5]
 
-    model, optimizer, _ = make("StepLR")
+    model, optimizer = make("StepLR")[:2]
     with pytest.raises(ValueError, match="is a Custom; expected one of torch's own"):
         interop.from_torch(model, optimizer, Custom(optimizer, 1))
     with pytest.raises(ValueError, match="does not drive"):
@@ -218,3 +218,16 @@ def test_a_new_rate_does_not_stand_in_for_a_cycled_momentum():
     torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 10)
     with pytest.raises(ValueError, match="the betas of group 0 would stay"):
         interop.from_torch(model, optimizer, lr=0.1)
+
+
+@pytest.mark.parametrize("other", [lambda o: S.MultiStepLR(o, [3]), S.ReduceLROnPlateau])
+def test_a_second_live_scheduler_is_not_dropped(other):
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.Adam(model.parameters())
+    first, second = S.ExponentialLR(optimizer, 0.9), other(optimizer)
+    with pytest.raises(ValueError, match=r"joint schedule.*ignore=\['other schedulers'\]"):
+        interop.from_torch(model, optimizer, first, interval="step")
+    interop.from_torch(model, optimizer, first, interval="step", ignore="other schedulers")
+    second.cycle = second  # so that only the garbage collector frees it
+    del second
+    interop.from_torch(model, optimizer, first, interval="step")

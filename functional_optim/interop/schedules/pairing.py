@@ -22,7 +22,7 @@ from functional_optim.interop.state.param_groups import (
     for_each_optimizer,
     inner_optimizer,
 )
-from functional_optim.interop.torch_types import OptimizerSources, StateDict
+from functional_optim.interop.torch_types import OptimizerSources, SchedulerSource, StateDict
 from functional_optim.interop.weights import class_names
 
 
@@ -118,13 +118,36 @@ def fits_rates(scheduler: StateDict, optimizer: StateDict) -> bool:
 def have_had_one(groups: Sequence[TorchGroup]) -> list[bool]:
     """For each group, whether it has had a scheduler.
 
-    All of torch's mark their groups but `ReduceLROnPlateau`. A live one is found by its reference to the
-    optimizer, which is held by the scheduler itself or by its `__dict__`, depending on the Python.
+    All of torch's mark their groups but `ReduceLROnPlateau`.
+    """
+    on_plateau = {id(each["optimizer"]) for each in _live_schedulers(groups) if "min_lrs" in each}
+    return ["initial_lr" in group.options or id(group.source) in on_plateau for group in groups]
+
+
+def has_other_scheduler(scheduler: SchedulerSource, groups: Sequence[TorchGroup]) -> bool:
+    """Whether a live scheduler that is no part of this live one acts on these groups too."""
+    parts, waiting = set(), [scheduler]
+    while waiting:
+        part = fields(waiting.pop())
+        parts.add(id(part))
+        waiting += part.get("_schedulers", ())
+    if all(id(each) in parts for each in _live_schedulers(groups)):
+        return False
+    gc.collect()  # the other may be one that the user has dropped
+    return not all(id(each) in parts for each in _live_schedulers(groups))
+
+
+def _live_schedulers(groups: Sequence[TorchGroup]) -> list[dict[str, Any]]:
+    """The attributes of each scheduler of the groups' optimizers, which keep no list of them.
+
+    One is found by its reference to the optimizer, which is held by the scheduler itself or by its
+    `__dict__`, depending on the Python.
     """
     live = {id(group.source): group.source for group in groups if group.is_live}
-    on_plateau = set()
+    schedulers = []
     for holder in gc.get_referrers(*live.values()) if live else ():
-        attributes = vars(holder) if {"ReduceLROnPlateau", "GreedyLR"} & {*class_names(holder)} else holder
-        if type(attributes) is dict and {"optimizer", "min_lrs"} <= attributes.keys():
-            on_plateau.add(id(attributes["optimizer"]))
-    return ["initial_lr" in group.options or id(group.source) in on_plateau for group in groups]
+        is_scheduler = {"LRScheduler", "ReduceLROnPlateau", "GreedyLR"} & {*class_names(holder)}
+        attributes = vars(holder) if is_scheduler else holder
+        if type(attributes) is dict and {"optimizer", "last_epoch"} <= attributes.keys():
+            schedulers.append(attributes)
+    return schedulers

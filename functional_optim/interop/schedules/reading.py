@@ -15,7 +15,7 @@ from functional_optim.engine.schedule import Scheduler
 from functional_optim.interop.refusals import Ignore, check_ignored
 from functional_optim.interop.schedules import torch_schedulers, translation
 from functional_optim.interop.schedules.consistency import check_agreement, check_is_consistent
-from functional_optim.interop.schedules.pairing import have_had_one
+from functional_optim.interop.schedules.pairing import has_other_scheduler, have_had_one
 from functional_optim.interop.schedules.strided import OnTimetable, Strided
 from functional_optim.interop.schedules.timetable import Timetable
 from functional_optim.interop.schedules.torch_schedulers import (
@@ -75,10 +75,10 @@ def check_needs_no_scheduler(groups: Sequence[TorchGroup], options: Options) -> 
             )
 
 
-def check_plateaus_act_alone(
+def check_schedulers_act_alone(
     requests: Sequence[Request], groups: Sequence[TorchGroup], ignore: Ignore
 ) -> None:
-    """Raises if a second scheduler, such as a warm-up, has marked a group of torch's `ReduceLROnPlateau`."""
+    """Raises for a second scheduler: a live one, or the mark of one on a group of `ReduceLROnPlateau`."""
     for group in groups:
         scheduler = requests[group.place].scheduler
         if not isinstance(scheduler, Scheduler | None) and is_plateau(scheduler):
@@ -86,6 +86,14 @@ def check_plateaus_act_alone(
                 "A group has {}, so another scheduler than ReduceLROnPlateau has acted on it, and may again."
             )
             check_ignored(group.options.keys() & {"initial_lr"}, ignore, problem)
+    for place, request in enumerate(requests):
+        is_live = not isinstance(request.scheduler, Scheduler | Resumed | Mapping | None)
+        if is_live and has_other_scheduler(request.scheduler, [x for x in groups if x.place == place]):
+            problem = (
+                "The optimizer has {} than the one that was passed, which may act on it later. If your loop "
+                "steps them all, pass their joint schedule from fo.schedulers."
+            )
+            check_ignored(["other schedulers"], ignore, problem)
 
 
 class ReadSchedules:
