@@ -13,6 +13,7 @@ from functional_optim.engine.edits import RowEdits
 from functional_optim.engine.resolution import frozen_leaves
 from functional_optim.engine.state import State
 from functional_optim.gradients.leaves import is_gradient
+from functional_optim.privacy import PrivateOptimizer
 from functional_optim.scaler import GradScaler, ScalerState, guards
 
 
@@ -44,6 +45,11 @@ def as_ours(tx: object, purpose: str) -> engine.Optimizer:
 
 def with_scaler(tx: optax.GradientTransformation, scaler: GradScaler | None) -> optax.GradientTransformation:
     """A transformation whose `init` makes the whole `opt_state`."""
+    if isinstance(tx, PrivateOptimizer):
+        raise TypeError(
+            "tx is a PrivateOptimizer; expected one with an update method. A private step needs each "
+            "example's gradient, so call dp.forward and dp.step on the parameters yourself."
+        )
     if scaler is None:
         return tx
     if not isinstance(scaler, GradScaler):

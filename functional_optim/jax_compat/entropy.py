@@ -8,7 +8,7 @@ import functools
 import math
 import secrets
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -49,16 +49,25 @@ def _batched(axis: Any, operands: Sequence[Any], dims: Sequence[Any], *, shape: 
     return secret_words((axis.size, *shape)), 0
 
 
+def _refuse_partial_evaluation(*args: Any, shape: tuple[int, ...]) -> NoReturn:
+    """JAX would move a draw out of a loop, since it has no operand, or repeat it in a recomputation."""
+    raise ValueError(
+        "A fresh key is drawn in a loop or a checkpoint that is being differentiated, where several runs "
+        "could get the same one; expected dp.init(params) outside it. Under vmap, each run gets its own."
+    )
+
+
 @functools.cache
 def _primitive() -> Any:
     from jax.extend import core
-    from jax.interpreters import batching, mlir
+    from jax.interpreters import batching, mlir, partial_eval
 
     primitive = core.Primitive("functional_optim_secret_words")
     primitive.def_impl(_eagerly)
     primitive.def_abstract_eval(lambda *, shape: jax.core.ShapedArray(shape, np.dtype(np.uint32)))
     mlir.register_lowering(primitive, _lowered, cacheable=False)
     batching.fancy_primitive_batchers[primitive] = _batched
+    partial_eval.custom_partial_eval_rules[primitive] = _refuse_partial_evaluation
     return primitive
 
 

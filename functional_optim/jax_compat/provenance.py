@@ -1,5 +1,6 @@
 """What a value was computed from, as far as the traces that are running have recorded it."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -58,6 +59,17 @@ def is_source(value: Any) -> bool:
 def scope_of(source: Any) -> int | None:
     """Tells the arguments of one traced function from another's. It is `None` for a concrete array."""
     return id(source._trace) if isinstance(source, jax.core.Tracer) else None
+
+
+def argument_of(source: Any) -> tuple[int, str] | None:
+    """Equal for the leaves of one argument of a traced function. If JAX has no names, equal for all."""
+    if not isinstance(source, jax.core.Tracer):
+        return None
+    tracer: Any = source
+    frame = tracer._trace.frame
+    names = dict(zip(map(id, frame.invars), frame.debug_info.arg_names or (), strict=False))
+    name = re.match(r"\w*", names.get(id(tracer.val), ""))
+    return id(tracer._trace), name[0] if name else ""
 
 
 def types_computed_around(source: Any, is_origin: Callable[[Any], bool]) -> set[tuple[Any, Any]]:

@@ -16,6 +16,7 @@ from functional_optim.base.types import PyTree
 from functional_optim.jax_compat.provenance import (
     UnknownProvenanceError,
     ancestors,
+    argument_of,
     is_source,
     scope_of,
     types_computed_around,
@@ -40,7 +41,7 @@ def check_sees_one_example(constants: Sequence[Any], batch: Batch, released: PyT
                 f"example_loss uses the whole batch{where}; expected it to use only its second argument. "
                 "One example would otherwise move every example's gradient."
             )
-    traced = [constant for constant in constants if isinstance(constant, jax.core.Tracer)]
+    traced = [constant for constant in constants if isinstance(constant, jax.core.Tracer | jax.Ref)]
     if not traced:
         return
     try:
@@ -60,7 +61,10 @@ def _check_histories(constants: Sequence[Any], batch: Batch, released: Sequence[
     sources = [value for value in ancestors(parts.values(), released).values() if is_source(value)]
     datasets = [source for source in sources if _could_hold(source, rows=len(data[0]))]
     scopes = {scope_of(source) for source in sources}
+    columns = {(argument_of(source), len(source)) for source in datasets if scope_of(source) is not None}
     for value in ancestors(constants, released).values():
+        if isinstance(value, jax.Ref):  # its history does not show what has been written to it
+            raise _refusal("a ref, to which the batch may have been written")
         for path, part in parts.items():
             if _is_same_array(part, value):
                 raise _refusal(f"the batch's {path!r}")
@@ -68,6 +72,8 @@ def _check_histories(constants: Sequence[Any], batch: Batch, released: Sequence[
             continue
         if any(_is_same_array(dataset, value) for dataset in datasets):
             raise _refusal(f"a {describe(value)} that the batch comes from too")
+        if np.ndim(value) and (argument_of(value), len(value)) in columns:
+            raise _refusal(f"a {describe(value)} that came in one argument with the batch, and has its rows")
         # The body of a scan or of an inner jit gets the batch as an argument, with no history. Of the arrays
         # outside it, any that is shaped like the batch, or like a stack of batches, may be that.
         is_outside = scope_of(value) is not None and scope_of(value) not in scopes

@@ -27,7 +27,15 @@ from functional_optim.privacy.differentiation import per_example_gradients
 from functional_optim.privacy.mechanism import Mechanism, layers_of
 from functional_optim.privacy.per_example import Backward, Examples, PerExample, only_rows
 from functional_optim.privacy.stamps import implausible_size, make_stamp, stamps_of
-from functional_optim.privacy.state import PrivateState, check_none_refused, check_state, init_state, on_host
+from functional_optim.privacy.state import (
+    NOTHING_SPENT,
+    Prior,
+    PrivateState,
+    check_none_refused,
+    check_state,
+    init_state,
+    on_host,
+)
 from functional_optim.privacy.step import private_step
 
 
@@ -49,9 +57,12 @@ class PrivateOptimizer(ByValue):
     _mechanism: Mechanism
     _poisson_sampling: bool
     _frozen: Pattern | None
+    _prior: Prior = NOTHING_SPENT
 
     def init(self, params: PyTree, key: jax.Array | None = None) -> PrivateState:
         """Returns the state for `params`, from which all noise and sampling follow. Keep it secret.
+
+        If this optimizer was read from a checkpoint, the state starts with that checkpoint's budget.
 
         Args:
             params: The parameters.
@@ -64,7 +75,7 @@ class PrivateOptimizer(ByValue):
             return outline_of(lambda params: self.init(params, key), params)
         resolved = resolve(config_of(self.optimizer), params)
         layers_of(self._mechanism.bounds, self._trained(resolved), resolved.params.paths)
-        return init_state(self.optimizer.init(params), resolved, key)
+        return init_state(self.optimizer.init(params), resolved, key, self._prior)
 
     def batches(
         self, data: PyTree, state: PrivateState, *, physical_batch_size: int, steps: int | None = None

@@ -146,7 +146,33 @@ def _typed(key: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(key)
 
 
-def init_state(inner: State, resolved: Resolved, key: jax.Array | None) -> PrivateState:
+class Prior(NamedTuple):
+    """What a run had spent when it was read from a checkpoint.
+
+    Attributes:
+        rows: A noise multiplier, a sample rate, and the steps taken with them.
+        unsampled: As in `Notes`.
+    """
+
+    rows: tuple[tuple[float, float, int], ...] = ()
+    unsampled: bool = False
+
+
+NOTHING_SPENT = Prior()
+
+
+def _first_ledger(prior: Prior) -> Ledger:
+    ledger = Ledger(*(jnp.zeros(LEDGER_ROWS, dtype) for dtype in (jnp.float32, jnp.float32, jnp.int32)))
+    if prior.rows:  # one loop, since a schedule of the noise gives a row for each step
+        noise, rate, steps = zip(*prior.rows, strict=True)
+        columns = np.array(noise, np.float32), np.array(rate, np.float32), np.array(steps, np.int32)
+        ledger, _ = jax.lax.scan(lambda ledger, row: (ledger.charged(*row), None), ledger, columns)
+    if prior.unsampled:
+        ledger = ledger.with_notes(ledger.notes()._replace(unsampled=jnp.array(True)))
+    return ledger
+
+
+def init_state(inner: State, resolved: Resolved, key: jax.Array | None, prior: Prior) -> PrivateState:
     """Returns the state before the first step. Without a `key`, its own keys are fresh secrets."""
     flat = resolved.params
     if key is None:
@@ -155,9 +181,9 @@ def init_state(inner: State, resolved: Resolved, key: jax.Array | None) -> Priva
         words = jax.random.bits(jax.random.fold_in(_typed(key), _STREAM), (2, 2), jnp.uint32)
     noise_key, sampling_key = words
     small = {
-        "steps": jnp.zeros((), jnp.int32),
+        "steps": jnp.full((), sum(steps for _, _, steps in prior.rows), jnp.int32),
         "refused": jnp.zeros((), jnp.int32),
-        "ledger": Ledger(*(jnp.zeros(LEDGER_ROWS, dtype) for dtype in (jnp.float32, jnp.float32, jnp.int32))),
+        "ledger": _first_ledger(prior),
         "noise_key": noise_key,
         "sampling_key": sampling_key,
         "pieces": jnp.zeros((), jnp.int32),

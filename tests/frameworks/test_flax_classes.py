@@ -12,6 +12,7 @@ import pytest
 import functional_optim as fo
 from tests.frameworks import models
 from tests.frameworks.models import BATCHES, linen, nnx
+from tests.privacy.setups import private
 from tests.support import assert_same_bits, require
 
 serialization = require("flax.serialization")
@@ -178,6 +179,8 @@ def test_other_transformations_are_left_to_flax(run):
     assert other.params()["b"][0] == 0.5
     with pytest.raises(TypeError, match="scaler= expects an optimizer such as"):
         run(optax.sgd(0.5), scaler=fo.GradScaler())
+    with pytest.raises(TypeError, match="tx is a PrivateOptimizer.*dp.forward and dp.step"):
+        run(private())
     with pytest.raises(TypeError, match="scaler is a value of type bool"):
         run(fo.sgd(), scaler=True)
 

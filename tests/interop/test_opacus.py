@@ -85,6 +85,16 @@ def test_an_opacus_checkpoint_keeps_its_budget_in_both_directions(tmp_path):
     np.testing.assert_array_equal(objects[0]._module.bias.detach(), params["bias"])
 
 
+def test_a_new_state_of_the_optimizer_that_was_read_keeps_the_budget(tmp_path):
+    require("dp_accounting")
+    engine, *_ = saved_run(tmp_path / "run.pt")
+    params, dp, _ = interop.from_checkpoint(tmp_path / "run.pt", private=PRIVATE)
+    for state in (dp.init(params), jax.jit(dp.init)(params)):
+        assert dp.epsilon(state, 1e-5) == pytest.approx(engine.get_epsilon(1e-5), rel=1e-5)
+    saved = interop.to_checkpoint(*train_jax(params, dp, state, 5), tmp_path / "run.pt")
+    assert [steps for _, _, steps in saved["privacy_accountant_state_dict"]["history"]] == [10]
+
+
 def test_each_reading_has_a_key_of_its_own_unless_one_is_given(tmp_path):
     saved_run(tmp_path / "run.pt")
 
@@ -158,8 +168,8 @@ def test_a_private_run_loses_its_budget_only_on_request(tmp_path):
 def test_a_saved_budget_never_shrinks(tmp_path):
     saved_run(old := tmp_path / "old.pt")
     params, dp, state = early = interop.from_checkpoint(old, private=PRIVATE)
-    quieter = privacy.make_private(dp.optimizer, noise_multiplier=2.0, sample_rate=0.2, **PRIVATE)
-    for other, steps in ((dp, 4), (quieter, 6)):
+    for noise, steps in ((1.1, 4), (2.0, 6)):
+        other = privacy.make_private(dp.optimizer, noise_multiplier=noise, sample_rate=0.2, **PRIVATE)
         with pytest.raises(ValueError, match="budget in like would shrink"):
             interop.to_checkpoint(*train_jax(params, other, other.init(params), steps), old)
 

@@ -39,7 +39,14 @@ def under_jit_with_a_mean_from_outside(x, mask, other):
     return jax.jit(lambda batch: forward(batch, mean))(x)
 
 
+def through_a_ref(x, mask, other):
+    largest = jax.new_ref(jnp.zeros(()))
+    largest[...] = x.max()
+    return forward(x, largest[...])
+
+
 LEAKS = {
+    "through a ref": through_a_ref,
     "mean": lambda x, mask, other: forward(x, x.mean(0)),
     "one row": lambda x, mask, other: forward(x, x[0]),
     "stopped": lambda x, mask, other: forward(x, jax.lax.stop_gradient(x.max())),
@@ -70,6 +77,29 @@ LEAKS = {
 def test_what_is_traced_from_the_batch_is_refused(leak):
     with pytest.raises(ValueError, match="closes over an array that is traced from .*batch"):
         jax.eval_shape(leak, X, MASK, np.ones(2))
+
+
+@pytest.mark.parametrize("in_a_scan", [False, True])
+def test_a_column_that_the_loss_is_not_given_is_still_the_batch(in_a_scan):
+    def step(batch):
+        return forward(batch._replace(data=batch.data["x"]), batch.data["labels"].max())
+
+    def loop(batch):
+        return scanned(step, jax.tree.map(lambda leaf: leaf[None], batch))
+
+    with pytest.raises(ValueError, match="came in one argument with the batch"):
+        jax.eval_shape(loop if in_a_scan else step, Batch({"x": X, "labels": np.arange(6)}, MASK))
+
+
+def test_a_ref_is_refused_inside_the_loss_too():
+    largest = jax.new_ref(jnp.zeros(()))
+
+    def step(x):
+        largest[...] = x.max()
+        return DP.forward(lambda p, x: p["w"] @ x / largest[...], PARAMS, x, STATE)[0]
+
+    with pytest.raises(ValueError, match="a ref, to which the batch may have been written"):
+        jax.jit(step)(X)
 
 
 def with_one_key_for_both(x, other, key):

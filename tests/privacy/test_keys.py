@@ -48,3 +48,17 @@ def test_the_state_has_the_same_form_with_a_key_and_without():
 def test_a_key_is_never_folded_into_a_program():
     with pytest.raises(ValueError, match="ensure_compile_time_eval"):
         jax.jit(jax.ensure_compile_time_eval()(keys))()
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_the_runs_of_a_differentiated_loop_do_not_share_a_key(wrap):
+    def runs(x):
+        drawn = jax.lax.map(lambda _: x * keys(), jnp.zeros(3))
+        return drawn.sum(), drawn
+
+    try:
+        _, drawn = wrap(jax.grad(runs, has_aux=True))(1.0)
+    except ValueError as error:  # on a JAX that would move the draw out of the loop
+        assert "being differentiated" in str(error)
+    else:
+        assert len(np.unique(drawn)) == drawn.size

@@ -1,10 +1,9 @@
 """A file of Opacus: carrying the budget that its run has spent into a private state, and back."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from functional_optim.base.messages import describe, listing
@@ -21,10 +20,9 @@ from functional_optim.interop.opacus_runs import (
 )
 from functional_optim.interop.refusals import Ignore, check_ignored
 from functional_optim.interop.saved.nodes import nodes_in
-from functional_optim.interop.tensors import in_place_of
 from functional_optim.privacy import PrivateOptimizer, PrivateState, make_private
 from functional_optim.privacy.optimizer import spent
-from functional_optim.privacy.state import Ledger
+from functional_optim.privacy.state import Prior
 
 History: TypeAlias = Sequence[tuple[float, float, int]]
 """An accountant's rows: a noise multiplier, a sample rate, and the steps taken with them."""
@@ -32,7 +30,6 @@ History: TypeAlias = Sequence[tuple[float, float, int]]
 HAS_ACCOUNTANT = "it records a privacy budget"
 _NEEDED = ("max_grad_norm", "expected_batch_size", "noise_multiplier", "sample_rate")
 _POISSON = "poisson_sampling"  # our own entry in the accountant's state, which Opacus ignores
-_charged = jax.jit(Ledger.charged)
 
 
 class OpacusFile(Format):
@@ -133,14 +130,11 @@ def with_budget(
             f"private= lacks {listing(missing)}, which the checkpoint and its history do not give."
         )
     key = arguments.pop("key", None)
-    dp = make_private(opt, **arguments)
-    fresh = dp.init(params, key)
-    ledger = fresh.ledger
-    for noise, rate, count in history:
-        ledger = _charged(ledger, float(noise), float(rate), steps=int(count))
-    if accountant.get(_POISSON) is False:
-        ledger = ledger.with_notes(ledger.notes()._replace(unsampled=jnp.array(True)))
-    return dp, fresh._replace(inner=state, ledger=ledger, steps=in_place_of(fresh.steps, _steps(history)))
+    # The optimizer holds the budget, so that a later call of its `init` does not forget it.
+    rows = tuple((float(noise), float(rate), int(count)) for noise, rate, count in history)
+    prior = Prior(rows, unsampled=accountant.get(_POISSON) is False)
+    dp = dataclasses.replace(make_private(opt, **arguments), _prior=prior)
+    return dp, dp.init(params, key)._replace(inner=state)
 
 
 def record_budget(accountant: dict[str, Any], opt: AnyOptimizer, state: AnyState, private: object) -> None:
