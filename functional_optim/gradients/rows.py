@@ -13,7 +13,7 @@ from functional_optim.base.dtypes import is_numeric, widened
 from functional_optim.base.messages import NOT_TREE_MAP, check_inexact, describe
 from functional_optim.base.sharding import gathered
 from functional_optim.base.types import Flag
-from functional_optim.gradients.tripwire import take_tripwire, tripwire_of
+from functional_optim.gradients.tripwire import take_tripwire, tripwire_of, was_zeroed
 from functional_optim.jax_compat.dropping_scatter import scatter
 
 UNUSED = -1
@@ -64,6 +64,8 @@ class Rows:
     def tree_unflatten(cls, length: int | None, leaves: Sequence[jax.Array]) -> Self:
         """Undoes `tree_flatten_with_keys`, without reading the indices."""
         indices, values, tripwire = leaves
+        if was_zeroed(tripwire, values):  # zeros as indices would list row 0
+            indices = jnp.full_like(indices, UNUSED, jnp.promote_types(indices.dtype, jnp.int8))
         rows = object.__new__(cls)
         vars(rows).update(indices=indices, values=values, length=length)
         take_tripwire(rows, indices, tripwire)

@@ -19,7 +19,7 @@ import numpy as np
 
 from functional_optim.base.messages import NOT_TREE_MAP
 from functional_optim.jax_compat.jaxprs import is_float_array
-from functional_optim.jax_compat.tree_arithmetic import is_result_of_arithmetic
+from functional_optim.jax_compat.tree_arithmetic import is_mapped_to_zeros, is_result_of_arithmetic
 
 _DTYPE = np.dtype(jnp.float8_e4m3fn)
 _AS_SAVED = np.dtype("V1")  # what `np.save` and `np.load` make of it
@@ -34,7 +34,7 @@ def _refuse(*args: object, **kwargs: object) -> NoReturn:
 class _Tripwire(np.ndarray):
     __add__ = __radd__ = __iadd__ = __sub__ = __rsub__ = __isub__ = __neg__ = __abs__ = _refuse
     __mul__ = __rmul__ = __imul__ = __truediv__ = __rtruediv__ = __itruediv__ = __pow__ = _refuse
-    sum = mean = max = _refuse
+    __lt__ = __le__ = __gt__ = __ge__ = sum = mean = max = _refuse
 
     def astype(self, *args: Any, **kwargs: Any) -> Any:
         """A norm in float32 must still fail, so a cast changes nothing."""
@@ -85,3 +85,13 @@ def take_tripwire(node: object, guarded: Any, tripwire: Any) -> None:
     # JAX also fills trees with specs, axes and other placeholders, and expects to get them back.
     if not (is_ours and _is_array(guarded)):
         vars(node)["_tripwire"] = tripwire
+
+
+def was_zeroed(tripwire: Any, values: Any) -> bool:
+    """Whether a function has replaced all leaves by zeros. Raises if it has done so by their size."""
+    is_ours = isinstance(tripwire, jax.Array | np.ndarray) and tripwire.dtype == _DTYPE and tripwire.size > 0
+    if not is_ours or not is_mapped_to_zeros(tripwire):
+        return False
+    if not isinstance(values, jax.core.Tracer) and not is_mapped_to_zeros(values):
+        _refuse()
+    return True

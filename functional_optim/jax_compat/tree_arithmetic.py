@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from functional_optim.jax_compat.jaxprs import carries_gradient, holds
+from functional_optim.jax_compat.jaxprs import carries_gradient, holds, is_literal
 
 _ARITHMETIC = {"add", "sub", "mul", "div", "rem", "neg", "pow", "integer_pow", "square", "sqrt", "rsqrt"}
 _ARITHMETIC |= {"abs", "sign", "min", "max", "clamp", "round", "floor", "ceil", "exp", "log", "log1p", "tanh"}
@@ -33,7 +33,8 @@ def is_result_of_arithmetic(leaf: Any, untouched: Sequence[ArrayLike]) -> bool:
             return False
         name = equation.primitive.name
         if name == "jit" and is_mapped and len(equation.outvars) == 1:  # a function such as `jnp.clip`
-            return holds(equation.params["jaxpr"], _is_float_arithmetic)
+            is_thresholded = any(_compares(operand, leaf.dtype) for operand in equation.in_tracers)
+            return is_thresholded or holds(equation.params["jaxpr"], _is_float_arithmetic)
         if name not in _RETYPING:
             return name in _ARITHMETIC
         leaf = equation.in_tracers[0]
@@ -41,6 +42,26 @@ def is_result_of_arithmetic(leaf: Any, untouched: Sequence[ArrayLike]) -> bool:
         return False
     values = np.asarray(jax.device_get(leaf)).astype(np.float32)
     return not np.isin(values, np.array(untouched, np.float32)).all()
+
+
+def is_mapped_to_zeros(leaf: Any) -> bool:
+    """Whether `jax.tree.map` has just put zeros in a leaf's place, as with `jnp.zeros_like`."""
+    if not _is_inside_tree_map():
+        return False
+    equation: Any = getattr(leaf, "parent", None)
+    if hasattr(equation, "in_tracers") and equation.primitive.name == "broadcast_in_dim":
+        leaf = equation.in_tracers[0]
+    if isinstance(leaf, jax.core.Tracer):
+        atom: Any = getattr(leaf, "val", None)
+        return is_literal(atom) and not np.any(np.asarray(atom.val))
+    return getattr(leaf, "is_fully_addressable", True) and not np.asarray(jax.device_get(leaf)).any()
+
+
+def _compares(condition: Any, dtype: Any) -> bool:
+    """Whether it is the condition of `jnp.where(abs(x) > limit, 0, x)`, for an `x` of that dtype."""
+    equation: Any = getattr(condition, "parent", None)
+    is_order = hasattr(equation, "in_tracers") and equation.primitive.name in ("lt", "le", "gt", "ge")
+    return is_order and equation.in_tracers[0].dtype == dtype
 
 
 def _is_float_arithmetic(equation: Any) -> bool:

@@ -105,7 +105,7 @@ class GradScaler:
         """Returns the state before the first step."""
         scale = jnp.full((), self.init_scale if self.enabled else 1, jnp.float32)
         guards.note_first(scale)
-        guards.calls_of(self).note_init()
+        guards.calls_of(self).note_init(scale)
         return ScalerState(scale, jnp.zeros((), jnp.int32))
 
     def scale(self, outputs: Tree, scaler_state: ScalerState) -> Tree:

@@ -56,27 +56,28 @@ class Calls:
     """The recent calls of one scaler, whichever trace made them.
 
     Attributes:
-        states: How many states its last calls of `init` made. Each optimizer may have one of its own.
+        first_scales: Those that its last calls of `init` made, and that were still held at the last of them.
+            Each optimizer may have a state of its own.
         stepped: The paths and shapes of each set of parameters that has stepped without `update=`, since a
             loss was last scaled.
     """
 
-    states: int = 0
+    first_scales: list[Callable[[], object]] = dataclasses.field(default_factory=list)
     stepped: list[set[object]] = dataclasses.field(default_factory=list)
 
-    def note_init(self) -> None:
+    def note_init(self, scale: jax.Array) -> None:
         """Records a new state. After a step, that begins another run."""
-        self.states = 1 if self.stepped else self.states + 1
+        held = [] if self.stepped else [first for first in self.first_scales if first() is not None]
+        self.first_scales = held if isinstance(scale, jax.core.Tracer) else [*held, weakref.ref(scale)]
         self.stepped.clear()
 
     def check_step(self, scale: jax.Array, params: PyTree, may_adjust: bool) -> None:
         """Raises if another optimizer's step may have made `scale`, on the far side of a `jit` or `cond`."""
         stepping: set[object] = {(path, np.shape(leaf)) for path, leaf in flatten(params).by_path().items()}
-        # A model that has gained or lost parameters is still the same one.
-        others = [leaves for leaves in self.stepped if not (leaves <= stepping or stepping <= leaves)]
+        others = [leaves for leaves in self.stepped if leaves != stepping]
         notes = _notes_on(scale)
         has_history = notes.was_used or notes.is_first or notes.adjusted_for is not None
-        if len(others) >= max(self.states, 1) and not has_history:
+        if len(others) >= max(len(self.first_scales), 1) and not has_history:
             raise ValueError(_ADJUSTED)
         if may_adjust:
             self.stepped = [*others, stepping]

@@ -54,6 +54,7 @@ ARITHMETIC = {
     "+": lambda grads: jax.tree.map(operator.add, grads, grads),
     "clip": lambda grads: optax.clip(1.0).update(grads, optax.EmptyState()),
     "minimum": lambda grads: jax.tree.map(lambda g: jnp.minimum(g, 1), grads),
+    "threshold": lambda grads: jax.tree.map(lambda g: jnp.where(g > 100, 0, g), grads),
     "halving": lambda grads: jax.tree.map(lambda g: g / 2, grads),
     "sum over a stack": lambda grads: jax.tree.map(lambda g: jnp.sum(g, 0), stacked(grads)),
     "psum under vmap": under_vmap(jax.lax.psum),
@@ -91,6 +92,20 @@ SUMS = {
 def test_jax_refuses_to_sum_over_the_leaves(total, wrap, grads):
     with pytest.raises(ValueError, match="no available implicit dtype promotion"):
         wrap(total)(grads)
+
+
+@with_and_without_jit
+def test_a_threshold_on_the_size_does_not_rewrite_row_numbers(wrap):
+    with pytest.raises(TypeError, match="holds a Maybe or Rows"):
+        wrap(lambda rows: jax.tree.map(lambda g: jnp.where(jnp.abs(g) > 1, 0, g), rows))(ROWS)
+
+
+@with_and_without_jit
+@pytest.mark.parametrize("zeros", [jnp.zeros_like, lambda g: np.zeros(g.shape, g.dtype)])
+@pytest.mark.parametrize("rows", [ROWS, fo.Rows(jnp.array(3), jnp.ones(3), length=5)], ids=["two", "scalar"])
+def test_zeros_like_rows_list_no_row(zeros, rows, wrap):
+    total = wrap(lambda rows: fo.accumulate(jax.tree.map(zeros, rows), rows))(rows)
+    assert_same_bits(*(fo.densify(each, jnp.ones((5, 3), rows.values.dtype)) for each in (total, rows)))
 
 
 def cast_floats(leaf):

@@ -145,6 +145,17 @@ def test_a_shared_scale_is_followed_into_and_out_of_traces(first, second):
         run(shared=True)
 
 
+@pytest.mark.parametrize("second", [PARAMS["b"], PARAMS["a"] | {"more": jnp.zeros(1)}])
+def test_neither_a_spare_state_nor_common_names_hide_a_second_optimizer(second):
+    scaler = copy.copy(SCALER)
+    jax.eval_shape(scaler.init)
+    scaler.init()
+    step = jax.jit(lambda params, scale: scaler.step(OPT, params, params, OPT.init(params), scale)[2])
+    adjusted = step(PARAMS["a"], scaler.init())
+    with pytest.raises(ValueError, match="expected update=False"):
+        step(second, adjusted)
+
+
 class Held:
     """One interface to both of Flax's classes."""
 
