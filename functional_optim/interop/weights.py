@@ -65,8 +65,8 @@ class Loaded(NamedTuple):
     """A state dict, with a module that supplies the order, the ties, the buffers and the kinds of layer.
 
     Attributes:
-        adapter_keys: If the state dict holds only an adapter, its key for each of the module's tensors that
-            it has, under that tensor's `id`. The others, which are the base model, come from the module.
+        adapter_keys: If the state dict holds only an adapter, its keys for each of the module's tensors
+            that it has, under that tensor's `id`. The others, the base model, come from the module.
         never_saved: The names of tensors that the module leaves out when it saves, and so supplies itself.
         idle: The keys of the state dict that are known to play no part in the run.
         advice: What to add to an error that says that the two do not fit.
@@ -74,7 +74,7 @@ class Loaded(NamedTuple):
 
     module: Module
     state_dict: dict[str, Tensor]
-    adapter_keys: Mapping[int, str] | None = None
+    adapter_keys: Mapping[int, list[str]] | None = None
     never_saved: Collection[str] = ()
     idle: Collection[str] = ()
     advice: str = ""
@@ -188,7 +188,7 @@ def _of_loaded(model: Loaded) -> list[Weight]:
     for weight in outline(model.module):
         names = list(weight.layers)
         if model.adapter_keys is not None and id(weight.tensor) in model.adapter_keys:
-            names = [model.adapter_keys[id(weight.tensor)], *names]
+            names = [*model.adapter_keys[id(weight.tensor)], *names]
         copies = [hit for name in names if (hit := saved.get(name) or saved.get(without_wrappers(name)))]
         is_base = model.adapter_keys is not None and id(weight.tensor) not in model.adapter_keys
         if copies and copies[0].shape == weight.shape:

@@ -221,12 +221,17 @@ def test_a_new_rate_does_not_stand_in_for_a_cycled_momentum():
 
 
 @pytest.mark.parametrize("other", [lambda o: S.MultiStepLR(o, [3]), S.ReduceLROnPlateau])
-def test_a_second_live_scheduler_is_not_dropped(other):
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_a_second_live_scheduler_is_not_dropped(other, is_wrapped):
     model = torch.nn.Linear(2, 1)
     optimizer = torch.optim.Adam(model.parameters())
-    first, second = S.ExponentialLR(optimizer, 0.9), other(optimizer)
-    with pytest.raises(ValueError, match=r"joint schedule.*ignore=\['other schedulers'\]"):
-        interop.from_torch(model, optimizer, first, interval="step")
+    first = S.ExponentialLR(optimizer, 0.9)
+    if is_wrapped:
+        optimizer = require("lightning").Fabric(accelerator="cpu").setup_optimizers(optimizer)
+    second = other(optimizer)
+    for given in (first, first.state_dict()):
+        with pytest.raises(ValueError, match=r"joint schedule.*ignore=\['other schedulers'\]"):
+            interop.from_torch(model, optimizer, given, interval="step")
     interop.from_torch(model, optimizer, first, interval="step", ignore="other schedulers")
     second.cycle = second  # so that only the garbage collector frees it
     del second

@@ -37,6 +37,14 @@ def with_own_adapter():
     return model
 
 
+def with_two_on_the_embedding():
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "embed_tokens"], task_type="CAUSAL_LM")
+    model = peft.get_peft_model(tr.LlamaForCausalLM(tr.LlamaConfig(**SIZES)), config, adapter_name="idle")
+    model.add_adapter("mine", config)
+    model.set_adapter("mine")
+    return model
+
+
 def mixtral():
     config = tr.MixtralConfig(
         **SIZES, num_key_value_heads=2, num_local_experts=2, experts_implementation="eager"
@@ -49,6 +57,7 @@ MODELS = {
     "lora": lambda: peft.get_peft_model(llama(), lora(modules_to_save=["input_layernorm"], use_dora=True)),
     "named adapter": lambda: peft.get_peft_model(llama(), lora(), adapter_name="mine"),
     "add_adapter": with_own_adapter,
+    "two on the embedding": with_two_on_the_embedding,
     "prompt": lambda: peft.get_peft_model(
         llama(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     ),
@@ -129,7 +138,9 @@ def test_a_folder_gives_the_trained_values_with_no_further_argument(name, finish
 
 
 @pytest.mark.sample(every=3)
-@pytest.mark.parametrize("name", ["llama", "lora", "named adapter", "mixtral", "neox"])
+@pytest.mark.parametrize(
+    "name", ["llama", "lora", "named adapter", "two on the embedding", "mixtral", "neox"]
+)
 def test_trainer_resumes_from_our_folder_and_ends_where_the_unbroken_run_does(name, finished, tmp_path):
     unbroken, folder = finished(name)
     params, opt, state = interop.from_checkpoint(str(folder), model=make(name))
@@ -266,6 +277,15 @@ def test_a_trained_parameter_that_peft_did_not_save_is_not_taken_from_the_module
     names = [name for name, param in model.named_parameters() if param.requires_grad]
     with pytest.raises(ValueError, match="norm.weight', but the checkpoint holds only an adapter"):
         interop.from_checkpoint(tmp_path / "checkpoint-1", model=make("named adapter"), param_names=names)
+
+
+def test_a_frozen_default_adapter_that_the_folder_lacks_comes_from_the_module(finished):
+    model = make("named adapter")
+    model.add_adapter("default", lora())
+    model.set_adapter("mine")
+    params, *_ = interop.from_checkpoint(finished("named adapter")[1], model=model)
+    frozen = {name: weight for name, weight in model.named_parameters() if ".default." in name}
+    assert frozen and all(np.array_equal(params[name], weight) for name, weight in frozen.items())
 
 
 def test_a_base_that_changed_in_jax_cannot_go_into_an_adapters_folder(finished, tmp_path):

@@ -178,17 +178,14 @@ class PartFolder(Storage):
             )
 
     def loaded(self, module: Module, state_dict: dict[str, Tensor]) -> Loaded:
-        subfolders = {self._prefix(name) for name in self._weights.values()} - {""}
+        folders = set(map(self._prefix, self._weights.values()))
         model, is_converted = loaded(
-            module,
-            state_dict,
-            is_pretrained_format=not self.has_module_names,
-            has_subfolders=bool(subfolders),
+            module, state_dict, is_pretrained_format=not self.has_module_names, folders=folders
         )
         self.has_module_names |= is_converted
         self._adapters = adapters_of(module)
         # Trainer loads any other subfolder as an adapter that is not active. Such a folder is the user's.
-        idle = subfolders - {f"{adapter}/" for adapter in self._adapters}
+        idle = folders - {"", *(f"{adapter}/" for adapter in self._adapters)}
         self._idle = {key for key, name in self._weights.items() if self._prefix(name) in idle}
         return model._replace(idle=self._idle, advice=self._advice_on_exports())
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from functional_optim.base.messages import listing
@@ -16,10 +17,10 @@ from functional_optim.interop.weights import Loaded, class_names, identity, inne
 
 
 def loaded(
-    module: Module, saved: dict[str, Tensor], *, is_pretrained_format: bool, has_subfolders: bool = False
+    module: Module, saved: dict[str, Tensor], *, is_pretrained_format: bool, folders: Collection[str] = ("",)
 ) -> tuple[Loaded, bool]:
     """`saved` as the weights of `module`, and whether that took a conversion, as `restore_names` says."""
-    keys = adapter_keys(module, saved, has_subfolders)
+    keys = adapter_keys(module, saved, folders)
     is_converted = keys is None and restore_names(module, saved, is_pretrained_format)
     return Loaded(module, saved, keys, never_saved(module)), is_converted
 
@@ -35,12 +36,11 @@ def adapters_of(module: Module) -> list[str]:
 
 
 def adapter_keys(
-    module: Module, saved: Mapping[str, Tensor], has_subfolders: bool = False
-) -> dict[int, str] | None:
+    module: Module, saved: Mapping[str, Tensor], folders: Collection[str] = ("",)
+) -> dict[int, list[str]] | None:
     """`Loaded.adapter_keys` if `saved` holds only the adapters of a PEFT model, and otherwise `None`.
 
-    Keys do not have their adapter's name, unless they are from its subfolder. As in Trainer, the others are
-    of the adapter "default" if there are subfolders, and otherwise of the active one.
+    Each key starts with one of `folders`: `"name/"` for an adapter's subfolder, or `""` for the top level.
     """
     module = inner_module(module)
     if not adapters_of(module):
@@ -52,25 +52,36 @@ def adapter_keys(
         return None
     ids = {identity(tensor): id(tensor) for tensor in in_module.values()}
     trainable = [tensor for tensor in in_module.values() if tensor.requires_grad]
-    active = module.active_adapters  # a property in PEFT, and a method in transformers
-    at_top = "default" if has_subfolders else next(iter(active() if callable(active) else active), None)
-    keys = {}
-    for adapter in adapters_of(module):
-        folders = [f"{adapter}/"] if any(key.startswith(f"{adapter}/") for key in saved) else []
-        if adapter == at_top:
-            folders.append("")
-        if not folders:  # it was not saved, and so counts as part of the base
-            continue
+    keys = collections.defaultdict(list)
+    for adapter, starts in _starts_of_adapters(module, folders).items():
         tensors = get_peft_model_state_dict(module, dict(in_module), adapter, save_embedding_layers=False)
         for key, tensor in tensors.items():
-            # transformers' own add_adapter saves with a prefix.
-            forms = [f"{folder}{start}{key}" for folder in folders for start in ("", "base_model.model.")]
-            key = next((form for form in forms if form in saved), forms[0])
+            key = next((start + key for start in starts if start + key in saved), starts[0] + key)
             if identity(tensor) in ids:
-                keys[ids[identity(tensor)]] = key
+                owners = [ids[identity(tensor)]]
             else:  # prompt tuning saves its encoder's output, which may be a copy of the parameter
-                keys |= {id(x): key for x in trainable if x.shape == tensor.shape and x.equal(tensor)}
-    return keys
+                owners = [id(x) for x in trainable if x.shape == tensor.shape and x.equal(tensor)]
+            for owner in owners:
+                keys[owner].append(key)
+        # With each adapter, PEFT may also save the whole of the embedding layers, under the module's names.
+        for start, (name, tensor) in itertools.product(starts, in_module.items()):
+            if start + name in saved:
+                keys[id(tensor)].append(start + name)
+    return dict(keys)
+
+
+def _starts_of_adapters(module: Module, folders: Collection[str]) -> dict[str, list[str]]:
+    """What the keys of each adapter may start with. One that was not saved counts as part of the base."""
+    active = module.active_adapters  # a property in PEFT, and a method in transformers
+    # Trainer takes the top level for the active adapter only if there is no subfolder.
+    at_top = "default" if any(folders) else next(iter(active() if callable(active) else active), None)
+    starts = {}
+    for adapter in adapters_of(module):
+        places = [f"{adapter}/", ""] if adapter == at_top else [f"{adapter}/"]
+        if places := [place for place in places if place in folders]:
+            # transformers' own add_adapter saves with a prefix.
+            starts[adapter] = [place + prefix for place in places for prefix in ("", "base_model.model.")]
+    return starts
 
 
 def restore_names(module: Module, saved: dict[str, Tensor], is_pretrained_format: bool) -> bool:

@@ -23,7 +23,6 @@ from functional_optim.interop.state.param_groups import (
     inner_optimizer,
 )
 from functional_optim.interop.torch_types import OptimizerSources, SchedulerSource, StateDict
-from functional_optim.interop.weights import class_names
 
 
 def scheduler_of_each(given: Any, optimizers: OptimizerSources) -> list[Any]:
@@ -120,34 +119,39 @@ def have_had_one(groups: Sequence[TorchGroup]) -> list[bool]:
 
     All of torch's mark their groups but `ReduceLROnPlateau`.
     """
-    on_plateau = {id(each["optimizer"]) for each in _live_schedulers(groups) if "min_lrs" in each}
+    on_plateau = {id(_live_owner(each)) for each in _live_schedulers(groups) if hasattr(each, "min_lrs")}
     return ["initial_lr" in group.options or id(group.source) in on_plateau for group in groups]
 
 
 def has_other_scheduler(scheduler: SchedulerSource, groups: Sequence[TorchGroup]) -> bool:
-    """Whether a live scheduler that is no part of this live one acts on these groups too."""
-    parts, waiting = set(), [scheduler]
-    while waiting:
-        part = fields(waiting.pop())
-        parts.add(id(part))
-        waiting += part.get("_schedulers", ())
-    if all(id(each) in parts for each in _live_schedulers(groups)):
+    """Whether a live scheduler that is no part of this one acts on these groups too."""
+
+    def has_other() -> bool:
+        live = _live_schedulers(groups)
+        candidates = live if isinstance(scheduler, Mapping) else [scheduler]  # a state dict may be of any
+        everything = {id(vars(each)) for each in live}
+        return bool(live) and not any(everything <= _parts_of(each) for each in candidates)
+
+    if not has_other():
         return False
     gc.collect()  # the other may be one that the user has dropped
-    return not all(id(each) in parts for each in _live_schedulers(groups))
+    return has_other()
 
 
-def _live_schedulers(groups: Sequence[TorchGroup]) -> list[dict[str, Any]]:
-    """The attributes of each scheduler of the groups' optimizers, which keep no list of them.
+def _parts_of(scheduler: SchedulerSource) -> set[int]:
+    """The `id` of its attributes, and of those of each scheduler in it."""
+    attributes = fields(scheduler)
+    return {id(attributes)}.union(*map(_parts_of, attributes.get("_schedulers", ())))
 
-    One is found by its reference to the optimizer, which is held by the scheduler itself or by its
-    `__dict__`, depending on the Python.
-    """
-    live = {id(group.source): group.source for group in groups if group.is_live}
-    schedulers = []
-    for holder in gc.get_referrers(*live.values()) if live else ():
-        is_scheduler = {"LRScheduler", "ReduceLROnPlateau", "GreedyLR"} & {*class_names(holder)}
-        attributes = vars(holder) if is_scheduler else holder
-        if type(attributes) is dict and {"optimizer", "last_epoch"} <= attributes.keys():
-            schedulers.append(attributes)
-    return schedulers
+
+def _live_schedulers(groups: Sequence[TorchGroup]) -> list[Any]:
+    """The schedulers of the groups' optimizers. Those keep no list of them, so this searches all objects."""
+    optimizers = {id(group.source) for group in groups if group.is_live}
+    objects = gc.get_objects() if optimizers else []
+    kinds = {kind for kind in set(map(type, objects)) if _is_scheduler_class(kind)}
+    schedulers = [each for each in objects if type(each) in kinds and "optimizer" in vars(each)]
+    return [each for each in schedulers if id(_live_owner(each)) in optimizers]
+
+
+def _is_scheduler_class(kind: type) -> bool:
+    return any(base.__name__ in ("LRScheduler", "ReduceLROnPlateau", "GreedyLR") for base in kind.__mro__)

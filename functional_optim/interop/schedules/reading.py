@@ -87,8 +87,9 @@ def check_schedulers_act_alone(
             )
             check_ignored(group.options.keys() & {"initial_lr"}, ignore, problem)
     for place, request in enumerate(requests):
-        is_live = not isinstance(request.scheduler, Scheduler | Resumed | Mapping | None)
-        if is_live and has_other_scheduler(request.scheduler, [x for x in groups if x.place == place]):
+        if isinstance(request.scheduler, Scheduler | Resumed | None):
+            continue
+        if has_other_scheduler(request.scheduler, [x for x in groups if x.place == place]):
             problem = (
                 "The optimizer has {} than the one that was passed, which may act on it later. If your loop "
                 "steps them all, pass their joint schedule from fo.schedulers."

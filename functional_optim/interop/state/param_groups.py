@@ -27,6 +27,7 @@ _WRAPPERS = {
     "DPOptimizer": "original_optimizer",
     "AcceleratedOptimizer": "optimizer",
     "LightningOptimizer": "optimizer",
+    "_FabricOptimizer": "optimizer",
 }
 
 
