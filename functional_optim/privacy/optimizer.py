@@ -59,6 +59,10 @@ class PrivateOptimizer(ByValue):
     _frozen: Pattern | None
     _prior: Prior = NOTHING_SPENT
 
+    def __setstate__(self, attributes: dict[str, object]) -> None:
+        """A pickle of format 1 or 2 has no `_prior`, and must still equal a new optimizer."""
+        vars(self).update(attributes, _prior=attributes.get("_prior", NOTHING_SPENT))
+
     def init(self, params: PyTree, key: jax.Array | None = None) -> PrivateState:
         """Returns the state for `params`, from which all noise and sampling follow. Keep it secret.
 
