@@ -78,8 +78,9 @@ def _see_branch(seen: Seen, branch: Any, is_taken: jax.Array, operands: Sequence
         return
     _, inner = _evaluate(branch, operands)
     inner = jax.tree.map(lambda value: jnp.where(is_taken, value, 0), inner)
-    for whole, part in zip(seen, inner, strict=True):
-        whole.extend(part)
+    seen.floats.extend(inner.floats)
+    seen.sums.extend(inner.sums)
+    seen.stacked.extend(inner.stacked)
 
 
 def floats_in(seen: Seen, control: Control, depth: int = 0) -> Iterator[np.ndarray]:
