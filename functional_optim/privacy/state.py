@@ -13,6 +13,7 @@ from functional_optim.base.types import PyTree, Scalar, Tree
 from functional_optim.engine.resolution import Resolved
 from functional_optim.engine.state import State
 from functional_optim.jax_compat.entropy import secret_words
+from functional_optim.privacy.accounting import Setting
 from functional_optim.privacy.merging import merge_nearest_rows
 
 FORMAT_VERSION = 1
@@ -154,7 +155,7 @@ class Prior(NamedTuple):
         unsampled: As in `Notes`.
     """
 
-    rows: tuple[tuple[float, float, int], ...] = ()
+    rows: tuple[Setting, ...] = ()
     unsampled: bool = False
 
 
