@@ -116,7 +116,8 @@ def compare(
     if buffers is not None:
         tracked = Buffers(runs.reference, buffers if isinstance(buffers, Layout) else Layout(buffers))
     port = JaxPort(jax_loss, bool(tracked), value_and_grad, opt, params, mapping)
-    are_scheduled = [any(have_had_one(groups_of(each))) for each in as_list(optimizer)]
+    scheduled = {group.place for group, had_one in zip(groups, have_had_one(groups), strict=True) if had_one}
+    are_scheduled = [place in scheduled for place in range(len(as_list(optimizer)))]
     gaps = Gaps(runs.reference, port, tracked, half, are_scheduled)
     lockstep = Lockstep(
         runs=runs,

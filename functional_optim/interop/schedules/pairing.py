@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import gc
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -119,20 +120,26 @@ def have_had_one(groups: Sequence[TorchGroup]) -> list[bool]:
 
     All of torch's mark their groups but `ReduceLROnPlateau`.
     """
-    on_plateau = {id(_live_owner(each)) for each in _live_schedulers(groups) if hasattr(each, "min_lrs")}
-    return ["initial_lr" in group.options or id(group.source) in on_plateau for group in groups]
+    live = _live_schedulers(groups)
+    return [
+        "initial_lr" in group.options or any(hasattr(each, "min_lrs") for each in live[group.place])
+        for group in groups
+    ]
 
 
-def has_other_scheduler(scheduler: SchedulerSource, groups: Sequence[TorchGroup]) -> bool:
-    """Whether a live scheduler that is no part of this one acts on these groups too."""
+def has_other_scheduler(schedulers: Mapping[int, SchedulerSource], groups: Sequence[TorchGroup]) -> bool:
+    """Whether the optimizer at any of these places has a live scheduler that is no part of the given one."""
+
+    def is_alone(scheduler: SchedulerSource, live: list[Any]) -> bool:
+        candidates = live if isinstance(scheduler, Mapping) else [scheduler]  # a state dict may be of any
+        everything = {id(vars(each)) for each in live}
+        return not live or any(everything <= _parts_of(each) for each in candidates)
 
     def has_other() -> bool:
         live = _live_schedulers(groups)
-        candidates = live if isinstance(scheduler, Mapping) else [scheduler]  # a state dict may be of any
-        everything = {id(vars(each)) for each in live}
-        return bool(live) and not any(everything <= _parts_of(each) for each in candidates)
+        return not all(is_alone(scheduler, live[place]) for place, scheduler in schedulers.items())
 
-    if not has_other():
+    if not (schedulers and has_other()):
         return False
     gc.collect()  # the other may be one that the user has dropped
     return has_other()
@@ -144,13 +151,16 @@ def _parts_of(scheduler: SchedulerSource) -> set[int]:
     return {id(attributes)}.union(*map(_parts_of, attributes.get("_schedulers", ())))
 
 
-def _live_schedulers(groups: Sequence[TorchGroup]) -> list[Any]:
-    """The schedulers of the groups' optimizers. Those keep no list of them, so this searches all objects."""
-    optimizers = {id(group.source) for group in groups if group.is_live}
-    objects = gc.get_objects() if optimizers else []
+def _live_schedulers(groups: Sequence[TorchGroup]) -> collections.defaultdict[int, list[Any]]:
+    """Each optimizer's schedulers, by its place. torch keeps no such list, so this searches all objects."""
+    places = {id(group.source): group.place for group in groups if group.is_live}
+    objects = gc.get_objects() if places else []
     kinds = {kind for kind in set(map(type, objects)) if _is_scheduler_class(kind)}
-    schedulers = [each for each in objects if type(each) in kinds and "optimizer" in vars(each)]
-    return [each for each in schedulers if id(_live_owner(each)) in optimizers]
+    found = collections.defaultdict(list)
+    for each in objects:
+        if type(each) in kinds and "optimizer" in vars(each) and id(_live_owner(each)) in places:
+            found[places[id(_live_owner(each))]].append(each)
+    return found
 
 
 def _is_scheduler_class(kind: type) -> bool:

@@ -86,15 +86,17 @@ def check_schedulers_act_alone(
                 "A group has {}, so another scheduler than ReduceLROnPlateau has acted on it, and may again."
             )
             check_ignored(group.options.keys() & {"initial_lr"}, ignore, problem)
-    for place, request in enumerate(requests):
-        if isinstance(request.scheduler, Scheduler | Resumed | None):
-            continue
-        if has_other_scheduler(request.scheduler, [x for x in groups if x.place == place]):
-            problem = (
-                "The optimizer has {} than the one that was passed, which may act on it later. If your loop "
-                "steps them all, pass their joint schedule from fo.schedulers."
-            )
-            check_ignored(["other schedulers"], ignore, problem)
+    theirs = {
+        place: request.scheduler
+        for place, request in enumerate(requests)
+        if not isinstance(request.scheduler, Scheduler | Resumed | None)
+    }
+    if has_other_scheduler(theirs, groups):
+        problem = (
+            "The optimizer has {} than the one that was passed, which may act on it later. If your loop "
+            "steps them all, pass their joint schedule from fo.schedulers."
+        )
+        check_ignored(["other schedulers"], ignore, problem)
 
 
 class ReadSchedules:
