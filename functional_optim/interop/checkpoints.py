@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 from functional_optim.averaging import Average
-from functional_optim.base.messages import describe
+from functional_optim.base.messages import describe, listing
 from functional_optim.base.types import PyTree
 from functional_optim.engine.optimizer import Optimizer
 from functional_optim.engine.state import State
@@ -230,7 +230,7 @@ def _update(
     path: Path | None,
 ) -> Run:
     """Puts the run into `saved`, which is to be written to `path`, if there is one."""
-    _check_are_keys(arguments)
+    _check_write_arguments(arguments)
     loop = DeclaredLoop.among(arguments)
     formats, parts = _checked_formats(saved, arguments, writing=True), find_parts(saved, arguments)
     average, buffers, key = (parts.pop(name, None) for name in ("average", "buffers", "key"))
@@ -265,8 +265,14 @@ def _update(
     return run
 
 
-def _check_are_keys(arguments: Mapping[str, Any]) -> None:
-    """Writing into any other object would leave the checkpoint as it was."""
+def _check_write_arguments(arguments: Mapping[str, Any]) -> None:
+    known = WriteArguments.__annotations__
+    if unknown := [name for name in arguments if name not in known]:
+        raise TypeError(
+            f"Saving got {listing(unknown)}; expected only {listing(known, most=len(known))}. What you gave "
+            "for the optimizer on reading is in opt."
+        )
+    # Writing into any other object than a part of the checkpoint would leave that as it was.
     for name in arguments.keys() & {"model", "optimizer", "scheduler"}:
         given = arguments[name]
         is_valid = all(isinstance(key, str | None) for key in by_key(given).values())

@@ -167,6 +167,12 @@ def test_lightning_counts_a_plateaus_step_only_after_it_has_saved(tmp_path):
     run = tools.continued(params, opt, opt.step_scheduler(state, 1.0), 2)
     assert_saves_as_lightning(run, like, tmp_path / "6.ckpt")
 
+    without_metric = run_to(7, like)
+    with pytest.raises(ValueError, match=r"no metric since like, though 1 epoch.*ignore=\['lr_schedulers'"):
+        interop.to_checkpoint(*without_metric, like=like)
+    assert interop.to_checkpoint(*without_metric, like=like, ignore="lr_schedulers")["global_step"] == 7
+    assert interop.to_checkpoint(*run_to(6, like), like=like)["global_step"] == 6  # its step is yet to come
+
 
 def test_an_epoch_that_max_steps_has_cut_short_goes_on_only_on_request(tmp_path):
     tools.fit(Scheduled(), tmp_path / "4", batches=3, max_steps=4)

@@ -282,6 +282,26 @@ def test_an_export_that_the_tool_would_take_for_the_run_is_named(export, checkpo
         interop.from_checkpoint(like, **tools.TOOLS["Peft"].arguments())
 
 
+@pytest.mark.parametrize("first", ["default", "org/first"])
+def test_an_adapter_with_a_slash_in_its_name_is_refused_by_name(first, checkpoint_of, tmp_path):
+    like = tools.copy_of(checkpoint_of("Peft"), tmp_path)
+    (like / "adapter_model.safetensors").unlink()
+    config = tools.peft.LoraConfig(r=2, target_modules=["first", "second"])
+    model = tools.peft.get_peft_model(tools.Net(), config, adapter_name=first)
+    model.add_adapter("org/mine", config)
+    model.set_adapter("org/mine")
+    model.save_pretrained(like)
+    with pytest.raises(ValueError, match="'org/mine' has a slash in its name"):
+        interop.from_checkpoint(like, model=model)
+
+
+def test_an_argument_for_reading_is_named_on_saving(checkpoint_of, tmp_path):
+    like = checkpoint_of("Trainer")
+    run, arguments = two_steps_on("Trainer", like)
+    with pytest.raises(TypeError, match="Saving got 'frozen'; expected only 'layout', "):
+        interop.save_checkpoint(tmp_path / "new", *run, like=like, frozen="bias", **arguments)
+
+
 def with_a_reference_adapter():
     model = tools.TOOLS["Peft"].model()
     model.add_adapter("reference", tools.peft.LoraConfig(r=2, target_modules=["first", "second"]))
@@ -316,6 +336,7 @@ def test_an_adapter_that_was_not_saved_keeps_the_modules_values(checkpoint_of, t
         ("Accelerate", "custom_checkpoint_0.pkl"),
         ("Trainer", "rng_state_2024.pth"),
         ("Trainer", "scaler.pt"),
+        ("Accelerate", "optimizer.pt"),
         ("Peft", "model.safetensors"),
         ("Peft", "default/adapter_model.safetensors"),
     ],

@@ -178,6 +178,9 @@ class LightningFile(Format):
         new = agreed(counters, DeclaredLoop.among(run.arguments), progress)
         scheduler_steps = counters.scheduler_steps
         if gained is not None:
+            epochs = new.epochs - counters.progress.finished_epochs
+            ignore = run.arguments.get("ignore", ())
+            lightning_schedulers.check_got_metric(run.scheduler, gained, epochs, ignore)
             scheduler_steps = lightning_schedulers.scheduler_steps_at(run.scheduler, gained, counters, new)
         counters.move(new, scheduler_steps)
         self.content.update(epoch=counters.current_epoch, global_step=run.steps * self._optimizers)

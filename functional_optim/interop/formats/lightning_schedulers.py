@@ -11,6 +11,7 @@ from functional_optim.engine.schedule import Scheduler
 from functional_optim.interop.formats.declared_loop import DeclaredLoop
 from functional_optim.interop.formats.lightning_counters import Count, Counters, Progress
 from functional_optim.interop.formats.lightning_epochs import Plan, agreed
+from functional_optim.interop.refusals import Ignore, check_ignored
 from functional_optim.interop.schedules.strided import OnTimetable
 from functional_optim.interop.schedules.timetable import Timetable
 from functional_optim.schedulers import PerEpoch
@@ -118,6 +119,16 @@ def check_same_epochs(
             "batches_per_epoch= or accumulate_grad_batches=. If you call opt.step_scheduler, call it before "
             "you save at an epoch's end."
         )
+
+
+def check_got_metric(ours: Scheduler | None, gained: int, epochs: int, ignore: Ignore) -> None:
+    """Raises for a `ReduceLROnPlateau` that has stood still, while `epochs` have been left behind in JAX."""
+    if ours is not None and ours.takes_metric and epochs > 0 and not gained:
+        problem = (
+            f"The ReduceLROnPlateau in {{}} has got no metric since like, though {epochs} epoch(s) have "
+            "ended. Lightning steps it by itself; in JAX, call opt.step_scheduler(state, metric)."
+        )
+        check_ignored(["lr_schedulers"], ignore, problem)
 
 
 def scheduler_steps_at(ours: Scheduler | None, gained: int, counters: Counters, new: Progress) -> Count:

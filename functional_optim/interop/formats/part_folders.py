@@ -24,7 +24,7 @@ from functional_optim.interop.saved.transformers_names import adapters_of, loade
 from functional_optim.interop.state.param_groups import groups_of, names_in
 from functional_optim.interop.tensors import is_tensor
 from functional_optim.interop.torch_types import Module, Tensor
-from functional_optim.interop.weights import Loaded, identity
+from functional_optim.interop.weights import Loaded, identity, is_module
 
 # In the order in which Trainer looks for them.
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin", "pytorch_model_fsdp.bin")
@@ -97,10 +97,13 @@ class PartFolder(Storage):
         self._weights: dict[str, str] = {}  # the file of each weight
         self._idle: set[str] = set()  # the keys of the adapters that the module lacks
         self._adapters: list[str] = []  # the names of those that it has
-        self._as_read: dict[str, dict[str, Any]] = {}
+        self._as_read: dict[str, dict[str, Any]] = {}  # the tensors of each file that a save may copy
         for name in weight_files:
-            prefix = self._prefix(name)
-            tensors = {prefix + key: x for key, x in self._load(name, mapped).items()}
+            prefix, saved = self._prefix(name), load_file(self.path / name, mapped=mapped)
+            # The shards of a whole model must agree in their metadata, so all of those are written anew.
+            if name.endswith(_ADAPTERS):
+                self._as_read[name] = saved
+            tensors = {prefix + key: x for key, x in saved.items()}
             content.setdefault("model", {}).update(tensors)
             self._weights |= dict.fromkeys(tensors, name)
         self.has_module_names = not (self.path / "config.json").exists()
@@ -112,16 +115,12 @@ class PartFolder(Storage):
                 self.has_module_names |= _UNCONVERTED.items() <= (file.metadata() or {}).items()
         self.files = self._part_files(self.path)
         for part in sorted(self.files, key=lambda part: (len(part), part)):
-            content[part] = self._load(self.files[part], mapped)
+            content[part] = saved = load_file(self.path / self.files[part], mapped=mapped)
+            if isinstance(saved, Mapping) and all(map(is_tensor, saved.values())):
+                self._as_read[self.files[part]] = dict(saved)
         for part, name in _FSDP_FOLDERS.items():
             if part not in content and (self.path / name).is_dir():
                 content[part] = load_folder(self.path / name)[part]
-        return content
-
-    def _load(self, name: str, mapped: bool) -> Any:
-        content = load_file(self.path / name, mapped=mapped)
-        if isinstance(content, Mapping) and all(map(is_tensor, content.values())):
-            self._as_read[name] = dict(content)
         return content
 
     def pass_over(self, part: str) -> None:
@@ -171,7 +170,15 @@ class PartFolder(Storage):
         return any(name.endswith(_ADAPTERS) for name in self._weights.values())
 
     def check(self, arguments: Mapping[str, Any], ignore: Ignore, *, writing: bool) -> None:
-        if "model" not in self.content and not isinstance(arguments.get("model"), Mapping):
+        model = arguments.get("model")
+        if is_module(model):
+            nested = [name for name in adapters_of(model) if "/" in name and (self.path / name).is_dir()]
+            problem = (
+                "The adapter {} has a slash in its name, so PEFT has saved it in a nested folder, where "
+                "Trainer does not look for it. Give the adapter and its folder a name without one."
+            )
+            check_ignored(nested, ignore, problem)
+        if "model" not in self.content and not isinstance(model, Mapping):
             raise ValueError(
                 "The folder has no weights; expected one of "
                 f"{listing((*_WEIGHTS[:2], *_INDICES, *_ADAPTERS))}. Pass a state_dict() as model=."
@@ -250,8 +257,7 @@ class PartFolder(Storage):
         shards = {name: tensors for name, tensors in shards.items() if tensors}
         for name, tensors in shards.items():
             (target / name).parent.mkdir(exist_ok=True)
-            # The shards of one model must agree in their metadata, so all of them are written.
-            if not (self._is_adapter and self._copy_if_unchanged(tensors, name, target)):
+            if not self._copy_if_unchanged(tensors, name, target):
                 self._save(tensors, target / name)
         if self._index is not None:
             weight_map = {key: name for name, tensors in shards.items() for key in tensors}

@@ -50,6 +50,8 @@ def check_target_folder(path: Path, like: Storage) -> None:
     else:
         # An exported model, or another tool's checkpoint, may have files of the same names.
         others = [each.name for each in path.iterdir() if kind is not None or like.owns(each.name)]
+        if kind is not None:  # the files that like lacks are those that make it another tool's
+            others = [name for name in others if not (like.path / name).exists()] or others
         others += [each.name for each in checkpoints_in(path)]
     if others:
         raise FileExistsError(
