@@ -273,7 +273,7 @@ def _check_write_arguments(arguments: Mapping[str, Any]) -> None:
             "for the optimizer on reading is in opt."
         )
     # Writing into any other object than a part of the checkpoint would leave that as it was.
-    for name in arguments.keys() & {"model", "optimizer", "scheduler"}:
+    for name in arguments.keys() & {"weights", "model", "optimizer", "scheduler"}:
         given = arguments[name]
         is_valid = all(isinstance(key, str | None) for key in by_key(given).values())
         if not (is_valid or (name == "model" and is_module(given))):

@@ -198,6 +198,12 @@ def _of_loaded(model: Loaded) -> list[Weight]:
         elif not copies and (weight.name in model.never_saved or (is_base and not weight.requires_grad)):
             _check_has_values(weight.name, weight.tensor)
             weights.append(weight)
+        elif weight.is_parameter and is_base and not copies:
+            raise ValueError(
+                f"The checkpoint has no {weight.name!r}, which the module trains; it holds only the "
+                f"adapter's {listing(model.state_dict)}. PEFT saves no other trained tensor, nor the encoder "
+                f"of P-tuning. If it was frozen in the run, freeze it in the module.{model.advice}"
+            )
         elif weight.is_parameter or copies:
             raise ValueError(
                 f"The checkpoint has no {weight.name!r} of shape {weight.shape}; "

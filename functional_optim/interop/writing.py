@@ -38,7 +38,7 @@ from functional_optim.interop.schedules.pairing import scheduler_of_each
 from functional_optim.interop.schedules.writing import Running, check_has_no_schedule, scheduler_writes
 from functional_optim.interop.state.optimizer_options import torch_options
 from functional_optim.interop.state.optimizer_state import entry_writes, like, master_writes
-from functional_optim.interop.state.param_groups import groups_of, identify, names_in
+from functional_optim.interop.state.param_groups import groups_of, identify
 from functional_optim.interop.state.parameter_ids import ADVICE
 from functional_optim.interop.state.slice_entries import SliceEntries, current_options
 from functional_optim.interop.ties import Tied, check_ties_are_known, tied_weights
@@ -124,7 +124,6 @@ def to_torch(
     writes: list[Write] = []
     current: list[dict[str, Any]] = []
     first_rates, members = [], collections.defaultdict(list)
-    is_named = all(names_in(group.options) is not None for group in groups)
     for index, group in enumerate(groups):
         links = [link for w in group.weights for link, _ in mapping.holders[w] if slices.member(link)]
         each = []
@@ -138,8 +137,6 @@ def to_torch(
         member = slices.member(links[0]) if links and schedulers[group.place] is not None else None
         first_rates.append(slices.options(links[0], member.options)["lr"] if member else None)
         new = {name: like(group.options.get(name), value) for name, value in current[-1].items()}
-        if not group.is_live and not is_named and not unsure:
-            new["param_names"] = [w.keys[0] if w.requires_grad is None else w.name for w in group.weights]
         writes.append(functools.partial(group.options.update, new))
     running = Running(resolved.config.scheduler, int(state.count), state.scheduler)
     for place, theirs in enumerate(schedulers):

@@ -117,6 +117,15 @@ def test_an_average_is_left_behind_only_on_request(name):
     np.testing.assert_array_equal(new["model"]["0.bias"], run[0]["0.bias"])
 
 
+def test_an_average_that_is_one_vector_is_kept_only_on_request():
+    model = layer(0)
+    like = {"model": model.state_dict(), "optimizer": torch.optim.SGD(model.named_parameters()).state_dict()}
+    like |= {"ema": torch.nn.utils.parameters_to_vector(model.parameters()), "avg_losses": torch.ones(999)}
+    with pytest.raises(ValueError, match="averaged weights under 'ema', .*a save cannot write"):
+        interop.to_checkpoint(*after_a_step(like), like)
+    assert interop.to_checkpoint(*after_a_step(like), like, average=None)["ema"].equal(like["ema"])
+
+
 def test_what_is_no_stale_average():
     model = layer(0)
     like = {"model": model.state_dict(), "optimizer": torch.optim.SGD(model.named_parameters()).state_dict()}

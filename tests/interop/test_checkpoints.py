@@ -44,6 +44,28 @@ def test_ids_without_state_are_read_only_where_their_order_cannot_matter():
         interop.from_checkpoint(saved(*run))
 
 
+def test_a_state_dict_without_names_gets_none_so_that_torch_can_add_a_group():
+    _, optimizer = run = trained(lambda model: model.parameters())
+    names = runs.names_by_id(*run)
+    new = interop.to_checkpoint(*interop.from_torch(*run), saved(*run), param_names=names)
+    optimizer.load_state_dict(new["optimizer"])
+    optimizer.add_param_group({"params": [torch.nn.Parameter(torch.ones(1))]})
+    assert not any("param_names" in group for group in optimizer.param_groups)
+
+
+def test_a_model_that_was_saved_in_parts_is_joined_by_the_user():
+    model = torch.nn.ModuleDict({"enc": torch.nn.Linear(2, 3), "dec": torch.nn.Linear(3, 1)})
+    rest = {"optimizer": torch.optim.SGD(model.named_parameters()).state_dict()}
+    file = {name: part.state_dict() for name, part in model.items()} | rest
+    with pytest.raises(ValueError, match="each of 'enc', 'dec'.*join them into one state dict"):
+        interop.from_checkpoint(file)
+    with pytest.raises(TypeError, match="weights is .*list; expected one key"):
+        interop.from_checkpoint(file, weights=["enc", "dec"])
+    run = interop.from_checkpoint({"model": model.state_dict()} | rest)
+    with pytest.raises(TypeError, match="weights is .*; expected a key of the checkpoint"):
+        interop.to_checkpoint(*run, file, weights=model.state_dict(), average=None)  # file would not get them
+
+
 def test_moments_are_not_written_to_ids_on_a_guess():
     def backwards(steps):
         return trained(lambda model: list(model.parameters())[::-1], steps=steps)
@@ -165,15 +187,16 @@ def test_a_trainer_folder_takes_its_values_from_the_files(tmp_path):
     other, names = runs.make_model(seed=1), runs.names_by_id(*run)
     assert_reads_as(tmp_path, run, model=other, param_names=names)
     with runs.unchanged(other):
-        assert_reads_as(
-            interop.to_checkpoint(*interop.from_torch(*run), tmp_path, model=other, param_names=names), run
-        )
+        new = interop.to_checkpoint(*interop.from_torch(*run), tmp_path, model=other, param_names=names)
+    assert_reads_as(new, run, param_names=names)
 
 
 def test_a_checkpoint_with_two_candidates_needs_a_key():
     run = trained()
     checkpoint = {"gen": saved(*run), "ema": runs.make_model(seed=1).state_dict()}
-    with pytest.raises(ValueError, match="a model under each of 'gen.model', 'ema'"):
+    assert_reads_as(checkpoint, run)  # an average is no candidate
+    checkpoint["twin"] = checkpoint["ema"]
+    with pytest.raises(ValueError, match="a model under each of 'gen.model', 'ema', 'twin'"):
         interop.from_checkpoint(checkpoint)
     assert_reads_as(checkpoint, run, model="gen.model")
     with pytest.raises(ValueError, match="no optimizer's state_dict"):

@@ -168,7 +168,12 @@ def test_two_sets_of_weights():
     model, optimizer = trained(steps=8)
     average = torch.optim.swa_utils.AveragedModel(runs.make_model(seed=1))
     own, other, rest = model.state_dict(), average.module.state_dict(), {"optimizer": optimizer.state_dict()}
-    for weights in ({"model": own, "model_ema": other}, {"net": own, "model": average.state_dict()}):
+    for weights in (
+        {"model": own, "model_ema": other},
+        {"net": own, "model": average.state_dict()},
+        {"ema": average.state_dict(), "unet": own},
+        {"EMAModel": other, "schema": own},
+    ):
         assert_is_run(interop.from_checkpoint(weights | rest), model, optimizer)
     for weights in (
         {"model": other, "raw_model": own},
@@ -180,6 +185,8 @@ def test_two_sets_of_weights():
             weights | rest, weights=list(weights)[1], model=runs.make_model(seed=2)
         )
         assert_is_run(found, model, optimizer)
+    with pytest.raises(ValueError, match="a model under each of 'critic', 'actor_ema'"):
+        interop.from_checkpoint({"critic": nn.Linear(9, 9).state_dict(), "actor_ema": other} | rest)
     for weights in ({"ema": other}, {"model": average.state_dict()}):
         with pytest.raises(ValueError, match="look like an average"):
             interop.from_checkpoint(weights | rest)

@@ -117,6 +117,26 @@ def test_an_average_in_a_subfolder_is_kept_only_on_request(checkpoint_of, tmp_pa
     interop.save_checkpoint(like, *run, like=like, average=None, **arguments)
 
 
+def test_an_average_in_a_file_is_known_by_a_whole_word_of_its_name(checkpoint_of, tmp_path):
+    like = tools.copy_of(checkpoint_of("Trainer"), tmp_path)
+    for name in ("EMAModel.pt", "modelSwa.pt", "EMAILS.pt", "schema.pt", "Swap.pt"):
+        (like / name).touch()
+    run, arguments = two_steps_on("Trainer", like)
+    with pytest.raises(ValueError, match="under 'EMAModel.pt', 'modelSwa.pt', which .*a save cannot write"):
+        interop.save_checkpoint(like, *run, like=like, **arguments)
+
+
+def test_a_folder_whose_weights_a_hook_saves_is_read_but_not_written(checkpoint_of, tmp_path):
+    like = tools.copy_of(checkpoint_of("Accelerate"), tmp_path)
+    (like / "unet").mkdir()
+    weights = require("safetensors.torch").load_file(
+        (like / "model.safetensors").rename(like / "unet/weights")
+    )
+    run = interop.from_checkpoint(like, model={name: weights[name] for name in tools.Net().state_dict()})
+    with pytest.raises(ValueError, match="has no weights.*call to_torch, and let the tool save"):
+        interop.save_checkpoint(tmp_path / "new", *run, like=like)
+
+
 def test_trainers_epoch_counts_batches(tmp_path):
     tool = tools.TOOLS["Trainer"]  # five batches, so an epoch's third step has only one
     tool.train(tool.recipe(tmp_path, gradient_accumulation_steps=2, save_steps=1), 5)

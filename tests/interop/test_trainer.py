@@ -73,7 +73,8 @@ def make(name, dtype=torch.float64):
 
 def train(model, folder, resume=None, **options):
     arguments = {"max_steps": 7, "save_steps": 2, "per_device_train_batch_size": 2, **RECIPE, **options}
-    quiet = {"report_to": [], "use_cpu": True, "disable_tqdm": True, "logging_strategy": "no"}
+    arguments.setdefault("logging_strategy", "no")
+    quiet = {"report_to": [], "use_cpu": True, "disable_tqdm": True}
     trainer = tr.Trainer(
         model,
         tr.TrainingArguments(folder, train_sampling_strategy="sequential", **arguments, **quiet),
@@ -232,6 +233,19 @@ def test_a_schedule_that_trainer_was_given_is_not_taken_for_its_own(finished, tm
         interop.from_checkpoint(folder, model=llama())
 
 
+def test_a_run_that_was_extended_goes_on_once_its_earlier_log_is_ignored(tmp_path):
+    logged = {"logging_strategy": "steps", "logging_steps": 1, "lr_scheduler_type": "linear"}
+    train(make("llama"), tmp_path, max_steps=4, **logged)
+    extended = train(make("llama"), tmp_path, tmp_path / "checkpoint-4", max_steps=8, **logged)
+    with pytest.raises(ValueError, match=r"such as more epochs, pass ignore=\['log_history'\]"):
+        interop.from_checkpoint(tmp_path / "checkpoint-6", model=make("llama"))
+    run = interop.from_checkpoint(tmp_path / "checkpoint-6", model=make("llama"), ignore="log_history")
+    params, state = continue_in_jax("llama", *run, range(6, 8))
+    for name, weight in extended.model.named_parameters():
+        np.testing.assert_allclose(params[name], weight.detach(), rtol=0, atol=1e-10)
+    assert state.count == 8
+
+
 def test_folders_that_cannot_be_read_say_why(finished, tmp_path):
     _, folder = finished("lora")
     with pytest.raises(
@@ -272,7 +286,7 @@ def test_a_trained_parameter_that_peft_did_not_save_is_not_taken_from_the_module
     model = make("named adapter")
     model.base_model.model.model.norm.requires_grad_(True)
     train(model, tmp_path, max_steps=1)
-    with pytest.raises(ValueError, match="has no '.*norm.weight'"):
+    with pytest.raises(ValueError, match="has no '.*norm.weight', which the module trains"):
         interop.from_checkpoint(tmp_path / "checkpoint-1", model=model)
     names = [name for name, param in model.named_parameters() if param.requires_grad]
     with pytest.raises(ValueError, match="norm.weight', but the checkpoint holds only an adapter"):

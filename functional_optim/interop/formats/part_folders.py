@@ -178,10 +178,13 @@ class PartFolder(Storage):
                 "Trainer does not look for it. Give the adapter and its folder a name without one."
             )
             check_ignored(nested, ignore, problem)
-        if "model" not in self.content and not isinstance(model, Mapping):
+        if "model" not in self.content and (writing or not isinstance(model, Mapping)):
+            advice = "Pass a state_dict() as model=."
+            if writing:
+                advice = "If a hook of yours saves them, call to_torch, and let the tool save the folder."
             raise ValueError(
                 "The folder has no weights; expected one of "
-                f"{listing((*_WEIGHTS[:2], *_INDICES, *_ADAPTERS))}. Pass a state_dict() as model=."
+                f"{listing((*_WEIGHTS[:2], *_INDICES, *_ADAPTERS))}. {advice}"
             )
 
     def loaded(self, module: Module, state_dict: dict[str, Tensor]) -> Loaded:

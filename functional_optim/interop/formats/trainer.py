@@ -130,6 +130,8 @@ class TrainerFolder(PartFolder):
         settings = {name: value for name, value in settings.items() if name not in parts}
         if isinstance(scheduler, dict) and torch_schedulers.class_name(scheduler) == "LambdaLR":
             settings["scheduler"] = self._with_function(scheduler, parts["optimizer"])
+            if not is_ignored("log_history", parts.get("ignore", ())):
+                self._check_logged_rates(settings["scheduler"].scheduler)
         return settings
 
     def _needed_arguments(self, what: str, advice: str) -> dict[str, Any]:
@@ -152,20 +154,24 @@ class TrainerFolder(PartFolder):
         fresh = fresh_scheduler(arguments, length, len(groups_of(optimizer)))
         if fresh.state_dict().get("lr_lambdas") != saved.get("lr_lambdas"):
             raise ValueError(f"{start} its lr_lambdas are not those of {_ARGUMENTS}. {_OWN_SCHEDULE}")
-        # Two schedules may meet at the last step, so the logged rates are compared too. The log does not say
-        # where float16 has held the scheduler back, and has the rate before or after a step, by the release.
-        is_in_step = self._position == self._progress["global_step"]
-        for entry in (self._progress.get("log_history") or ()) if is_in_step else ():
+        return torch_schedulers.Resumed(fresh, saved)
+
+    def _check_logged_rates(self, fresh: Any) -> None:
+        """Two schedules may meet at the last step, so the logged rates are compared too."""
+        assert self._progress is not None
+        if self._position != self._progress["global_step"]:
+            return  # the log does not say where float16 has held the scheduler back
+        for entry in self._progress.get("log_history") or ():
             if "learning_rate" in entry and 0 < entry.get("step", 0) <= self._position:
-                factors = [fresh.lr_lambdas[0](entry["step"] - back) for back in (0, 1)]
-                rates = [arguments["learning_rate"] * factor for factor in factors]
+                # It has the rate before or after a step, by the release.
+                rates = [fresh.base_lrs[0] * fresh.lr_lambdas[0](entry["step"] - back) for back in (0, 1)]
                 if not any(math.isclose(entry["learning_rate"], rate, rel_tol=1e-5) for rate in rates):
                     raise ValueError(
-                        f"{start} the log_history has the rate {entry['learning_rate']:.8g} at step "
-                        f"{entry['step']}, where the schedule in {_ARGUMENTS} gives {rates[1]:.8g}. "
-                        f"{_OWN_SCHEDULE}"
+                        f"In {STATE}, the log_history has the rate {entry['learning_rate']:.8g} at step "
+                        f"{entry['step']}, where the schedule in {_ARGUMENTS} gives {rates[1]:.8g}. If the "
+                        "run was resumed since with other arguments, such as more epochs, pass "
+                        f"ignore=['log_history']. Otherwise it has a schedule of its own. {_OWN_SCHEDULE}"
                     )
-        return torch_schedulers.Resumed(fresh, saved)
 
     def move_counters(self, run: Run) -> None:
         super().move_counters(run)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from functional_optim.base.messages import listing
+from functional_optim.base.messages import describe, listing
 from functional_optim.engine.schedule import Scheduler
 from functional_optim.interop.refusals import Ignore, check_ignored
 from functional_optim.interop.saved.merged_optimizers import unmerged
@@ -71,6 +71,8 @@ def _missing(part: str, saved: Saved) -> ValueError:
 
 def _model(saved: Saved, nodes: Mapping[str, Any], arguments: Mapping[str, Any]) -> Any:
     given, key = arguments.get("model"), arguments.get("weights")
+    if not isinstance(key, str | Mapping | None):
+        raise TypeError(f"weights is {describe(key)}; expected one key of the checkpoint.")
     models = {name: node for name, node in nodes.items() if is_model_state(node)}
     if given is not None and not is_module(given):
         if key is not None:
@@ -85,7 +87,8 @@ def _model(saved: Saved, nodes: Mapping[str, Any], arguments: Mapping[str, Any])
             raise _missing("model", saved)
         if len(keys) > 1:
             raise ValueError(
-                f"The checkpoint has a model under each of {listing(keys)}. Choose with weights=."
+                f"The checkpoint has a model under each of {listing(keys)}. Choose with weights=. If one "
+                "optimizer trains several, load the file, join them into one state dict, and pass the result."
             )
         key = keys[0]
     state_dict = _node("weights", key, nodes, models)
@@ -127,11 +130,14 @@ def _trained_weights(models: Mapping[str, Mapping[str, Any]], content: Mapping[s
             f"The only weights are under {listing(models)}, and look like an average or a copy rather than "
             "those that the optimizer trained. If they are the right ones, pass their key as weights=."
         )
+    shapes = {
+        key: collections.Counter(tensor.shape for tensor in tensors_in(state) if tensor.ndim)
+        for key, state in models.items()
+    }
+    if len(keys) == 1 and all(others <= shapes[keys[0]] for others in shapes.values()):
+        return keys  # the rest are averages of it
     if len(usual := [key for key in keys if key in _USUAL_KEYS]) != 1:
         return list(models)
-    shapes = {}
-    for key in keys:
-        shapes[key] = collections.Counter(tensor.shape for tensor in tensors_in(models[key]))
     return [key for key in keys if shapes[key] >= shapes[usual[0]]]
 
 

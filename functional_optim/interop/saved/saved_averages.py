@@ -12,7 +12,9 @@ from functional_optim.interop.saved.nodes import is_model_state, nodes_in
 from functional_optim.interop.torch_types import Model
 from functional_optim.interop.weights import is_module
 
-AVERAGE_KEY = re.compile(r"(?<![a-z])(ema|swa|avg)(?![a-z])|averag|shadow", re.IGNORECASE)
+# The short names count only as whole words, as in "model_ema", "modelEma" and "EMAModel".
+_WORD_START, _WORD_END = r"((?<![a-zA-Z])|(?<=[a-z])(?=[A-Z]))", r"((?![a-zA-Z])|(?=[A-Z][a-z]))"
+AVERAGE_KEY = re.compile(rf"{_WORD_START}(?i:ema|swa|avg){_WORD_END}|(?i:averag|shadow)")
 _PREFIX = "module."  # of the weights in the state dict of an AveragedModel
 
 

@@ -8,11 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from functional_optim.interop.refusals import Ignore, check_ignored
-from functional_optim.interop.saved.nodes import nodes_in, tensors_in
+from functional_optim.interop.saved.nodes import is_model_state, nodes_in, tensors_in
 from functional_optim.interop.saved.saved_averages import AVERAGE_KEY
 from functional_optim.interop.tensors import is_tensor
 from functional_optim.interop.torch_types import StateDict, Tensor
-from functional_optim.interop.weights import BATCH_STATISTICS, Loaded, by_any_name, outline, without_wrappers
+from functional_optim.interop.weights import (
+    BATCH_STATISTICS,
+    Loaded,
+    by_any_name,
+    identity,
+    outline,
+    without_wrappers,
+)
 
 _TENSOR_FILES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pkl", ".distcp")
 
@@ -117,12 +124,11 @@ class EarlierTensors:
 
         `folders` are those whose other files the saved checkpoint will have.
         """
+        self._check_none_is_unwritable(folders, ignore)
         untouched = [*self._beside_the_model(), *self._inside_the_model()]
-        kept = sorted({name for folder in folders for name in _averages_among_files(folder)})
-        if not untouched and not kept:
+        if not untouched:
             return
-        moved = {x.shape for key, x in self._model.items() if self._has_changed(key)}
-        stale = kept if moved else []
+        moved, stale = {x.shape for x in self._changed()}, []
         in_model = {x.shape for x in _inexact(self._model.values()) if x.ndim}
         for key, tensors, is_declared in untouched:
             shapes = {tensor.shape for tensor in tensors}
@@ -136,6 +142,24 @@ class EarlierTensors:
         )
         check_ignored(stale, ignore, problem)
 
+    def _check_none_is_unwritable(self, folders: Iterable[Path], ignore: Ignore) -> None:
+        """`average=` reaches neither a file of the user's, nor the one tensor of `parameters_to_vector`."""
+        files = [name for folder in folders for name in _averages_among_files(folder)]
+        vectors = dict(self._vectors_named_as_averages())
+        if not (files or vectors) or not (changed := self._changed()):
+            return
+        least = sum({identity(x): x.numel() for x in _inexact(changed)}.values())
+        most = sum(x.numel() for x in _inexact(self._model.values()))
+        flattened = [key for key, vector in vectors.items() if least <= vector.numel() <= most]
+        problem = (
+            "The checkpoint may hold averaged weights under {}, which would miss the steps taken in JAX, and "
+            "which a save cannot write. Pass average=None to keep all such weights as they are."
+        )
+        check_ignored([*files, *flattened], ignore, problem)
+
+    def _changed(self) -> list[Tensor]:
+        return [x for key, x in self._model.items() if self._has_changed(key)]
+
     def _has_changed(self, key: str) -> bool:
         new, old = self._model[key], self._model_before[key]
         return new is not old and not new.equal(old)
@@ -147,6 +171,14 @@ class EarlierTensors:
             if is_untouched and node is not self._model:
                 is_counted = isinstance(node, Mapping) and "n_averaged" in node
                 yield key, tensors, is_counted or bool(AVERAGE_KEY.search(key))
+
+    def _vectors_named_as_averages(self) -> Iterator[tuple[str, Tensor]]:
+        for key, node in nodes_in(self._content):
+            if isinstance(node, Mapping) and not is_model_state(node):
+                for name, x in node.items():
+                    path = f"{key}.{name}" if key else str(name)
+                    if is_tensor(x) and x.ndim == 1 and id(x) in self._tensors and AVERAGE_KEY.search(path):
+                        yield path, x
 
     def _inside_the_model(self) -> Iterator[tuple[str, list[Tensor], bool]]:
         for name, keys in self._averaging_submodules().items():
