@@ -311,8 +311,8 @@ def _of_update(pair: Difference, evidence: Evidence, options: Options) -> Diagno
         if abs(ratio - 1) < 1e-6:
             return Diagnosis(
                 "hyperparameters",
-                f"The update is 1{ratio - 1:+.2g} times torch's, as if the rate were rounded to float32. "
-                "optax's schedules do that. Compute it in float64, or pass rtol=1e-6.",
+                f"The update is 1{ratio - 1:+.2g} times torch's. Either the schedule is another, or the rate "
+                "was rounded to float32, as optax's schedules do. To tell which, compute it in float64.",
             )
         return Diagnosis(
             "hyperparameters",
@@ -320,7 +320,8 @@ def _of_update(pair: Difference, evidence: Evidence, options: Options) -> Diagno
         )
     if lr and (shrink := factor_between(widened(theirs) - ours, start, evidence.allowed)):
         decay = options.get("weight_decay", 0.0)
-        return Diagnosis(
-            "hyperparameters", f"weight_decay acts as {decay + shrink / lr:.2g}; torch has {decay:.6g}."
-        )
+        text = f"weight_decay acts as {decay + shrink / lr:.2g}; torch has {decay:.6g}."
+        if decay and options.get("momentum"):
+            text += " Or the port adds it on the other side of the momentum."
+        return Diagnosis("hyperparameters", text)
     return None

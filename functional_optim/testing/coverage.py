@@ -53,8 +53,9 @@ class Coverage:
 
     def lacks(self, subject: Subject, text: str, names: Collection[str] | None = None) -> None:
         """Records a gap. `names` go in place of `{}` in `text`. An empty list of them is no gap."""
-        if names is None or names:
-            self._gaps.append(_Gap(subject, text, list(names or ())))
+        gap = _Gap(subject, text, list(names or ()))
+        if (names is None or names) and gap not in self._gaps:
+            self._gaps.append(gap)
 
     def lacks_options(self, obstacles: Mapping[str, str]) -> None:
         """Records the optimizers whose trial steps failed, each with the error."""
@@ -67,9 +68,16 @@ class Coverage:
         """Records an epsilon that is too small to show, in a named module or else in other code."""
         where = " in {}" if module else ""
         text = f"an epsilon of {constant:.3g}{where}, which the port was not seen to add. Compare in float64"
-        gap = _Gap("epsilon", text, [module] if module else [])
-        if gap not in self._gaps:
-            self._gaps.append(gap)
+        self.lacks("epsilon", text, [module] if module else None)
+
+    def lacks_precision(self, half_dtypes: Collection[str]) -> None:
+        """Records the half-precision dtypes in which torch has run a forward pass."""
+        for dtype in sorted(half_dtypes):
+            text = (
+                f"slips of a few percent, such as another GELU, which hide in the rounding of {dtype} in "
+                "torch's forward pass. Compare without autocast and such casts too"
+            )
+            self.lacks("half-precision", text)
 
     def note_precision(self, real: np.dtype, dtypes: Collection[str], where: str) -> None:
         """Says so if torch computed in one of `dtypes` that is narrower than the run's precision."""

@@ -24,7 +24,7 @@ from functional_optim.testing.jitter import Jitter
 from functional_optim.testing.modules.culprit import find_culprit
 from functional_optim.testing.modules.epsilons import check_epsilons
 from functional_optim.testing.options import NamedOptions, is_own_class, may_orthogonalise
-from functional_optim.testing.precision import plain_batch, watching_autocast
+from functional_optim.testing.precision import plain_batch
 from functional_optim.testing.report import Finding, finding_of_epsilons
 from functional_optim.testing.rounding import (
     ALONG_GRADIENT,
@@ -39,8 +39,6 @@ from functional_optim.testing.torch_operations import Reads
 from functional_optim.testing.trial_steps import PortOptimizer, Trained
 from functional_optim.testing.trials import OptionCheck
 from functional_optim.testing.twins import Pass, TorchRuns, pass_pairs
-
-_WIDENED = "which has widened the tolerance for losses and gradients. A fault of a few percent would pass"
 
 
 @dataclasses.dataclass
@@ -189,8 +187,8 @@ class Lockstep:
         runs, reads = self.runs, Reads()
         runs.begin_step()
         self.rounding.forget("loss", "grad", "buffer", ALONG_GRADIENT)
-        with watching_autocast(runs.reference.device.type, self._note_autocast):
-            theirs = runs.backward(runs.reference, batch, reads)
+        theirs = runs.backward(runs.reference, batch, reads)
+        self.coverage.lacks_precision(reads.half_dtypes)
         self.gaps.observe(theirs.snapshot, reads.storages, params, inputs)
         return theirs
 
@@ -208,8 +206,7 @@ class Lockstep:
                 for pair in self.buffers.differences(self.buffers.values(twin)):
                     self.rounding.observe(pair)
             self._dtypes |= jitter.dtypes
-            if "autocast" not in self.coverage.notes:
-                self.coverage.note_precision(runs.reference.real, jitter.dtypes, "torch_loss")
+            self.coverage.note_precision(runs.reference.real, jitter.dtypes, "torch_loss")
             doubtful = [pair for pair in doubtful if not self.rounding.excuses(pair)]
             twins += 1
             if not doubtful or twins == most_twins(jitter.dtypes):
@@ -219,7 +216,10 @@ class Lockstep:
             wide_loss, wide_grads = wide
             for pair in pass_pairs(Pass(wide_loss, self.port.snapshot(params, wide_grads)), ours):
                 self.rounding.observe(pair)
-            self.coverage.notes["half"] = f"jax_loss computes in half precision, {_WIDENED}."
+            self.coverage.notes["half"] = (
+                "jax_loss computes in half precision, which has widened the tolerance for losses and "
+                "gradients. A fault of a few percent would pass."
+            )
             doubtful = [pair for pair in doubtful if not self.rounding.excuses(pair)]
         if doubtful and self._agrees_in_float64(doubtful, theirs, batch, inputs):
             return []
@@ -237,10 +237,6 @@ class Lockstep:
         for path, leaf in expected.items():
             expected[path] = dataclasses.replace(leaf, grad=backward[path].grad)
         return expected, twin
-
-    def _note_autocast(self, dtype: str) -> None:
-        if self.runs.reference.real == np.float32:  # autocast leaves float64 alone
-            self.coverage.notes["autocast"] = f"torch_loss runs under autocast to {dtype}, {_WIDENED}."
 
     def _judge_buffers(
         self, number: int, buffers: Buffers, next_buffers: PyTree, before: dict[str, np.ndarray]

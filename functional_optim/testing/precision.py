@@ -1,7 +1,7 @@
-"""Putting both runs in one precision, and noticing where one of them computes in a lower one."""
+"""Putting both runs in one precision."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -95,19 +95,4 @@ def exact_products() -> Iterator[None]:
             stack.callback(setattr, kind, "fp32_precision", kind.fp32_precision)
             kind.fp32_precision = "ieee"
         stack.enter_context(jax.default_matmul_precision("highest"))
-        yield
-
-
-@contextlib.contextmanager
-def watching_autocast(device: str, record: Callable[[str], object]) -> Iterator[None]:
-    """Calls `record` with the name of the dtype whenever torch runs an operation under autocast."""
-    import torch
-
-    class Watcher(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if torch.is_autocast_enabled(device):
-                record(str(torch.get_autocast_dtype(device)).removeprefix("torch."))
-            return function(*args, **(kwargs or {}))
-
-    with Watcher():
         yield

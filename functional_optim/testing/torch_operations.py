@@ -99,14 +99,22 @@ class Reads:
 
     Attributes:
         storages: The `storage_of` each.
+        half_dtypes: The names of the half-precision dtypes that a gradient will pass through, as under
+            autocast. An optimizer's own casts, such as Muon's, are not among them.
     """
 
     def __init__(self) -> None:
         self.storages: set[Hashable] = set()
+        self.half_dtypes: set[str] = set()
 
     def __call__(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not operation.is_view and not reads_only_shapes(operation):
-            self.storages.update(map(storage_of, tensors_in(args)))
+        if operation.is_view or reads_only_shapes(operation):
+            return operation(*args, **kwargs)
+        operands = tensors_in(args)
+        self.storages.update(map(storage_of, operands))
+        if sys.modules["torch"].is_grad_enabled():
+            halves = [x for x in operands if x.requires_grad and x.is_floating_point() and x.itemsize < 4]
+            self.half_dtypes.update(str(x.dtype).removeprefix("torch.") for x in halves)
         return operation(*args, **kwargs)
 
 

@@ -270,3 +270,42 @@ def test_a_wide_bias_whose_gradient_is_all_rounding_passes_under_adam(seed):
     with jax.enable_x64(True):
         report = testing.compare_loops(theirs, ours)
     assert report.ok, report
+
+
+def compare_in_half(activation, uses_autocast=True, lr=1e-3, **options):
+    def theirs():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 8, bias=False), nn.GELU())
+        run = {"model": model, "optimizer": torch.optim.Adam(model.parameters(), 1e-3)}
+        yield run
+        with torch.autocast("cpu", torch.bfloat16, enabled=uses_autocast):
+            hidden = model[0](torch.tensor(X))
+        model[1](hidden.bfloat16()).float().square().mean().backward()
+        run["optimizer"].step()
+        yield run
+
+    def loss(params):
+        hidden = (X @ params["0.weight"].T).astype(jnp.bfloat16)
+        return jnp.mean(activation(hidden.astype(jnp.float32)) ** 2)
+
+    def ours(start):
+        params, opt = arrays_of(start["model"]), optax.adam(lr)
+        state = opt.init(params)
+        yield {"model": params, "optimizer": (params, opt, state)}
+        updates, state = opt.update(jax.grad(loss)(params), state)
+        params = optax.apply_updates(params, updates)
+        yield {"model": params, "optimizer": (params, opt, state)}
+
+    return testing.compare_loops(theirs, ours, **options)
+
+
+@pytest.mark.parametrize("uses_autocast", [True, False], ids=["autocast", "a cast"])
+def test_another_gelu_does_not_pass_in_half_precision(uses_autocast):
+    with pytest.raises(AssertionError, match="such as another GELU, which hide in the rounding of bfloat16"):
+        compare_in_half(jax.nn.gelu, uses_autocast).check()
+
+
+def test_half_precision_can_be_waived_and_still_shows_another_rate():
+    exact = functools.partial(jax.nn.gelu, approximate=False)
+    compare_in_half(exact, waive="half-precision").check()
+    assert compare_in_half(exact, lr=1.1e-3).cause == "hyperparameters"

@@ -204,13 +204,15 @@ def test_rounded_moments_are_not_taken_for_other_options(x32):
     assert "moment_dtype=bfloat16 rounds the moments" in linear(moment_dtype=jnp.bfloat16).message
 
 
-def test_autocast_is_said_to_widen_the_tolerance(x32):
+def test_a_pass_under_autocast_must_be_waived(x32):
     def torch_loss(model, x):
         with torch.autocast("cpu", torch.bfloat16):
             return model(x).float().square().mean()
 
     report = linear(torch_loss=torch_loss, cast=to_bfloat16)
-    assert report.ok and "under autocast to bfloat16, which has widened the tolerance" in report.message
+    assert report.ok
+    with pytest.raises(AssertionError, match="hide in the rounding of bfloat16(.|\n)*half-precision"):
+        report.check()
 
 
 def test_products_are_exact_during_a_comparison_and_the_settings_come_back(request):

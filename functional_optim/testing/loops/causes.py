@@ -80,7 +80,8 @@ def _of_forward_pass(scene: Scene) -> Finding | None:
         cause = "draws"
         text += (
             f"{undrawn} A draw is replayed if the port calls it as jax.random.normal or the like, between "
-            "the same two yields."
+            "the same two yields, and with a new key. In a scan whose iterations share a key, JAX may draw "
+            "only once."
         )
     return scene.finding(pair, cause, text)._replace(module=culprit.module, drawn=culprit.drawn)
 

@@ -103,6 +103,7 @@ class LoopLockstep:
         self._coverage.note_precision(
             np.dtype("float64" if is_wide else "float32"), measured.dtypes, "torch_loop"
         )
+        self._coverage.lacks_precision(self._reads.half_dtypes)
 
         if faults := self._port.replay.faults:
             message = f"The port's random draws are not torch's.\nCause: {' '.join(faults)}"
@@ -276,6 +277,7 @@ class LoopLockstep:
             named=self._options.named(pairings),
             same_gradients=same_gradients,
             stateless={path for path, now in slots.items() if not now.ours and not now.theirs},
+            is_half_precision=bool(self._reads.half_dtypes),
             narrow_state=next(narrow_states, None),
             batch_norms=batch_norms,
             complaints=list(replay.complaints),

@@ -38,6 +38,7 @@ class Scene:
         named: The parameters whose options are known to agree.
         same_gradients: Those whose gradients are known to agree from a state that names cannot pair.
         stateless: Those for which neither optimizer keeps an array, if names cannot pair the two.
+        is_half_precision: Whether torch's forward pass has run in half precision, as under autocast.
         narrow_state: A part of the port's optimizers that is less precise than the parameters.
         batch_norms: For each buffer of a BatchNorm that has run, its momentum and its number of calls.
         complaints: Sentences about the port's draws for which torch had none.
@@ -63,6 +64,7 @@ class Scene:
     named: set[str]
     same_gradients: set[str]
     stateless: set[str]
+    is_half_precision: bool
     narrow_state: NarrowState | None
     batch_norms: Mapping[str, BatchNormCalls]
     complaints: Sequence[str]

@@ -24,6 +24,10 @@ _OWN_FACTOR = (
     "or for clipping by the norm of other parameters."
 )
 _GRADIENT_OR_OPTIMIZER = "The gradient or the optimizer differs. Yield the gradients to tell which."
+_TOO_COARSE = (
+    "The gradient or the optimizer differs, and the rounding of half precision hides which. Compare without "
+    "autocast and such casts."
+)
 
 
 def of_training(scene: Scene) -> Finding | None:
@@ -42,7 +46,11 @@ def of_training(scene: Scene) -> Finding | None:
         return scene.finding(pair, "hyperparameters", other.text)
     if moments:
         return _of_moments(scene, paths, moments)
-    return _of_weight(scene, paths, _most_telling(weights))
+    pair = _most_telling(weights)
+    # In half precision, moments that agree do not vouch for the gradient.
+    if scene.is_half_precision and scene.evidence(pair).has_same_rate(pair.path) is not False:
+        return scene.finding(pair, "unknown", _TOO_COARSE)
+    return _of_weight(scene, paths, pair)
 
 
 def _is_lone_number(pair: Difference) -> bool:

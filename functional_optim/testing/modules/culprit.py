@@ -190,7 +190,7 @@ class _Search:
             text = "The port runs it in training mode where torch evaluates it, or the reverse."
             return self._blamed(call, text)
         if (peer := self._mix_ups.peer_in_its_place(call, index)) is not None:
-            text = f"The port runs {peer!r} in the place of {call.name!r}."
+            text = f"The port runs {peer!r} in the place of {call.name!r}, or a layer with equal weights."
             return self._blamed(call.outermost(), text)._replace(cause="swap")
         if (skipped := self._mix_ups.skipped_call(call)) is not None:
             return self._blamed(skipped, "The port does not run it here, and goes on with its input.")
