@@ -99,8 +99,8 @@ class Reads:
 
     Attributes:
         storages: The `storage_of` each.
-        half_dtypes: The names of the half-precision dtypes that a gradient will pass through, as under
-            autocast. An optimizer's own casts, such as Muon's, are not among them.
+        half_dtypes: The names of the half-precision dtypes that a gradient will pass through, or in which
+            a parameter is used, even a frozen one. Muon's casts of a gradient are not among them.
     """
 
     def __init__(self) -> None:
@@ -108,14 +108,18 @@ class Reads:
         self.half_dtypes: set[str] = set()
 
     def __call__(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if operation.is_view or reads_only_shapes(operation):
+        if reads_only_shapes(operation):
             return operation(*args, **kwargs)
-        operands = tensors_in(args)
-        self.storages.update(map(storage_of, operands))
-        if sys.modules["torch"].is_grad_enabled():
-            halves = [x for x in operands if x.requires_grad and x.is_floating_point() and x.itemsize < 4]
-            self.half_dtypes.update(str(x.dtype).removeprefix("torch.") for x in halves)
-        return operation(*args, **kwargs)
+        torch, operands = sys.modules["torch"], tensors_in(args)
+        if not operation.is_view:
+            self.storages.update(map(storage_of, operands))
+        result = operation(*args, **kwargs)
+        in_model = [x for x in operands if x.requires_grad] if torch.is_grad_enabled() else []
+        if any(isinstance(x, torch.nn.Parameter) for x in operands):
+            in_model += tensors_in(result)
+        halves = [x for x in in_model if x.is_floating_point() and x.itemsize < 4]
+        self.half_dtypes.update(str(x.dtype).removeprefix("torch.") for x in halves)
+        return result
 
 
 def reads_only_shapes(operation: Any) -> bool:

@@ -309,3 +309,33 @@ def test_half_precision_can_be_waived_and_still_shows_another_rate():
     exact = functools.partial(jax.nn.gelu, approximate=False)
     compare_in_half(exact, waive="half-precision").check()
     assert compare_in_half(exact, lr=1.1e-3).cause == "hyperparameters"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["autocast", "half weights"])
+def test_another_gelu_does_not_pass_in_a_frozen_half_precision_backbone(dtype):
+    def backbone():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(4, 8, bias=False), nn.GELU()).to(dtype).requires_grad_(False)
+
+    def theirs():
+        frozen, head = backbone(), nn.Linear(8, 2, bias=False)
+        run = {"head": head, "optimizer": torch.optim.Adam(head.parameters(), 1e-3)}
+        yield run
+        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=dtype is torch.float32):
+            features = frozen(torch.tensor(X).to(dtype))
+        head(features.float()).square().mean().backward()
+        run["optimizer"].step()
+        yield run
+
+    def ours(start):
+        features = jax.nn.gelu(X @ backbone()[0].weight.float().numpy().T)
+        params, opt = arrays_of(start["head"]), optax.adam(1e-3)
+        state = opt.init(params)
+        yield {"head": params, "optimizer": (params, opt, state)}
+        grads = jax.grad(lambda params: jnp.mean((features @ params["weight"].T) ** 2))(params)
+        updates, state = opt.update(grads, state)
+        params = optax.apply_updates(params, updates)
+        yield {"head": params, "optimizer": (params, opt, state)}
+
+    with pytest.raises(AssertionError, match="such as another GELU, which hide in the rounding of bfloat16"):
+        testing.compare_loops(theirs, ours, waive="unread").check()
